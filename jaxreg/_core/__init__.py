@@ -1,0 +1,1 @@
+"""Foundations: pytree records, statuses, array helpers and the input boundary."""

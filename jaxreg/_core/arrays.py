@@ -1,0 +1,116 @@
+"""Small array helpers that stay finite, with finite derivatives, at their edges."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxreg._core.module import Module, PyTree, static
+
+State = TypeVar("State")
+
+
+def epsilon(x: Any) -> float:
+    """The machine epsilon of an array's type."""
+    return float(jnp.finfo(x.dtype).eps)
+
+
+def lead(values: Array, like: Array) -> Array:
+    """Append axes to ``values`` so that it broadcasts along the leading axes of ``like``."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+
+
+def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
+    """The quotient, and 0 where the denominator is 0."""
+    zero = denominator == 0
+    return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
+
+
+def sqrt(x: Array) -> Array:
+    """The square root, with value and slope 0 at and below 0."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def norm(x: Array) -> Array:
+    """The Euclidean norm of all entries, with gradient 0 at 0."""
+    return sqrt(jnp.sum(x * x))
+
+
+def magnitude(x: Array) -> Array:
+    """The absolute value, with slope 0 at 0."""
+    return x * jnp.sign(x)
+
+
+def shrink(x: Array, threshold: ArrayLike) -> Array:
+    """Soft thresholding, sign(x)·max(|x| − threshold, 0). At threshold 0 its slope is 1."""
+    return jnp.where((jnp.abs(x) <= threshold) & (threshold != 0), 0, x - jnp.sign(x) * threshold)
+
+
+def clip(x: Array, lower: ArrayLike, upper: ArrayLike) -> Array:
+    """Clip with slope 0 on a bound, where ``jnp.clip`` has slope ½."""
+    return jnp.where(x <= lower, lower, jnp.where(x >= upper, upper, x))
+
+
+def select(condition: ArrayLike, chosen: State, otherwise: State) -> State:
+    """``jnp.where`` over two pytrees."""
+    result: State = jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+    return result
+
+
+def repeat_while(
+    condition: Callable[[State], Any], body: Callable[[State], State], state: State, cap: ArrayLike
+) -> tuple[State, Array]:
+    """Apply ``body`` while ``condition`` holds, at most ``cap`` times; also return the count."""
+    return lax.while_loop(
+        lambda carry: condition(carry[0]) & (carry[1] < cap),
+        lambda carry: (body(carry[0]), carry[1] + 1),
+        (state, jnp.int32(0)),
+    )
+
+
+def bucket(size: int, smallest: int = 8, bits: int = 1) -> int:
+    """Round up to ``bits`` significant bits, which bounds the number of compilations."""
+    grain = 1 << max(int(size).bit_length() - bits, 0)
+    return max(smallest, -(-size // grain) * grain)
+
+
+def self_product(rows: Array) -> Array:
+    """rowsᵀ·rows. On a CPU, transposing first makes the product about twice as fast."""
+    columns = lax.optimization_barrier(rows.T)
+    product: Array = columns @ columns.T
+    return product
+
+
+class Layout(Module):
+    """How a pytree is packed into one array. A lone array is its own packing."""
+
+    structure: Any = static()
+    shapes: tuple[tuple[int, ...], ...] = static()
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Layout":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(jnp.shape(leaf) for leaf in leaves))
+
+    @property
+    def is_lone(self) -> bool:
+        return jax.tree_util.treedef_is_leaf(self.structure)
+
+    def pack(self, tree: PyTree) -> Array:
+        leaves = jax.tree.leaves(tree)
+        if self.is_lone:
+            return jnp.asarray(leaves[0])
+        return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+
+    def unpack(self, packed: Array) -> PyTree:
+        if self.is_lone:
+            return packed
+        leaves, start = [], 0
+        for shape in self.shapes:
+            leaves.append(packed[start : start + math.prod(shape)].reshape(shape))
+            start += math.prod(shape)
+        return self.structure.unflatten(leaves)

@@ -1,0 +1,137 @@
+"""The one place that decides precision, output type and warnings for every entry point."""
+
+import contextlib
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jaxreg._core.checks import is_traced, number
+from jaxreg._core.module import PyTree
+from jaxreg._core.status import ADVICE, ConvergenceWarning, Status
+
+Tree = TypeVar("Tree")
+
+_PACKAGE = Path(__file__).parents[1]
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
+
+
+def under_transformation() -> bool:
+    """Whether ``jit``, ``grad`` or ``vmap`` is at work, even on a value that is closed over."""
+    return bool(get_opaque_trace_state() != _UNTRACED)
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic | jax.Array) and jnp.issubdtype(
+        leaf.dtype, jnp.floating
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Boundary:
+    """How one call treats its input and output.
+
+    NumPy input is computed in its own precision, whatever JAX's settings, and gives NumPy.
+    JAX input follows JAX's settings and gives JAX arrays. A traced call has no side effects.
+    """
+
+    dtype: np.dtype[Any]
+    on_host: bool
+    traced: bool
+
+    @classmethod
+    def of(cls, decisive: PyTree, others: PyTree = None) -> "Boundary":
+        """Take the precision from ``decisive``, and the output type from ``others`` too."""
+        arrays = jax.tree.leaves(decisive)
+        traced = under_transformation()
+        has_jax = any(isinstance(leaf, jax.Array) for leaf in arrays + jax.tree.leaves(others))
+        on_host = not (traced or has_jax)
+        sizes = [leaf.dtype.itemsize for leaf in arrays if _is_float(leaf)]
+        dtype = np.dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
+        return cls(dtype if on_host else jax.dtypes.canonicalize_dtype(dtype), on_host, traced)
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Set the precision for this thread alone."""
+        needs_x64 = not self.traced and self.dtype == np.float64
+        with (
+            jax.enable_x64(True) if needs_x64 else contextlib.nullcontext(),
+            jax.default_matmul_precision("highest"),
+        ):
+            yield
+
+    def cast(self, tree: Tree) -> Tree:
+        """Give all floating-point leaves one type, so that new numbers never recompile."""
+
+        def convert(leaf: Any) -> Any:
+            if is_traced(leaf) and _is_float(leaf):
+                return jax.lax.convert_element_type(leaf, self.dtype)
+            if isinstance(leaf, float) or _is_float(leaf):
+                xp: Any = jnp if isinstance(leaf, jax.Array) else np
+                return xp.asarray(leaf, self.dtype)
+            return leaf
+
+        cast: Tree = jax.tree.map(convert, tree)
+        return cast
+
+    def as_floats(self, tree: Tree) -> Tree:
+        """Like `cast`, but integers and booleans become floats too."""
+        cast: Tree = jax.tree.map(
+            lambda leaf: (jnp if isinstance(leaf, jax.Array) else np).asarray(leaf, self.dtype),
+            tree,
+        )
+        return cast
+
+    def tolerance(self, tol: Any, float64: float, float32: float) -> Any:
+        """The checked tolerance, or the default for this precision."""
+        default = float64 if self.dtype == np.float64 else float32
+        return self.cast(default if tol is None else number("tol", tol))
+
+    def export(self, tree: Tree) -> Tree:
+        """Convert the arrays of a result to the type that the caller gave."""
+
+        def convert(leaf: Any) -> Any:
+            if not isinstance(leaf, np.ndarray | np.generic | jax.Array):
+                return leaf
+            if not self.on_host:
+                return jnp.asarray(leaf)
+            array = leaf if isinstance(leaf, np.ndarray) else np.array(leaf)
+            return array if array.ndim else array[()]
+
+        exported: Tree = jax.tree.map(convert, tree)
+        return exported
+
+    def report(self, what: str, status: Any, residual: Any, tol: Any) -> None:
+        """Warn about solves that did not converge, and say why."""
+        if self.traced:
+            return
+        status = np.asarray(status)
+        failed = status != Status.CONVERGED
+        if tol == 0:  # the caller asked for the whole budget to be spent
+            failed &= (status != Status.MAX_STEPS) & (status != Status.STALLED)
+        if not failed.any():
+            return
+        causes = ". Also, ".join(ADVICE[Status(code)] for code in np.unique(status[failed]))
+        share = f" in {failed.sum()} of {failed.size} fits" if failed.size > 1 else ""
+        worst = np.asarray(residual)[failed].max()
+        warnings.warn(
+            f"{what} did not converge{share} (residual {worst:.1e}, tol {tol:.1e}): {causes}.",
+            ConvergenceWarning,
+            stacklevel=_callers_level(),
+        )
+
+
+def _callers_level() -> int:
+    """The ``stacklevel`` of the first frame outside this package."""
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,61 @@
+"""The immutable record that every jaxreg object is built on."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self, TypeAlias, dataclass_transform
+
+import jax
+
+PyTree: TypeAlias = Any
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Mark a field as structure: it must be hashable, and a new value compiles anew."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class Module:
+    """A frozen dataclass that is also a pytree.
+
+    Unflattening skips ``__init__``, so the checks in ``__post_init__`` never see the tangents
+    and placeholders that JAX passes through a tree.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        fixed = [f.name for f in fields if f.metadata.get("static")]
+        moving = [f.name for f in fields if not f.metadata.get("static")]
+        keys = [jax.tree_util.GetAttrKey(name) for name in moving]
+
+        def flatten(self: Module) -> tuple[list[Any], tuple[Any, ...]]:
+            values = vars(self)
+            return [values[name] for name in moving], tuple(values[name] for name in fixed)
+
+        def flatten_with_keys(self: Module) -> tuple[list[Any], tuple[Any, ...]]:
+            children, structure = flatten(self)
+            return list(zip(keys, children, strict=True)), structure
+
+        def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Any:
+            self = object.__new__(cls)
+            vars(self).update(zip(fixed + moving, (*structure, *children), strict=True))
+            return self
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def _replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed, without checking them."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+
+def as_pytree(function: Any) -> Any:
+    """Make a callable fit to be an argument of a compiled function, cached by its identity."""
+    is_leaf = jax.tree_util.all_leaves([function])
+    return jax.tree_util.Partial(function) if is_leaf else function

@@ -1,0 +1,1 @@
+"""Penalties and constraints: a value and a prox over any pytree."""

@@ -1,0 +1,170 @@
+"""What one kind of penalty provides, and the terms that sums are made of."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreg._core.arrays import lead
+from jaxreg._core.checks import is_traced, numeric
+from jaxreg._core.module import Module, PyTree, static
+from jaxreg._penalties.separable import Separable
+
+
+class PerEntry(Module):
+    """Numbers for the entries of the parameters: a scalar, an array, or a pytree of them."""
+
+    values: PyTree
+    name: str = static()
+    listed: bool = static()  # given as a flat list: one number per entry, or one per leaf
+
+    @classmethod
+    def of(cls, name: str, values: PyTree) -> Self:
+        listed = isinstance(values, list | tuple) and all(
+            jax.tree_util.all_leaves([value]) and np.ndim(value) == 0 for value in values
+        )
+
+        def convert(leaf: Any) -> Any:
+            array = numeric(name, leaf)
+            return array * 1.0 if is_traced(array) else np.array(array, np.float64)
+
+        return cls(convert(values) if listed else jax.tree.map(convert, values), name, listed)
+
+    def over(self, params: PyTree) -> PyTree:
+        """A tree like ``params``. An array is matched with each leaf's leading axes."""
+        values = self.values
+        if self.listed and isinstance(params, list | tuple):
+            outer = jax.tree.structure(params, is_leaf=lambda node: node is not params)
+            values = outer.unflatten(list(values))
+        elif isinstance(params, jax.Array) and not jax.tree_util.all_leaves([values]):
+            values = jnp.asarray(values) if isinstance(values, list | tuple) else values
+
+        def spread(array: Array, leaf: Array) -> Array:
+            sizes = zip(array.shape, leaf.shape, strict=False)
+            if array.ndim > leaf.ndim or any(size not in (1, wanted) for size, wanted in sizes):
+                raise ValueError(
+                    f"{self.name} has shape {array.shape}, which does not match the leading "
+                    f"axes of parameters of shape {leaf.shape}"
+                )
+            return jnp.broadcast_to(lead(array, leaf), leaf.shape).astype(leaf.dtype)
+
+        return jax.tree.map(
+            lambda array, branch: jax.tree.map(lambda leaf: spread(array, leaf), branch),
+            values,
+            params,
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.name}={self.values}"
+
+
+Spread = Callable[[PerEntry | None, float], Array]
+"""Packs per-entry numbers (ones for None), with a filler for the leaves that are masked out."""
+
+
+class Atom(Module):
+    """One kind of penalty."""
+
+    name: ClassVar[str]  # of the public function that makes it
+    is_constraint: ClassVar[bool] = False
+    is_smooth: ClassVar[bool] = False
+    is_convex: ClassVar[bool] = True
+
+    def __repr__(self) -> str:
+        with np.printoptions(threshold=6, edgeitems=2, precision=4):
+            arguments = [
+                str(value) if isinstance(value, PerEntry) else f"{field}={value}"
+                for field, value in vars(self).items()
+                if value is not None
+            ]
+        return f"{self.name}({', '.join(arguments)})"
+
+
+class Elementwise(Atom):
+    """A sum over entries. Any number of these merge into one `Separable`."""
+
+    @property
+    def trait(self) -> str:
+        """What a `Block` must accept for the two proxes to chain exactly."""
+        raise NotImplementedError
+
+    def add_to(self, form: Separable, strength: Array, spread: Spread) -> Separable:
+        raise NotImplementedError
+
+
+class Block(Atom):
+    """A penalty that couples entries. Leaves that are masked out reach it as None."""
+
+    # The elementwise traits f for which prox(f + block) = prox(block) ∘ prox(f).
+    follows: ClassVar[frozenset[str]] = frozenset({"l2"})
+    # Whether solutions are sparse in the features, so that working sets pay.
+    selects: ClassVar[bool] = False
+
+    def value(self, params: PyTree, strength: Array) -> Array:
+        raise NotImplementedError
+
+    def prox(self, params: PyTree, steps: PyTree, strength: Array) -> PyTree:
+        """argmin Σⱼ (xⱼ − paramsⱼ)²/(2·stepsⱼ) + value(x), for steps that `metric` leaves alone."""
+        raise NotImplementedError
+
+    def metric(self, steps: PyTree) -> PyTree:
+        """Lower per-entry steps as far as `prox` needs them equal; by default, all of them."""
+        return jax.tree.map(lambda leaf: jnp.full_like(leaf, least(steps)), steps)
+
+    def conjugate(self, dual: PyTree, strength: Array) -> tuple[ArrayLike, ArrayLike] | None:
+        """The largest s ≤ 1 with Ω*(s·dual) finite, and that value; None if it is not known."""
+        return None
+
+    def restrict(self, features: Array) -> Self:
+        """The same penalty on some features, the others being 0. Only asked if it `selects`."""
+        return self
+
+
+def least(tree: PyTree) -> Array:
+    """The smallest entry of a pytree."""
+    return jnp.min(jnp.stack([jnp.min(leaf) for leaf in jax.tree.leaves(tree)]))
+
+
+class Term(Module):
+    """strength × atom, on the leaves that every mask selects."""
+
+    strength: Any
+    atom: Atom
+    masks: tuple[Any, ...] = static(default=())  # functions, or flattened trees of booleans
+
+    def selection(self, params: PyTree) -> tuple[bool, ...]:
+        """Whether the term acts on each leaf."""
+        chosen = [True] * len(jax.tree.leaves(params))
+        for mask in self.masks:
+            prefix = mask(params) if callable(mask) else mask[0].unflatten(mask[1])
+            try:
+                flags = jax.tree.leaves(jax.tree.broadcast(prefix, params))
+            except ValueError as error:
+                raise ValueError(f"mask does not match the parameters: {error}") from error
+            chosen = [a and bool(b) for a, b in zip(chosen, flags, strict=True)]
+        return tuple(chosen)
+
+    def __repr__(self) -> str:
+        text = f"on({self.atom!r}, ...)" if self.masks else repr(self.atom)
+        if self.atom.is_constraint or (isinstance(self.strength, float) and self.strength == 1):
+            return text
+        shown = f"{self.strength:.4g}" if isinstance(self.strength, float) else self.strength
+        return f"{shown} * {text}"
+
+
+def keep(tree: PyTree, chosen: tuple[bool, ...]) -> PyTree:
+    """``tree`` with None in place of the leaves that are not chosen."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(x if flag else None for x, flag in zip(leaves, chosen, strict=True))
+
+
+def merge(part: PyTree, tree: PyTree, chosen: tuple[bool, ...]) -> PyTree:
+    """``tree`` with its chosen leaves taken from ``part``: the inverse of `keep`."""
+    leaves, structure = jax.tree.flatten(tree)
+    new = iter(jax.tree.leaves(part))
+    pairs = zip(leaves, chosen, strict=True)
+    return structure.unflatten(next(new) if flag else x for x, flag in pairs)
