@@ -1,0 +1,1 @@
+"""First-order solvers for any differentiable loss."""

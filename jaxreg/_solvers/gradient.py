@@ -1,0 +1,124 @@
+"""Gradient descent, proximal gradient and projected gradient: one method, three names."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg._core.arrays import divide, epsilon, repeat_while, select
+from jaxreg._core.module import static
+from jaxreg._penalties.penalty import Penalty
+from jaxreg._solvers.problem import Point, Problem, Solver, checked_step_size, step_size_at
+
+_MAX_BACKTRACKS = 100
+
+
+class _Memory(NamedTuple):
+    previous: Array
+    momentum: Array
+    step: Array
+
+
+class ProximalGradient(Solver):
+    """w ← prox(w − η∇loss, η): ISTA, or FISTA with adaptive restarts when ``accelerate``.
+
+    ``step_size`` is η: a number, a schedule such as optax's, or None to find it by backtracking.
+
+    >>> loss = lambda w, target: jnp.sum((w - target) ** 2) / 2
+    >>> solver = jr.ProximalGradient()
+    >>> jr.minimize(loss, np.zeros(2), np.array([3.0, 0.5]), penalty=jr.l1(), solver=solver).params
+    array([2., 0.])
+    """
+
+    step_size: Any = None
+    accelerate: bool = static(default=True)
+
+    def __post_init__(self) -> None:
+        if self.step_size is not None:
+            object.__setattr__(self, "step_size", checked_step_size(self.step_size))
+
+    def _init(self, problem: Problem, point: Point) -> _Memory:
+        # The step that would take a linear loss to 0 has the right units; backtracking mends it.
+        guess = divide(jnp.abs(point.value), jnp.sum(point.gradient**2))
+        step = jnp.where((guess > 0) & (guess < jnp.inf), guess, 1)
+        return _Memory(point.x, jnp.ones_like(step), step)
+
+    def _step(
+        self, problem: Problem, point: Point, memory: _Memory, count: Array
+    ) -> tuple[Point, _Memory]:
+        origin, momentum = point, memory.momentum
+        if self.accelerate:
+            momentum = (1 + jnp.sqrt(1 + 4 * momentum**2)) / 2
+            lead = (memory.momentum - 1) / momentum
+            ahead = problem.at(point.x + lead * (point.x - memory.previous))
+            origin = select(_is_finite(ahead), ahead, point)  # momentum may leave the domain
+        if self.step_size is None:
+            new, step = _backtrack(problem, origin, memory.step)
+        else:
+            step = step_size_at(self.step_size, count, point.x)
+            new = _descend(problem, origin, step)
+        uphill = jnp.sum((origin.x - new.x) * (new.x - point.x)) > 0
+        return new, _Memory(point.x, jnp.where(uphill, 1, momentum), step)
+
+
+class GradientDescent(ProximalGradient):
+    """w ← w − η∇J, for a smooth penalty. Arguments are those of `ProximalGradient`.
+
+    >>> loss = lambda w, target: jnp.sum((w - target) ** 2) / 2
+    >>> solver = jr.GradientDescent(step_size=0.5)
+    >>> jr.minimize(loss, np.zeros(1), np.array([3.0]), penalty=jr.l2(), solver=solver).params
+    array([1.5])
+    """
+
+    accelerate: bool = static(default=False)
+    _takes_prox = False
+
+
+class ProjectedGradient(ProximalGradient):
+    """w ← project(w − η∇loss): `ProximalGradient`, where the penalty holds a constraint.
+
+    >>> loss = lambda w, target: jnp.sum((w - target) ** 2) / 2
+    >>> ball, solver = jr.l2_ball(radius=1), jr.ProjectedGradient()
+    >>> solution = jr.minimize(loss, np.zeros(2), np.array([3.0, 4.0]), penalty=ball, solver=solver)
+    >>> print(solution.params, solution.multiplier.round(6))
+    [0.6 0.8] 4.0
+    """
+
+    def _check(self, penalty: Penalty) -> None:
+        if penalty._terms and not any(term.atom.is_constraint for term in penalty._terms):
+            raise ValueError(
+                "ProjectedGradient needs a constraint, such as jr.l2_ball(radius=1); for a "
+                "penalty use solver=jr.ProximalGradient()"
+            )
+
+
+def _is_finite(point: Point) -> Array:
+    return jnp.isfinite(point.value) & jnp.all(jnp.isfinite(point.gradient))
+
+
+def _descend(problem: Problem, origin: Point, step: Array) -> Point:
+    return problem.at(problem.prox(origin.x - step * origin.gradient, step))
+
+
+def _backtrack(problem: Problem, origin: Point, step: Array) -> tuple[Point, Array]:
+    """Step so that the quadratic model bounds the loss; also return the next step to try."""
+
+    def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
+        step = state[1]
+        new = _descend(problem, origin, step)
+        move = new.x - origin.x
+        bend = 2 * (new.value - origin.value - jnp.sum(origin.gradient * move))
+        # Near the optimum the values differ only by rounding, but the gradients still tell.
+        blurred = jnp.abs(bend) <= epsilon(move) ** 0.5 * jnp.abs(origin.value)
+        turn = jnp.sum((new.gradient - origin.gradient) * move)
+        bend = jnp.where(blurred, turn, jnp.minimum(bend, 2 * turn))
+        load = jnp.where(_is_finite(new), step * divide(bend, jnp.sum(move**2)), jnp.inf)
+        accepted = load <= 1
+        shorter = jnp.where(jnp.isfinite(load), jnp.clip(0.9 / load, 0.1, 0.7), 0.01)
+        longer = jnp.where(load < 0.1, 2, 1.1).astype(step.dtype)
+        following = step * jnp.where(accepted, longer, shorter)
+        return new, jnp.minimum(following, jnp.finfo(step.dtype).max ** 0.75), accepted
+
+    start = (origin, step, jnp.array(False))
+    (new, step, _), _ = repeat_while(lambda state: ~state[2], attempt, start, _MAX_BACKTRACKS)
+    return new, step

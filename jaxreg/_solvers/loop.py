@@ -1,0 +1,103 @@
+"""The one loop that runs every solver, and its result."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreg._core.arrays import norm
+from jaxreg._core.module import Module
+from jaxreg._core.status import Status, status_of, unfinished
+from jaxreg._solvers.problem import Point, Problem, Solver
+
+
+class History(Module):
+    """The objective, ‖params‖ and the residual at the start (index 0) and after each step.
+
+    Under a JAX transformation each has ``max_steps + 1`` entries, NaN after the last step.
+    """
+
+    objective: Any
+    norm: Any
+    residual: Any
+
+    def _first(self, steps: Any) -> "History":
+        return History(*(np.asarray(series)[: int(steps) + 1] for series in vars(self).values()))
+
+
+class Measure(Protocol):
+    """A convergence test, in a cheap part for every step and a costly one for now and then."""
+
+    def calibrate(self, point: Point) -> Any: ...
+
+    def residual(self, point: Point, calibration: Any) -> Array: ...
+
+
+class Outcome(NamedTuple):
+    point: Point
+    residual: Array
+    status: Array
+    steps: Array
+    history: History | None
+
+
+class _State(NamedTuple):
+    point: Point
+    memory: Any
+    residual: Array
+    steps: Array
+    log: Array
+
+
+def run(
+    solver: Solver,
+    problem: Problem,
+    measure: Measure,
+    start: Array,
+    tol: Array,
+    max_steps: Array,
+    log_length: int,
+) -> Outcome:
+    """Step until the residual is within ``tol``, a value is not finite, or the budget is spent."""
+
+    def judge(state: _State, calibration: Any) -> _State:
+        point, log = state.point, state.log
+        finite = jnp.isfinite(point.value) & jnp.isfinite(jnp.sum(point.x + point.gradient))
+        residual = jnp.where(finite, measure.residual(point, calibration), jnp.nan)
+        if log_length:
+            entry = jnp.stack([problem.objective(point), norm(point.x), residual])
+            log = log.at[state.steps].set(entry)
+        return state._replace(residual=residual, log=log)
+
+    def stage(carry: tuple[_State, Any, Array]) -> tuple[_State, Any, Array]:
+        # The calibration is renewed whenever the step count has doubled, and before stopping.
+        state, calibration, until = carry
+
+        def step(state: _State) -> _State:
+            point, memory = solver._step(problem, state.point, state.memory, state.steps)
+            new = state._replace(point=point, memory=memory, steps=state.steps + 1)
+            return judge(new, calibration)
+
+        state = lax.while_loop(
+            lambda s: unfinished(s.residual, tol) & (s.steps < until), step, state
+        )
+        fresh = measure.calibrate(state.point)
+        return judge(state, fresh), fresh, jnp.minimum(2 * state.steps + 4, max_steps)
+
+    def going(carry: tuple[_State, Any, Array]) -> Array:
+        state, _, until = carry
+        return (until < 0) | (unfinished(state.residual, tol) & (state.steps < max_steps))
+
+    first = problem.at(problem.penalty.project(start))
+    log = jnp.full((log_length, 3), jnp.nan, start.dtype)
+    state = _State(first, solver._init(problem, first), first.value, jnp.int32(0), log)
+    # A first stage of no steps calibrates, so that the probes are compiled only once.
+    state, _, _ = lax.while_loop(going, stage, (state, jnp.zeros_like(start), jnp.int32(-1)))
+
+    status = status_of(state.residual, tol)
+    before = problem.objective(first)
+    blew_up = problem.objective(state.point) - before > 100 * jnp.abs(before)
+    status = jnp.where((status == Status.MAX_STEPS) & blew_up, jnp.int32(Status.DIVERGED), status)
+    history = History(*state.log.T) if log_length else None
+    return Outcome(state.point, state.residual, status, state.steps, history)

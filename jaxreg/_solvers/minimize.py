@@ -1,0 +1,216 @@
+"""`objective` and `minimize`: any loss, over any pytree."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg._core import checks
+from jaxreg._core.arrays import Layout
+from jaxreg._core.boundary import Boundary
+from jaxreg._core.module import Module, PyTree, as_pytree
+from jaxreg._core.result import Certified
+from jaxreg._penalties.balls import multiplier
+from jaxreg._penalties.composite import Composite, resolve
+from jaxreg._penalties.penalty import Penalty, as_penalty, restore
+from jaxreg._solvers.gradient import ProximalGradient
+from jaxreg._solvers.loop import History, run
+from jaxreg._solvers.problem import Problem, Solver
+from jaxreg._solvers.stationarity import Stationarity
+
+LossFunction = Callable[[Any, Any], Any]
+
+
+class Solution(Certified):
+    """The result of `minimize`.
+
+    Attributes:
+        params: the last iterate, shaped like the start. It is an answer only if ``converged``.
+        value: loss + penalty there.
+        status: a `Status` code.
+        residual: the KKT residual, relative to the local scale of each parameter.
+        steps: the steps taken (epochs, for `SGD`).
+        multiplier: under a norm ball, the λ of the equivalent `l2` or `l1` penalty; else None.
+        history: a `History` if one was asked for; else None.
+    """
+
+    params: PyTree
+    value: Any
+    steps: Any
+    multiplier: Any
+    history: History | None
+
+    def _summary(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("params", "value", "multiplier", "steps")}
+
+
+class Objective(Module):
+    loss: LossFunction
+    penalty: Penalty
+
+    def __call__(self, params: PyTree, data: PyTree = None) -> Any:
+        boundary, params, data = _enter(params, data)
+        with boundary.computing():
+            params, data = jax.tree.map(jnp.asarray, (params, data))
+            return boundary.export(self.loss(params, data) + self.penalty(params))
+
+
+def objective(loss: LossFunction, penalty: Penalty | None = None) -> Objective:
+    """The pure function J(params, data) = loss(params, data) + penalty(params).
+
+    >>> J = jr.objective(lambda w, y: jnp.sum((w - y) ** 2) / 2, 0.5 * jr.l2())
+    >>> print(jax.grad(J)(jnp.array([2.0]), jnp.array([1.0])))
+    [2.]
+    """
+    return Objective(as_pytree(loss), as_penalty(penalty))
+
+
+def minimize(
+    loss: LossFunction,
+    params: PyTree,
+    data: PyTree = None,
+    *,
+    penalty: Penalty | None = None,
+    solver: Solver | None = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    history: bool = False,
+) -> Solution:
+    """Minimize loss(params, data) + penalty(params), starting from ``params``.
+
+    The call is pure, so it composes with ``jit`` and ``vmap``. For a nonconvex problem,
+    ``converged`` certifies a stationary point.
+
+    Args:
+        loss: a pure, differentiable function that returns a scalar. It is compiled once per
+            function object, so pass whatever changes through ``data``.
+        params: a pytree of arrays.
+        data: a pytree of arrays, handed to ``loss``.
+        penalty: penalties and constraints, such as ``0.1 * jr.l1() + jr.nonnegative()``.
+        solver: by default `ProximalGradient`.
+        tol: the residual to reach; by default 1e-8, or 1e-5 in float32. With 0 the solver runs
+            until its budget is spent, and does not warn of that.
+        max_steps: by default 10,000, or the epochs of `SGD`.
+        history: whether to record the objective, ‖params‖ and the residual at every step.
+
+    >>> def loss(w, data):
+    ...     X, y = data
+    ...     return jnp.mean((X @ w - y) ** 2) / 2
+    >>> data = 2 * np.eye(4), np.array([4.0, -2.0, 0.2, 0.0])
+    >>> solution = jr.minimize(loss, np.zeros(4), data, penalty=0.5 * jr.l1())
+    >>> print(solution.params.round(6), solution.converged)
+    [ 1.5 -0.5  0.   0. ] True
+    """
+    if not callable(loss):
+        raise TypeError(f"loss must be a function loss(params, data), not {loss!r}")
+    penalty = as_penalty(penalty)
+    solver = checked_solver(ProximalGradient() if solver is None else solver, penalty)
+    max_steps, log_length = step_budget(solver, max_steps, history)
+    boundary, start, data = _enter(params, data)
+    for name, tree in (("params", start), ("data", data)):
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            if jnp.issubdtype(leaf.dtype, jnp.floating):
+                checks.finite(name + jax.tree_util.keystr(path), leaf)
+    with boundary.computing():
+        tol = boundary.tolerance(tol, 1e-8, 1e-5)
+        loss, penalty, solver = boundary.cast((as_pytree(loss), penalty, solver))
+        solution = _minimize(loss, start, data, penalty, solver, tol, max_steps, log_length)
+        solution = solution._replace(params=restore(solution.params, params))
+        if solution.history is not None and not boundary.traced:
+            solution = solution._replace(history=solution.history._first(solution.steps))
+        boundary.report("minimize", solution.status, solution.residual, tol)
+        return boundary.export(solution)
+
+
+def checked_solver(solver: Any, penalty: Penalty) -> Solver:
+    """Check a ``solver`` argument, and that it can handle ``penalty``."""
+    if not isinstance(solver, Solver):
+        raise TypeError(f"solver must be a solver, such as jr.ProximalGradient(), not {solver!r}")
+    solver._check(penalty)
+    return solver
+
+
+def step_budget(solver: Solver, max_steps: Any, history: bool) -> tuple[Any, int]:
+    """The cap on the steps, and the length of the history."""
+    cap = solver._budget() if max_steps is None else max_steps
+    if not checks.is_traced(cap):
+        cap = min(checks.count("max_steps", np.asarray(cap)[()], 0), 2**29)
+        return np.int32(cap), (cap + 1) * history
+    if history:
+        raise ValueError("history=True needs a concrete max_steps, which sets its length")
+    return cap.astype(jnp.int32), 0
+
+
+def _enter(params: PyTree, data: PyTree) -> tuple[Boundary, PyTree, PyTree]:
+    """The call's boundary, and its arrays in one precision. Integer data stays integer."""
+
+    def as_array(name: str, leaf: Any) -> Any:
+        return leaf if isinstance(leaf, int | float | jax.Array) else checks.numeric(name, leaf)
+
+    if not jax.tree.leaves(params):
+        raise ValueError("params holds no arrays")
+    params = jax.tree.map(functools.partial(as_array, "params"), params)
+    data = jax.tree.map(functools.partial(as_array, "data"), data)
+    boundary = Boundary.of((params, data))
+    data = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int) else x, boundary.cast(data))
+    return boundary, boundary.as_floats(params), data
+
+
+def _problem(
+    loss: LossFunction, params: PyTree, data: PyTree, penalty: Composite, smooth: bool
+) -> Problem:
+    layout = Layout.of(params)
+
+    def packed_loss(x: Array, rows: Array | None) -> Array:
+        batch = data if rows is None else jax.tree.map(lambda leaf: leaf[rows], data)
+        value = loss(layout.unpack(x), batch)
+        if jnp.shape(value) != ():
+            raise ValueError(f"loss must return a scalar, not shape {jnp.shape(value)}; average it")
+        return jnp.asarray(value, x.dtype)
+
+    def count_rows() -> int:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(data)]
+        lengths = {shape[0] if shape else 0 for shape in shapes}
+        if len(lengths) != 1 or 0 in lengths:
+            raise ValueError(
+                f"SGD needs data whose leaves share a first axis of rows, but the shapes are {shapes}"
+            )
+        return int(lengths.pop())
+
+    return Problem(packed_loss, penalty, count_rows, smooth)
+
+
+def is_smooth(penalty: Penalty) -> bool:
+    return all(term.atom.is_smooth for term in penalty._terms)
+
+
+@functools.partial(jax.jit, static_argnames="log_length")
+def _minimize(
+    loss: LossFunction,
+    params: PyTree,
+    data: PyTree,
+    penalty: Penalty,
+    solver: Solver,
+    tol: Array,
+    max_steps: Array,
+    log_length: int,
+) -> Solution:
+    layout, composite = Layout.of(params), resolve(penalty._terms, params)
+    problem = _problem(loss, params, data, composite, is_smooth(penalty))
+    start = layout.pack(params)
+    measure = Stationarity(problem, composite, start)
+    outcome = run(solver, problem, measure, start, tol, max_steps, log_length)
+    point = outcome.point
+    return Solution(
+        status=outcome.status,
+        residual=outcome.residual,
+        params=layout.unpack(point.x),
+        value=problem.objective(point),
+        steps=outcome.steps,
+        multiplier=multiplier(composite, point.x, point.gradient),
+        history=outcome.history,
+    )
