@@ -1,0 +1,1 @@
+"""Linear models: designs, quadratic kernels, Newton steps and certificates."""

@@ -1,0 +1,214 @@
+"""A linear model's data, checked once at the entry."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax.experimental.sparse import JAXSparse
+
+from jaxreg import losses
+from jaxreg._core import checks
+from jaxreg._core.boundary import Boundary
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Arrays are NumPy's unless they are traced."""
+
+    X: Any  # (rows, features): dense in its own dtype, or CSR, or a traced BCOO
+    y: Any  # (rows,) or (rows, columns), with class labels encoded
+    offset: Any  # broadcast to the shape of y
+    weights: Any  # (rows,), summing to 1
+    loss: losses.Loss
+    boundary: Boundary
+    feature_names: tuple[Any, ...] | None
+    target_names: tuple[Any, ...] | None
+    classes: tuple[Any, ...] | None
+
+    @property
+    def is_dense(self) -> bool:
+        return not is_sparse(self.X)
+
+
+def is_sparse(X: Any) -> bool:
+    return bool(scipy.sparse.issparse(X)) or isinstance(X, JAXSparse)
+
+
+def read_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:
+    """Check and convert the arguments that `fit`, `ridge` and the sweeps share."""
+    loss = losses._as_loss(loss)
+    names, target_names = checks.column_names(X), checks.column_names(y)
+    given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
+    X = read_features(X)
+    boundary = Boundary.of(X.data if is_sparse(X) else X, given)
+    if y is None:
+        raise TypeError("y is required, and is None")
+    y, classes = _encode(y, loss) if loss._is_classifier else (_read("y", y), None)
+    _check_rows("y", y, X.shape[0], max_ndim=2)
+    loss._check(y)
+    y = _as_float(y, boundary)
+    weights = _read_weights(sample_weight, X.shape[0], boundary)
+    offset = _as_float(read_offset(offset, y.shape), boundary)
+    offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, y.shape)
+    data = Dataset(X, y, offset, weights, loss, boundary, names, target_names, classes)
+    if not checks.is_traced((y, weights)):
+        require_all_classes(data, weights, "the rows of positive weight")
+    return data
+
+
+def read_features(X: Any) -> Any:
+    """A finite matrix with at least one row and one column."""
+    names = checks.column_names(X)
+    if names and hasattr(X, "sparse"):  # a data frame of sparse columns
+        X = X.sparse.to_coo() if all(kind.fill_value == 0 for kind in X.dtypes) else X
+    X = _read_sparse(X) if is_sparse(X) else _on_host(checks.numeric("X", X))
+    if X.ndim != 2:
+        raise ValueError(
+            f"X must have shape (rows, features), not {X.shape}; for one feature use X[:, None]"
+        )
+    if 0 in X.shape:
+        raise ValueError(f"X has no {'rows' if X.shape[0] == 0 else 'columns'}: shape {X.shape}")
+    if not is_sparse(X):
+        checks.finite("X", X, names)
+    elif scipy.sparse.issparse(X) and not np.isfinite(X.data).all():
+        entries = X.tocoo()
+        bad = ~np.isfinite(entries.data)
+        checks.refuse_non_finite("X", entries.row[bad], entries.col[bad], names)
+    return X
+
+
+def read_offset(offset: Any, shape: tuple[int, ...]) -> Any:
+    """An offset that broadcasts to ``shape``: a scalar, one value per row, or one per entry."""
+    offset = _read("offset", 0.0 if offset is None else offset)
+    if offset.ndim:
+        _check_rows("offset", offset, shape[0], max_ndim=len(shape))
+    if offset.shape[1:] not in ((), (1,), shape[1:]):
+        raise ValueError(f"offset must have shape {shape} or {shape[:1]}, not {offset.shape}")
+    return offset.reshape(offset.shape + (1,) * (len(shape) - offset.ndim))
+
+
+def require_all_classes(data: Dataset, weights: np.ndarray, where: str) -> None:
+    """Refuse rows that lack a class: its intercept would run off to infinity."""
+    if data.classes is None:
+        return
+    y, is_multinomial = data.y[weights > 0], isinstance(data.loss, losses.Multinomial)
+    seen = (y > 0).any(0) if is_multinomial else [(y < 1).any(0).all(), (y > 0).any(0).all()]
+    if missing := [label for label, found in zip(data.classes, seen, strict=True) if not found]:
+        raise ValueError(
+            f"class {checks.listing(missing)} of y is missing from {where}; every class needs "
+            "a training row, so merge or drop rare classes, or stratify the folds"
+        )
+
+
+def _on_host(array: Any) -> Any:
+    return array if checks.is_traced(array) else np.asarray(array)
+
+
+def _as_float(array: Any, boundary: Boundary) -> Any:
+    return (
+        array.astype(boundary.dtype)
+        if checks.is_traced(array)
+        else np.asarray(array, boundary.dtype)
+    )
+
+
+def _read(name: str, values: Any) -> Any:
+    array = _on_host(checks.numeric(name, values.toarray() if is_sparse(values) else values))
+    checks.finite(name, array, checks.column_names(values))
+    return array
+
+
+def _check_rows(name: str, array: Any, rows: int, max_ndim: int) -> None:
+    if not 1 <= array.ndim <= max_ndim or 0 in array.shape[1:]:
+        wanted = "(rows,)" if max_ndim == 1 else "(rows,) or (rows, targets)"
+        raise ValueError(f"{name} must have shape {wanted}, not {array.shape}")
+    if array.shape[0] != rows:
+        raise ValueError(f"{name} has {array.shape[0]} rows, but X has {rows}")
+
+
+def _read_sparse(X: Any) -> Any:
+    if isinstance(X, JAXSparse):
+        stored: Any = X.to_bcoo() if hasattr(X, "to_bcoo") else X
+        if stored.ndim != 2 or getattr(stored, "n_sparse", 0) != 2:
+            raise ValueError("a JAX sparse X must be a BCOO matrix with no batch or dense axes")
+        if checks.is_traced(stored):
+            return stored
+        values, indices = np.asarray(stored.data), np.asarray(stored.indices)
+        real = (indices < stored.shape).all(axis=1)  # BCOO pads with indices out of range
+        X = scipy.sparse.coo_array((values[real], tuple(indices[real].T)), shape=stored.shape)
+    checks.numeric("X", np.empty(0, X.dtype))
+    X = scipy.sparse.csr_array(X, dtype=np.float32 if X.dtype == np.float32 else np.float64)
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def _read_weights(sample_weight: Any, rows: int, boundary: Boundary) -> Any:
+    if sample_weight is None:
+        return np.full(rows, 1 / rows)
+    weights = _read("sample_weight", sample_weight)
+    _check_rows("sample_weight", weights, rows, max_ndim=1)
+    if checks.is_traced(weights):  # NaN makes a negative weight fail, not mislead
+        weights = jnp.where(weights >= 0, weights.astype(boundary.dtype), jnp.nan)
+        return weights / weights.sum()
+    checks.require("sample_weight", weights, weights >= 0, "≥ 0")
+    if not weights.any():
+        raise ValueError("sample_weight must have a positive entry, but all are 0")
+    weights = weights.astype(np.float64) / weights.max()
+    return weights / weights.sum()
+
+
+def _encode(y: Any, loss: losses.Loss) -> tuple[Any, tuple[Any, ...]]:
+    """Class labels as 0 and 1 or as one-hot rows, and the sorted labels."""
+    is_multinomial = isinstance(loss, losses.Multinomial)
+    if is_multinomial and np.ndim(y) == 2:
+        shares = _read("y", y)
+        checks.require("y", shares, shares >= 0, "class labels, or rows of probabilities")
+        total = shares.sum(axis=1)
+        checks.require("the sum of a row of y", total, abs(total - 1) < 1e-5, "1")
+        return shares / total[:, None], checks.column_names(y) or tuple(range(shares.shape[1]))
+    if checks.is_traced(y):
+        if is_multinomial:
+            raise ValueError("under a JAX transformation, the multinomial loss needs a one-hot y")
+        return jnp.maximum(y, 0), (0, 1)  # labels −1 and 1 work too
+    labels, classes, codes = read_labels("y", y)
+    if len(classes) < 2:
+        raise ValueError(f"y must have two classes or more, but has only {checks.listing(classes)}")
+    if is_multinomial:
+        if any(isinstance(label, float) and label % 1 for label in classes) and (
+            2 * len(classes) > len(labels)
+        ):
+            raise ValueError(f"y must hold class labels, but has {len(classes)} distinct numbers")
+        return codes[..., None] == np.arange(len(classes)), classes
+    if len(classes) == 2:
+        return codes, classes
+    are_shares = labels.dtype.kind == "f" and classes[0] >= 0 and classes[-1] <= 1
+    if are_shares and isinstance(loss, losses.Logistic):
+        return labels, (0, 1)
+    raise ValueError(
+        f"y must have two classes, but has {len(classes)}: {checks.listing(classes)}; "
+        "use loss='multinomial'"
+    )
+
+
+def read_labels(name: str, values: Any) -> tuple[np.ndarray, tuple[Any, ...], np.ndarray]:
+    """Labels of any type as an array, its sorted distinct values, and each label's index."""
+    labels = np.asarray(values)
+    if labels.dtype.kind == "U" and isinstance(values, list):
+        labels = np.array(values, object)  # or a NaN among strings would become "nan"
+    if hasattr(values, "isna"):
+        present = ~np.asarray(values.isna())
+    else:
+        present = (labels == labels) & np.not_equal(labels, np.array(None))
+    checks.require(name, labels, present, "free of missing values")
+    if labels.dtype.kind == "f":
+        checks.finite(name, labels)
+    try:
+        distinct, codes = np.unique(labels, return_inverse=True)
+    except TypeError as error:
+        raise TypeError(f"{name} mixes labels that cannot be sorted: {error}") from error
+    return labels, tuple(distinct.tolist()), codes.reshape(labels.shape)

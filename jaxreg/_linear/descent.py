@@ -1,0 +1,81 @@
+"""First-order passes over a penalized quadratic. They find which coefficients are non-zero."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreg._core.arrays import divide, select
+from jaxreg._linear.certificate import inverse_curvature
+from jaxreg._linear.hessian import Gram, Hessian
+from jaxreg._penalties.composite import Composite
+from jaxreg._penalties.separable import Separable
+
+
+def _at(array: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def coordinate_descent(
+    gram: Gram, form: Separable, w: Array, gradient: Array, moving: Array, sweeps: Array
+) -> Array:
+    """Minimize over each ``moving`` entry in turn, ``sweeps`` times."""
+    form = jax.tree.map(jnp.ravel, form)
+    steps = inverse_curvature(gram.diagonal).ravel()
+    order = jnp.nonzero(moving.ravel(), size=w.size)[0].astype(jnp.int32)
+
+    def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Each entry moves once per sweep, so its old value can be read from the sweep's start.
+        # That lets XLA update both arrays in place, which is up to three times as fast.
+        before = state[0]
+
+        def update(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            (w, gradient), j = state, _at(order, i)
+            entry, step = jax.tree.map(lambda values: _at(values, j), (form, steps))
+            new = entry.prox(_at(before, j) - step * _at(gradient, j), step)
+            w = lax.dynamic_update_index_in_dim(w, new, j, 0, allow_negative_indices=False)
+            return w, gradient + (_at(w, j) - _at(before, j)) * _at(gram.matrix, j)
+
+        after: tuple[Array, Array] = lax.fori_loop(0, moving.sum(dtype=jnp.int32), update, state)
+        return after
+
+    flat: Array = lax.fori_loop(0, sweeps, sweep, (w.ravel(), gradient.ravel()))[0]
+    return flat.reshape(w.shape)
+
+
+class _Momentum(NamedTuple):
+    w: Array
+    gradient: Array
+    ahead: Array
+    ahead_gradient: Array
+    age: Array
+
+
+def accelerated_descent(
+    hessian: Hessian, penalty: Composite, w: Array, gradient: Array, stiffness: Array, count: Array
+) -> tuple[Array, Array]:
+    """FISTA with restarts in the Hessian's diagonal metric, at one product per step.
+
+    ``stiffness`` estimates the largest eigenvalue in that metric. It is returned, corrected.
+    """
+    metric = penalty.metric(inverse_curvature(hessian.diagonal))
+
+    def step(_: Array, carry: tuple[_Momentum, Array]) -> tuple[_Momentum, Array]:
+        old, stiffness = carry
+        steps = metric / stiffness
+        w = penalty.prox(old.ahead - steps * old.ahead_gradient, steps)
+        move = w - old.ahead
+        change = hessian.dot(move)
+        felt = divide(jnp.sum(move * change), jnp.sum(move**2 / metric))
+        gradient = old.ahead_gradient + change
+        age = jnp.where(jnp.sum(move * (w - old.w) / metric) < 0, 0, old.age + 1)
+        push = age / (age + 3)
+        ahead = w + push * (w - old.w), gradient + push * (gradient - old.gradient)
+        safe = felt <= stiffness
+        state = select(safe, _Momentum(w, gradient, *ahead, age), old)
+        return state, jnp.where(safe, stiffness, 1.25 * felt)
+
+    start = _Momentum(w, gradient, w, gradient, jnp.zeros((), w.dtype))
+    end, stiffness = lax.fori_loop(0, count, step, (start, stiffness))
+    return end.w, stiffness

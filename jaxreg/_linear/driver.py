@@ -1,0 +1,176 @@
+"""Runs Newton steps along a sequence of λ, choosing working sets and Hessians as it goes."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg._core.arrays import bucket, lead, repeat_while
+from jaxreg._core.boundary import under_transformation
+from jaxreg._core.status import Status, status_of
+from jaxreg._linear import newton
+from jaxreg._linear.assessment import Assessment
+from jaxreg._linear.hessian import Gram
+from jaxreg._linear.lanes import Lane, Model
+from jaxreg._linear.newton import Iterate, Start
+from jaxreg._penalties.balls import multiplier
+from jaxreg._penalties.composite import Composite
+from jaxreg._penalties.penalty import Penalty
+
+_SMALLEST_WORKING_SET = 64
+
+
+class Cells(NamedTuple):
+    """Solved problems. Every field has the same leading axes."""
+
+    coef: Any  # in the data's units
+    level: Any  # the linear predictor at the centre of X
+    value: Any
+    residual: Any
+    status: Any
+    steps: Any
+    multiplier: Any = None
+
+
+def overwhelming(dtype: Any) -> float:
+    """A λ that sends every penalized coefficient to 0, yet overflows nothing."""
+    return float(np.finfo(dtype).max) ** 0.4
+
+
+def null_tolerance(tol: Any) -> Any:
+    """λmax is read off the null model, so that is solved nearly to rounding."""
+    return np.minimum(tol, 64 * np.finfo(tol.dtype).eps)
+
+
+def has_null_model(penalty: Penalty) -> bool:
+    """Whether a large λ may zero coefficients exactly."""
+    return any(not (term.atom.is_smooth or term.atom.is_constraint) for term in penalty._terms)
+
+
+class Driver:
+    """Solves a batch of lanes at one λ after another, each from the last two solutions.
+
+    Outside a JAX transformation it looks at each step's outcome to size the working sets. Inside
+    one, sizes must be fixed, so it uses all the features.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        lanes: Lane,
+        max_steps: int,
+        check: Callable[[], None] = lambda: None,
+        start: Start | None = None,
+    ) -> None:
+        self._model, self._lanes, self._max_steps, self._check = model, lanes, max_steps, check
+        self._dtype = lanes.scale.dtype
+        if start is None:
+            zeros = np.zeros(lanes.norms.shape, self._dtype)
+            start = Start(zeros, lanes.start, np.zeros(len(zeros), np.int32))  # type: ignore[arg-type]
+        self._last = self._earlier = start
+        self._lams = [0.0, 0.0]
+        self._is_first = True
+        n_lanes, self._features = lanes.scale.shape
+        self._outputs = math.prod(lanes.norms.shape[2:])
+        rows = model.design.shape[0]
+        is_narrow = self._features <= 128 or self._features * self._outputs <= min(rows, 512)
+        self._screens = lanes.penalty.selects and not is_narrow and not under_transformation()
+        self._capacity = _SMALLEST_WORKING_SET if self._screens else self._features
+        self._may_share = (
+            n_lanes > 1
+            and lanes.norms.ndim == 2
+            and not lanes.penalty.smooth
+            and rows >= (1 if model.is_quadratic else 8) * self._features
+            and model.design.affords_gram(self._features, 1)
+            and not (self._screens or under_transformation())
+        )
+
+    def fit_null_model(self, tol: Any) -> Iterate:
+        """Fit only what is unpenalized. From there, λmax itself gives exact zeros."""
+        state = self.solve(overwhelming(self._dtype), null_tolerance(tol))
+        self._is_first = True
+        return state
+
+    def solve(self, lam: float, tol: Any) -> Iterate:
+        self._lams = [lam] * 3 if self._is_first else [*self._lams[-2:], lam]
+        lams = np.array(self._lams, self._dtype)
+        state = newton.begin(self._model, self._lanes, self._last, self._earlier, lams, tol)
+        if under_transformation():
+            state, _ = repeat_while(
+                lambda state: state.going.any(),
+                lambda state: self._step(state, lams[2], tol, None),
+                state,
+                self._max_steps,
+            )
+        else:
+            state = self._iterate(state, lams[2], tol)
+        solution = Start(state.point.w, state.point.intercept, state.escapes)
+        self._earlier, self._last = solution if self._is_first else self._last, solution
+        self._is_first = False
+        return state
+
+    def _iterate(self, state: Iterate, lam: Any, tol: Any) -> Iterate:
+        shared, sharing, before = None, self._may_share, np.inf
+        for _ in range(self._max_steps):
+            self._check()
+            going = np.asarray(state.going)
+            if not going.any():
+                break
+            if self._screens:
+                wanted = bucket(int(np.asarray(state.wanted)[going].max()))
+                self._capacity = min(max(self._capacity, wanted), self._features)
+            if sharing:  # a borrowed Hessian serves for as long as it halves the error
+                kkt = np.asarray(state.point.kkt)
+                sharing, before = bool(np.all((kkt < before / 2)[going])), kkt
+            if sharing and shared is None:
+                model = self._model
+                shared = newton.shared_gram(
+                    model.design, self._lanes, state.point, model.fit_intercept
+                )
+            state = self._step(state, lam, tol, shared if sharing else None)
+        return state
+
+    def _step(self, state: Iterate, lam: Any, tol: Any, shared: Gram | None) -> Iterate:
+        model, capacity = self._model, self._capacity
+        rows = model.design.shape[0]
+        stored = model.design.affords_gram(capacity, self._outputs)
+        stored &= capacity <= max(4 * rows, 256)  # never a large matrix of low rank
+        if not stored:
+            capacity = self._features
+        # How far to solve the model: as far as it can be trusted, or as is cheap.
+        forcing = 0.1 if not stored else 0.0 if model.is_quadratic else 0.02
+        forcing = np.asarray(forcing, self._dtype)
+        targets = newton.propose(
+            model.design, self._lanes, state, lam, tol, forcing, shared, capacity, stored
+        )
+        new: Iterate = newton.advance(model, self._lanes, state, targets, lam, tol)
+        return new
+
+    def cells(self, state: Iterate, tol: Any) -> Cells:
+        """The results at the λ that was solved last."""
+        cells: Cells = _finish(self._lanes, state, np.asarray(self._lams[-1], self._dtype), tol)
+        return cells
+
+
+@jax.jit
+def _finish(lanes: Lane, state: Iterate, lam: Array, tol: Array) -> Cells:
+    def one(lane: Lane, state: Iterate) -> Cells:
+        status = status_of(state.point.residual, tol)
+        status = jnp.where(state.going, jnp.int32(Status.MAX_STEPS), status)
+        status = jnp.where(state.escapes >= newton.ESCAPES, jnp.int32(Status.NO_MINIMIZER), status)
+        return cells_at(lane, lane.penalty_at(lam), state.point, status, state.steps)
+
+    return jax.vmap(one)(lanes, state)
+
+
+def cells_at(
+    lane: Lane, penalty: Composite, point: Assessment, status: Array, steps: Array
+) -> Cells:
+    """One lane's result, in the data's units."""
+    coef, level = point.w / lead(lane.scale, point.w), point.intercept + lane.level
+    equivalent = multiplier(penalty, point.w, point.gradient)
+    return Cells(coef, level, point.value, point.residual, status, steps, equivalent)

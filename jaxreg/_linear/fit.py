@@ -1,0 +1,146 @@
+"""`fit`: one linear model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg._core import checks
+from jaxreg._core.arrays import lead
+from jaxreg._linear.assembly import intercepts, result_fields, within_bounds
+from jaxreg._linear.closed_form import centre_rows, factorize
+from jaxreg._linear.dataset import Dataset, read_dataset
+from jaxreg._linear.design import Dense
+from jaxreg._linear.driver import Cells, Driver, has_null_model
+from jaxreg._linear.first_order import solve_first_order
+from jaxreg._linear.lanes import Lane, Model, build_lanes, check_penalty, independent_targets
+from jaxreg._linear.newton import Start
+from jaxreg._linear.results import Fit
+from jaxreg._penalties.elementwise import L2
+from jaxreg._penalties.penalty import Penalty, as_penalty
+from jaxreg._solvers.minimize import checked_solver, is_smooth, step_budget
+from jaxreg._solvers.problem import Solver
+
+TOLERANCES = 1e-9, 1e-5  # the defaults in float64 and float32
+MAX_STEPS = 200
+
+
+def fit(
+    X: Any,
+    y: Any,
+    loss: Any = "squared",
+    penalty: Penalty | None = None,
+    *,
+    sample_weight: Any = None,
+    offset: Any = None,
+    fit_intercept: bool = True,
+    standardize: bool = False,
+    solver: Solver | None = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    history: bool = False,
+) -> Fit:
+    """Minimize mean loss(y, X @ coef + intercept + offset) + penalty(coef).
+
+    The call is pure, so it composes with ``jit`` and ``vmap``.
+
+    Args:
+        X: (rows, features): an array, a data frame, a SciPy sparse matrix or a BCOO. Float32 is
+            computed in float32, and anything else in float64.
+        y: (rows,) or (rows, targets); for a classifier, labels of any type. Under an elementwise
+            penalty the targets are independent problems.
+        loss: a name or an object of `jaxreg.losses`, or a smooth function ``loss(y, z)``.
+        penalty: such as ``0.1 * jr.l1() + jr.nonnegative()``. The intercept is not penalized.
+        sample_weight: (rows,), ≥ 0. Integer weights equal repeated rows.
+        offset: added to the linear predictor: (rows,), or shaped like y.
+        fit_intercept: whether to fit an intercept.
+        standardize: penalize the coefficients of columns scaled to unit variance. Coefficients
+            and the bounds of a `box` stay in the data's units.
+        solver: a solver of `minimize`. By default, proximal Newton steps with coordinate descent.
+        tol: the residual to reach; by default 1e-9, or 1e-5 in float32.
+        max_steps: by default 200 Newton steps, or the ``solver``'s own default.
+        history: record each step of ``solver``.
+
+    >>> X, y = 2 * np.eye(4), [4, -2, 0.2, 0]
+    >>> fit = jr.fit(X, y, penalty=0.5 * jr.l1(), fit_intercept=False)
+    >>> print(fit.coef, fit.converged)
+    [ 1.5 -0.5  0.   0. ] True
+    """
+    data, penalty = read_dataset(X, y, loss, sample_weight, offset), as_penalty(penalty)
+    boundary, log = data.boundary, None
+    if history and solver is None:
+        raise ValueError("history=True needs a solver, such as solver=jr.ProximalGradient()")
+    with boundary.computing():
+        tol = boundary.tolerance(tol, *TOLERANCES)
+        is_ridge, penalty = is_plain_ridge(penalty), boundary.cast(penalty)
+        bounds = check_penalty(data, penalty)
+        model = Model.of(data, fit_intercept, standardize)
+        n_targets = independent_targets(data, penalty)
+        xp: Any = jnp if checks.is_traced(data.weights) else np
+        weights = xp.broadcast_to(data.weights, (n_targets or 1, len(data.y)))
+        lanes = build_lanes(
+            model, data, penalty, weights, np.arange(n_targets) if n_targets else None
+        )
+        if solver is None:
+            cells = _by_newton(data, model, lanes, penalty, is_ridge, tol, newton_budget(max_steps))
+        else:
+            solver = boundary.cast(checked_solver(solver, penalty))
+            cap, length = step_budget(solver, max_steps, history)
+            _, cells, log = solve_first_order(
+                model, lanes, solver, tol, cap, is_smooth(penalty), length
+            )
+        if not boundary.traced:
+            cells, log = jax.tree.map(np.array, (cells, log))
+        cells, log = jax.tree.map(lambda v: v.T if n_targets else v[0], (cells, log))
+        if log is not None and not boundary.traced:
+            log = log._first(cells.steps.max())
+        cells = cells._replace(coef=within_bounds(cells.coef, bounds))
+        boundary.report("fit", cells.status, cells.residual, tol)
+        fields = result_fields(data, cells, intercepts(data, cells, model.centre, 0))
+        return boundary.export(Fit(**fields, history=log))
+
+
+def newton_budget(max_steps: int | None) -> int:
+    return MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps, 0)
+
+
+def is_plain_ridge(penalty: Penalty) -> bool:
+    """Whether the penalty is λ·½‖w‖² for some λ ≥ 0, terms of strength 0 aside."""
+    return all(
+        (isinstance(term.atom, L2) and term.atom.weights is None and not term.masks)
+        or (isinstance(term.strength, float) and term.strength == 0 and not term.atom.is_constraint)
+        for term in penalty._terms
+    )
+
+
+def _by_newton(
+    data: Dataset,
+    model: Model,
+    lanes: Lane,
+    penalty: Penalty,
+    is_ridge: bool,
+    tol: Any,
+    max_steps: int,
+) -> Cells:
+    start = None
+    if is_ridge and model.is_quadratic and isinstance(model.design, Dense):
+        start = _ridge_start(model.design.matrix, model, lanes)
+    driver = Driver(model, lanes, max_steps, start=start)
+    if start is None and has_null_model(penalty) and not data.boundary.traced:
+        driver.fit_null_model(tol)
+    return driver.cells(driver.solve(1.0, tol), tol)
+
+
+@jax.jit
+def _ridge_start(X: Array, model: Model, lanes: Lane) -> Start:
+    """The closed form, which is accurate where the normal equations are not."""
+    weights, scale = lanes.weights[0], lanes.scale[0]
+    Y = jnp.moveaxis(lanes.y, 1, 0).reshape(len(X), -1)
+    (A, mean), (B, level) = (centre_rows(v, weights, model.fit_intercept) for v in (X, Y))
+    factors = factorize(A / scale, (mean + model.centre) / scale)
+    W = factors.solve(factors.project(B), lanes.penalty.separable.l2.ravel()[0])
+    intercept = (level - mean @ (W / lead(scale, W))).reshape(lanes.start.shape)
+    w = jnp.moveaxis(W.reshape(len(W), *lanes.start.shape), 0, 1)
+    return Start(w, intercept, jnp.zeros(len(w), jnp.int32))

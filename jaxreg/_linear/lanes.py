@@ -1,0 +1,198 @@
+"""Batches of problems over one design matrix: one lane per fold, resample or target."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg import losses
+from jaxreg._core.arrays import epsilon, lead, sqrt
+from jaxreg._core.module import Module, static
+from jaxreg._linear.dataset import Dataset
+from jaxreg._linear.design import Design, build_design
+from jaxreg._linear.moments import Mean
+from jaxreg._penalties.atom import Elementwise
+from jaxreg._penalties.balls import Ball
+from jaxreg._penalties.composite import Composite, resolve
+from jaxreg._penalties.penalty import Penalty
+
+
+class Model(Module):
+    """What all lanes share."""
+
+    design: Design  # X − centre
+    centre: Any
+    loss: losses.Loss
+    fit_intercept: Any
+    standardize: Any
+
+    @classmethod
+    def of(cls, data: Dataset, fit_intercept: bool, standardize: bool) -> "Model":
+        design, centre = build_design(data, fit_intercept)
+        loss = data.boundary.cast(data.loss)
+        return cls(design, centre, loss, np.bool_(fit_intercept), np.bool_(standardize))
+
+    @property
+    def is_quadratic(self) -> bool:
+        return type(self.loss) is losses.Squared
+
+
+class Lane(Module):
+    """One problem, in the coefficients w = coef·scale. A batch adds a leading axis to each field."""
+
+    y: Array  # (rows,), or (rows, outputs) where the loss or the penalty couples them
+    offset: Array
+    weights: Array  # (rows,), summing to 1
+    scale: Array  # (features,)
+    norms: Array  # the root mean square of each scaled column
+    penalty: Composite
+    level: Array  # already taken off y, and owed to the intercept
+    start: Array  # a good intercept for w = 0
+    start_size: Array  # the mean |loss| there
+    sweeps_bound: bool = static()  # whether λ scales a ball's bound rather than the strengths
+
+    def penalty_at(self, lam: Array) -> Composite:
+        if not self.sweeps_bound:
+            return self.penalty.times(lam)
+        blocks = tuple(
+            block._replace(atom=block.atom.times(lam)) if isinstance(block.atom, Ball) else block
+            for block in self.penalty.blocks
+        )
+        return self.penalty._replace(blocks=blocks)
+
+    def mean(self, values: Array) -> Array:
+        """The weighted mean over rows, summed over outputs. Rows of weight 0 may hold anything."""
+        weights = lead(self.weights, values)
+        return jnp.sum(weights * jnp.where(weights == 0, 0, values))
+
+    def predictor(self, design: Design, w: Array, intercept: Array) -> Array:
+        return design.dot(w / lead(self.scale, w)) + intercept + self.offset
+
+    def loss(self, model: Model, z: Array) -> Array:
+        # Overflow in a row of weight 0 must not reach the derivatives either.
+        return self.mean(
+            model.loss._rows(self.y, jnp.where(lead(self.weights, z) == 0, safe(z), z))
+        )
+
+
+def safe(z: Array) -> Array:
+    """``z`` where its exponential is finite, and 0 elsewhere."""
+    return jnp.where(jnp.abs(z) < jnp.log(jnp.finfo(z.dtype).max) / 2, z, 0)
+
+
+def independent_targets(data: Dataset, penalty: Penalty) -> int:
+    """How many separate problems the columns of y make; 0 if y as a whole makes one."""
+    elementwise = all(isinstance(term.atom, Elementwise) for term in penalty._terms)
+    separate = data.y.ndim == 2 and elementwise and not isinstance(data.loss, losses.Multinomial)
+    return int(data.y.shape[1]) if separate else 0
+
+
+def column_scale(variance: Array, varies: Array, standardize: Array) -> Array:
+    """What each column is divided by. A constant column is left as it is."""
+    return jnp.where(standardize & varies, sqrt(variance), 1)
+
+
+def scaled_penalty(penalty: Penalty, target: Array | None, scale: Array, like: Array) -> Composite:
+    """The penalty on w = coef·scale, for one target. Bounds stay in the data's units."""
+    if target is not None:  # weights and bounds may have a column per target
+        penalty = jax.tree.map(
+            lambda leaf: jnp.take(leaf, target, axis=1, mode="clip") if leaf.ndim == 2 else leaf,
+            penalty,
+        )
+    composite = resolve(penalty._terms, like)
+    form, factor = composite.separable, lead(scale, like)
+
+    def stretch(bound: Array) -> Array:
+        return jnp.where(jnp.isinf(bound), bound, jnp.where(jnp.isinf(bound), 0, bound) * factor)
+
+    bounded = form._replace(lower=stretch(form.lower), upper=stretch(form.upper))
+    return composite._replace(separable=bounded)
+
+
+def check_penalty(data: Dataset, penalty: Penalty) -> tuple[Array, Array]:
+    """Refuse a penalty that does not fit the coefficients, or cannot be met; return its bounds."""
+    shape = (data.X.shape[1], *data.y.shape[1:])
+    lower, upper = _bounds(penalty, np.zeros(shape, data.boundary.dtype))
+    if not data.boundary.traced and np.isnan(np.asarray(lower)).any():
+        raise ValueError("the bounds in penalty contradict each other: no coefficient meets them")
+    return lower, upper
+
+
+@jax.jit
+def _bounds(penalty: Penalty, like: Array) -> tuple[Array, Array]:
+    composite = resolve(penalty._terms, like)
+    if composite.conflict:
+        raise ValueError(composite.conflict)
+    return composite.separable.lower, composite.separable.upper
+
+
+def build_lanes(
+    model: Model,
+    data: Dataset,
+    penalty: Penalty,
+    weights: Any,
+    targets: np.ndarray | None,
+    sweeps_bound: bool = False,
+) -> Lane:
+    """One lane per row of ``weights``, each for its entry of ``targets``, or for all of y."""
+    y, offset = (
+        values[None] if targets is None else values.T[targets] for values in (data.y, data.offset)
+    )
+    lanes: Lane = _build(
+        model, penalty, y, offset, data.boundary.cast(weights), targets, sweeps_bound
+    )
+    return lanes
+
+
+@functools.partial(jax.jit, static_argnames="sweeps_bound")
+def _build(
+    model: Model,
+    penalty: Penalty,
+    y: Array,
+    offset: Array,
+    weights: Array,
+    targets: Array | None,
+    sweeps_bound: bool,
+) -> Lane:
+    def one(y: Array, offset: Array, weights: Array, target: Array | None) -> Lane:
+        mean, square = model.design.tdot(weights), model.design.squared_tdot(weights)
+        variance = square - mean**2
+        varies = variance > epsilon(y) ** 0.75 * square
+        scale = column_scale(variance, varies, model.standardize)
+        like = jnp.zeros((len(scale), *y.shape[1:]), y.dtype)
+        composite = scaled_penalty(penalty, target, scale, like)
+        if composite.is_elementwise:  # pin the columns that only repeat the intercept
+            form = composite.separable
+            pinned, rest = lead(~varies & model.fit_intercept, like), composite.project(like)
+            lower, upper = jnp.where(pinned, rest, form.lower), jnp.where(pinned, rest, form.upper)
+            composite = composite._replace(separable=form._replace(lower=lower, upper=upper))
+        level = jnp.zeros(y.shape[1:], y.dtype)
+        if model.is_quadratic:  # a large mean of y would round the residuals
+            y, offset = y - offset, jnp.zeros_like(offset)
+            level = jax.lax.stop_gradient(model.fit_intercept * jnp.add(*Mean.of(y, weights)))
+        norms = jnp.broadcast_to(lead(sqrt(square) / scale, like), like.shape)
+        lane = Lane(
+            y - level, offset, weights, scale, norms, composite, level, level, level, sweeps_bound
+        )
+        start = jax.lax.stop_gradient(_first_intercept(model, lane))
+        size = lane.mean(jnp.abs(model.loss._rows(lane.y, start + offset)))
+        return lane._replace(start=start, start_size=size)
+
+    y, offset = (jnp.broadcast_to(v, (len(weights), *v.shape[1:])) for v in (y, offset))
+    return jax.vmap(one)(y, offset, weights, targets)
+
+
+def _first_intercept(model: Model, lane: Lane) -> Array:
+    """The best of the intercepts that the usual links would give, whatever the loss is."""
+    mean, shift = lane.weights @ lane.y, lane.weights @ lane.offset
+    exposure = jax.nn.logsumexp(lane.offset, axis=0, b=lead(lane.weights, lane.offset))
+    logit = jnp.log(mean) - jnp.log1p(-mean)
+    guesses = jnp.stack([mean - shift, jnp.log(mean) - exposure, logit - shift, -shift])
+    values = jax.vmap(lambda guess: lane.loss(model, guess + lane.offset))(guesses)
+    usable = jnp.isfinite(values) & jnp.isfinite(guesses).reshape(len(guesses), -1).all(axis=1)
+    return jnp.where(
+        model.fit_intercept, guesses[jnp.argmin(jnp.where(usable, values, jnp.inf))], 0
+    )

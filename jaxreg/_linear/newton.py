@@ -1,0 +1,209 @@
+"""Damped proximal Newton steps on a batch of lanes, compiled piece by piece."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreg._core.arrays import divide, epsilon, lead, repeat_while
+from jaxreg._core.status import unfinished
+from jaxreg._linear.assessment import Assessment, assess
+from jaxreg._linear.design import Design
+from jaxreg._linear.hessian import Gram, Hessian, Operator, RowCurvature
+from jaxreg._linear.lanes import Lane, Model
+from jaxreg._linear.quadratic import Quadratic, continuation, extrapolate, minimize_quadratic
+from jaxreg._penalties.composite import Composite
+
+ESCAPES = 4  # long steps in a row, on a flat objective, that show there is no minimizer
+_FIRST_DAMPING = 1e-6
+_MAX_HALVINGS = 60
+_MAX_ROUNDS = 25
+
+
+class Iterate(NamedTuple):
+    point: Assessment
+    damping: Array
+    steps: Array
+    escapes: Array
+    going: Array
+    wanted: Array  # how many features a working set should hold
+
+
+class Start(NamedTuple):
+    w: Array
+    intercept: Array
+    escapes: Array
+
+
+def _wanted(penalty: Composite, point: Assessment) -> Array:
+    def features(flags: Array) -> Array:
+        return flags.reshape(len(flags), -1).any(axis=1)
+
+    active = features(point.w != 0)
+    violators = jnp.sum(features(point.violation != 0) & ~active)
+    if not penalty.blocks:  # a block's entries may only help together, so they all come in
+        violators = jnp.minimum(violators, 16 + active.sum() // 4)
+    return (active.sum() + violators).astype(jnp.int32)
+
+
+@jax.jit
+def begin(
+    model: Model, lanes: Lane, last: Start, earlier: Start, lams: Array, tol: Array
+) -> Iterate:
+    """Start at ``lams[2]``, from the solutions ``earlier`` and ``last`` at ``lams[:2]``."""
+
+    def one(lane: Lane, last: Start, earlier: Start) -> Iterate:
+        penalty = lane.penalty_at(lams[2])
+        w = extrapolate(penalty, last.w, earlier.w, lams)
+        intercept = last.intercept + continuation(lams) * (last.intercept - earlier.intercept)
+        damping = jnp.asarray(_FIRST_DAMPING, w.dtype)
+        point = assess(
+            model, lane, penalty, w, intercept, lane.predictor(model.design, w, intercept), damping
+        )
+        # A direction of escape at one λ is one at every smaller λ too.
+        escapes = jnp.where(last.escapes >= ESCAPES, last.escapes, 0)
+        going = unfinished(point.residual, tol)
+        return Iterate(point, damping, jnp.int32(0), escapes, going, _wanted(penalty, point))
+
+    return jax.vmap(one)(lanes, last, earlier)
+
+
+@jax.jit
+def shared_gram(design: Design, lanes: Lane, point: Assessment, has_intercept: Array) -> Gram:
+    """One Hessian for all lanes, from their mean row curvature, on unscaled columns."""
+    rows = RowCurvature.of(point.rows.diagonal.mean(axis=0), None, has_intercept)
+    penalty = jax.tree.map(lambda leaf: leaf[0], lanes.penalty)
+    return Operator.of(design, rows, jnp.ones_like(lanes.scale[0]), penalty, point.w[0]).as_gram()
+
+
+@functools.partial(jax.jit, static_argnames=("capacity", "stored"))
+def propose(
+    design: Design,
+    lanes: Lane,
+    state: Iterate,
+    lam: Array,
+    tol: Array,
+    forcing: Array,
+    shared: Gram | None,
+    capacity: int,
+    stored: bool,
+) -> Array:
+    """Minimize each lane's quadratic model over its ``capacity`` most promising features."""
+
+    def solve(lane: Lane, point: Assessment) -> Array:
+        penalty, columns = lane.penalty_at(lam), design
+        w, gradient, sizes, scale = point.w, point.gradient, point.sizes, lane.scale
+        if is_partial := capacity < len(w):
+            features = lax.top_k(_promise(penalty, point), capacity)[1]
+            penalty, columns = penalty.restrict(features), design.take(features)
+            w, gradient, scale = w[features], gradient[features], scale[features]
+            sizes = sizes._replace(norms=sizes.norms[features])
+        operator = Operator.of(columns, point.rows, 1 / scale, penalty, w)
+        hessian: Hessian = operator
+        if stored:
+            hessian = operator.as_gram() if shared is None else shared.rescale(1 / scale)
+        goal = jnp.maximum(forcing * point.residual, jnp.where(point.residual > tol, tol / 3, 0))
+        quadratic = Quadratic(hessian, w, gradient, sizes)
+        w = minimize_quadratic(quadratic, penalty, w, goal, _MAX_ROUNDS).w
+        return jnp.zeros_like(point.w).at[features].set(w) if is_partial else w
+
+    # Lanes take turns, so that each stops as soon as it is done.
+    targets: Array = lax.map(
+        lambda item: lax.cond(item[0], solve, lambda _, point: point.w, *item[1:]),
+        (state.going, lanes, state.point),
+    )
+    return targets
+
+
+def _promise(penalty: Composite, point: Assessment) -> Array:
+    """Rank the features: non-zero ones, then violators, then those closest to violating."""
+    scale, l1 = point.sizes.norms * point.sizes.slope, penalty.separable.l1
+    closeness = jnp.minimum(divide(jnp.abs(point.gradient), jnp.where(l1 > 0, l1, scale)), 1) - 1
+    rank = jnp.where(point.violation != 0, divide(jnp.abs(point.violation), scale), closeness)
+    rank = jnp.where(point.w != 0, jnp.inf, rank)
+    return rank.reshape(len(rank), -1).max(axis=1).astype(jnp.float32)  # top_k is fast in float32
+
+
+@jax.jit
+def advance(
+    model: Model, lanes: Lane, state: Iterate, targets: Array, lam: Array, tol: Array
+) -> Iterate:
+    """Move each lane toward its target as far as the objective allows, and assess the result."""
+
+    def one(lane: Lane, state: Iterate, target: Array) -> Iterate:
+        old, penalty, eps = state.point, lane.penalty_at(lam), epsilon(target)
+        move = target - old.w
+        shift = model.design.dot(move / lead(lane.scale, move))
+        lift = jnp.where(
+            state.going, old.rows.intercept_step(old.slopes + old.rows.times(shift)), 0
+        )
+        dz = shift + lift
+        length = _search(model, lane, penalty, old, target, dz)
+        w = _between(penalty, old.w, target, length)
+        moved = length > 0
+        z = jnp.where(moved, old.z + length * dz, old.z)
+        intercept = jnp.where(moved, old.intercept + length * lift, old.intercept)
+
+        harder = jnp.clip(10 * state.damping / jnp.maximum(length, 1e-6), 1e-4, 1e12)
+        damping = jnp.where(length == 1, jnp.maximum(0.03 * state.damping, eps), harder)
+        damping = jnp.where(state.going, damping, state.damping)
+        point = assess(model, lane, penalty, w, intercept, z, damping)
+
+        # Where there is no minimizer, steps in z stay long while the objective goes flat.
+        def largest(values: Array) -> Array:
+            return jnp.max(jnp.where(lead(lane.weights, values) > 0, jnp.abs(values), 0))
+
+        can_escape = _has_free_entries(penalty) | (largest(shift) < 1e-3 * jnp.abs(lift).max())
+        drifts = can_escape & (length * largest(dz) > jnp.maximum(0.3, 1e-3 * largest(z)))
+        drifts &= not model.is_quadratic
+        flat = old.value - point.value < eps ** (2 / 3) * lane.start_size
+        escapes = jnp.where((drifts & flat) | (state.escapes >= ESCAPES), state.escapes + 1, 0)
+        going = jnp.where(
+            escapes >= ESCAPES,
+            unfinished(point.residual, tol) & ~flat,
+            unfinished(point.residual, tol) | drifts,
+        )
+        steps = state.steps + state.going
+        return Iterate(point, damping, steps, escapes, going & state.going, _wanted(penalty, point))
+
+    return jax.vmap(one)(lanes, state, targets)
+
+
+def _between(penalty: Composite, w: Array, target: Array, length: Array) -> Array:
+    form = penalty.separable
+    partway = jnp.clip(w + length * (target - w), form.lower, form.upper)
+    return jnp.where(length == 1, target, jnp.where(length == 0, w, partway))
+
+
+def _search(
+    model: Model, lane: Lane, penalty: Composite, old: Assessment, target: Array, dz: Array
+) -> Array:
+    """Armijo backtracking. A step that overflows is halved like any other; 0 if none will do."""
+    pull = jnp.sum(jax.grad(penalty.smooth_value)(old.w) * (target - old.w))
+    promised = jnp.sum(old.slopes * dz) + pull + penalty.value(target) - penalty.value(old.w)
+    # Rounding in the rows' losses, and in z, must not veto the last steps.
+    slack = 64 * epsilon(dz) * old.size + jnp.sum(jnp.abs(old.slopes * old.z)) * 8 * epsilon(dz)
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        length = state[0] / 2
+        w = _between(penalty, old.w, target, length)
+        value = lane.loss(model, old.z + length * dz) + penalty.value(w) + penalty.smooth_value(w)
+        enough = value <= old.value + 1e-4 * length * jnp.minimum(promised, 0) + slack
+        unseen = (jnp.abs(promised) <= slack) & (value <= old.value + 1e3 * slack)
+        return length, (enough | unseen) & jnp.isfinite(value)
+
+    start = (jnp.asarray(2, dz.dtype), jnp.array(False))
+    (length, accepted), _ = repeat_while(lambda state: ~state[1], attempt, start, _MAX_HALVINGS)
+    return jnp.where(accepted, length, 0)
+
+
+def _has_free_entries(penalty: Composite) -> Array:
+    """Whether some coefficient can grow at no cost."""
+    form = penalty.separable
+    free = jnp.any((form.l1 == 0) & (form.l2 == 0) & jnp.isinf(form.upper - form.lower))
+    for term in penalty.blocks + penalty.smooth:
+        far = jnp.full_like(form.l1, jnp.finfo(form.l1.dtype).max ** 0.25)
+        free &= term.value(far) == 0
+    return free

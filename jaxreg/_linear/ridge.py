@@ -1,0 +1,127 @@
+"""`ridge`: the closed form."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg._core import checks
+from jaxreg._core.arrays import epsilon, sqrt
+from jaxreg._core.status import Status, status_of
+from jaxreg._linear.assembly import result_fields
+from jaxreg._linear.certificate import Yardstick, certify
+from jaxreg._linear.closed_form import Factorization, centre_rows, factorize, subtract_product
+from jaxreg._linear.dataset import read_dataset
+from jaxreg._linear.driver import Cells
+from jaxreg._linear.fit import TOLERANCES
+from jaxreg._linear.results import Fit, Path
+from jaxreg._penalties.composite import resolve
+from jaxreg._penalties.elementwise import l2
+
+
+def ridge(
+    X: Any,
+    y: Any,
+    lam: Any,
+    fit_intercept: bool = True,
+    *,
+    sample_weight: Any = None,
+    offset: Any = None,
+) -> Any:
+    """Ridge regression in closed form: coef = (XᵀX + NλI)⁻¹Xᵀy, on centred X and y.
+
+    One QR and singular value decomposition serves every λ and every target; XᵀX is never formed.
+    ``lam=0`` is least squares, with the least norm where the rank is deficient.
+
+    Args:
+        X: (rows, features), dense, tall or wide.
+        y: (rows,) or (rows, targets).
+        lam: a number, which gives a `Fit`, or a sequence, which gives a `Path`.
+        fit_intercept, sample_weight, offset: as in `fit`.
+
+    >>> jr.ridge(2 * np.eye(4), [4, -2, 0.2, 0], lam=1, fit_intercept=False).coef.round(6)
+    array([ 1.  , -0.5 ,  0.05,  0.  ])
+    """
+    data = read_dataset(X, y, "squared", sample_weight, offset)
+    if not data.is_dense:
+        raise TypeError("ridge needs a dense X; for a sparse one use jr.fit with lam * jr.l2()")
+    lams, boundary = read_lams("lam", lam), data.boundary
+    with boundary.computing():
+        tol = boundary.tolerance(None, *TOLERANCES)
+        Y = (data.y - data.offset).reshape(len(data.y), -1)
+        arrays = boundary.as_floats((data.X, Y, data.weights, lams.reshape(-1)))
+        cells = _solve(*arrays, np.bool_(fit_intercept), tol)
+        if not boundary.traced:
+            cells = jax.tree.map(np.array, cells)
+        cells = jax.tree.map(
+            lambda values: values.reshape(lams.shape + values.shape[1:-1] + data.y.shape[1:]), cells
+        )
+        fields = result_fields(data, cells, cells.level)
+        boundary.report("ridge", cells.status, cells.residual, tol)
+        result = Path(**fields, lams=lams, grid={}, axes=("lam",)) if lams.ndim else Fit(**fields)
+        return boundary.export(result)
+
+
+def read_lams(name: str, lams: Any) -> Any:
+    """A number or a sequence of them, finite and ≥ 0."""
+    lams = checks.numeric(name, lams)
+    if lams.ndim > 1 or lams.size == 0:
+        raise ValueError(
+            f"{name} must be a number or a sequence of them, not of shape {lams.shape}"
+        )
+    if checks.is_traced(lams):
+        return jnp.where(lams >= 0, lams, jnp.nan)
+    lams = np.array(lams, np.float64)
+    checks.require(name, lams, (lams >= 0) & (lams < np.inf), "finite and ≥ 0", "entry")
+    return lams
+
+
+@jax.jit
+def _solve(
+    X: Array, Y: Array, weights: Array, lams: Array, fit_intercept: Array, tol: Array
+) -> Cells:
+    """Cells of shape (λ, [features,] targets), whose level is the intercept."""
+    (A, centre), (B, level) = (centre_rows(v, weights, fit_intercept) for v in (X, Y))
+    factors = factorize(A, centre)
+    projected = factors.project(B)
+
+    def refine(W: Array, intercept: Array) -> tuple[Array, Array]:
+        # Least squares is where digits are scarce. Fitting the residual wins some back.
+        miss, shift = centre_rows(subtract_product(Y, X, W) - intercept, weights, fit_intercept)
+        step = factors.solve(factors.project(miss), jnp.zeros((), X.dtype))
+        return W + step, intercept + (shift - centre @ step)
+
+    def at(lam: Array) -> Cells:
+        W = factors.solve(projected, lam)
+        intercept = subtract_product(level[None], centre[None], W)[0]
+        value, residual = _certify(factors, B, projected, W, lam)
+        W, intercept = jax.lax.cond(lam == 0, refine, lambda *same: same, W, intercept)
+        status = status_of(residual, tol)
+        status = jnp.where(status == Status.MAX_STEPS, jnp.int32(Status.STALLED), status)
+        return Cells(W, intercept, value, residual, status, jnp.zeros_like(status))
+
+    return jax.lax.map(at, lams)
+
+
+def _certify(
+    factors: Factorization, B: Array, projected: Array, W: Array, lam: Array
+) -> tuple[Array, Array]:
+    """Each target's objective and residual, through R rather than the rows."""
+    R, W, eps = factors.R, W[factors.order], epsilon(W)
+    miss = R @ W - projected
+    total = jnp.sum(B**2, axis=0)
+    beyond = jnp.maximum(total - jnp.sum(projected**2, axis=0), 0)
+    losses = (jnp.sum(miss**2, axis=0) + beyond) / 2
+    norms = sqrt(jnp.sum(R**2, axis=0))
+    penalty = resolve(l2()._terms, norms).times(lam)
+
+    def one(w: Array, gradient: Array, loss: Array, total: Array) -> Array:
+        rounding = 32 * eps * (sqrt(total) + jnp.sum(norms * jnp.abs(w)))
+        loss = jnp.maximum(loss, eps * total)
+        sizes = Yardstick(norms, sqrt(2 * loss), rounding, jnp.ones_like(loss), loss, jnp.int32(2))
+        return certify(penalty, w, gradient, sizes).residual
+
+    residuals = jax.vmap(one)(W.T, miss.T @ R, losses, total)
+    return losses + lam * jnp.sum(W**2, axis=0) / 2, residuals

@@ -1,0 +1,302 @@
+"""Losses of one row, loss(y, z), where z is the linear predictor.
+
+Wherever a ``loss`` is asked for, give one of these objects, its name (such as ``"poisson"``),
+or any smooth function ``loss(y, z)`` of two scalars written with ``jax.numpy``.
+"""
+
+import typing as _typing
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import xlogy
+
+from jaxreg._core import checks as _checks
+from jaxreg._core import module as _module
+
+__all__ = [
+    "Gamma",
+    "Huber",
+    "Logistic",
+    "Loss",
+    "Multinomial",
+    "Poisson",
+    "Squared",
+    "SquaredHinge",
+    "Tweedie",
+]
+
+
+class _Expansion(_typing.NamedTuple):
+    """Each row's loss, gradient, and Hessian diag(curvature) − coupling·couplingᵀ in z."""
+
+    value: Array
+    slope: Array
+    curvature: Array
+    coupling: Array | None = None
+
+
+class Loss(_module.Module):
+    """The base class of losses. A subclass defines ``__call__``; autodiff does the rest."""
+
+    _is_classifier: ClassVar[bool] = False
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        """The loss of target ``y`` at the linear predictor ``z``."""
+        raise NotImplementedError
+
+    def mean(self, z: Any) -> Any:
+        """The prediction at ``z``: the inverse link."""
+        return z
+
+    def deviance(self, y: Any, z: Any) -> Array:
+        """The default held-out score: the unit deviance of a likelihood, or else the loss."""
+        return self._rows(y, z)
+
+    def _rows(self, y: Array, z: Array) -> Array:
+        """The loss of many rows, with as many axes as ``z``."""
+        values: Array = jnp.vectorize(lambda y, z: self(y, z))(y, z)
+        return values.astype(z.dtype)
+
+    def _expand(self, y: Array, z: Array) -> _Expansion:
+        def first(z: Array) -> tuple[Array, Array]:
+            values, pull = jax.vjp(lambda z: self._rows(y, z), z)
+            return pull(jnp.ones_like(values))[0], values
+
+        slope, curvature, value = jax.jvp(first, (z,), (jnp.ones_like(z),), has_aux=True)
+        return _Expansion(value, slope, curvature)
+
+    def _least(self, y: Array) -> Array | None:
+        """The infimum over z for a convex loss, which gives a duality gap; None if unknown."""
+        return None
+
+    def _check(self, y: Any) -> None:
+        """Refuse targets outside the loss's domain."""
+
+
+class _Likelihood(Loss):
+    def deviance(self, y: Any, z: Any) -> Array:
+        return 2 * (self._rows(y, z) - self._least(y))
+
+    def _least(self, y: Array) -> Array:
+        raise NotImplementedError
+
+
+class Squared(_Likelihood):
+    """½(y − z)². Its deviance is the squared error.
+
+    >>> print(jr.losses.Squared()(1.0, 4.0))
+    4.5
+    """
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        return jnp.square(y - z) / 2
+
+    def _least(self, y: Array) -> Array:
+        return jnp.zeros_like(y)
+
+
+class Logistic(_Likelihood):
+    """log(1 + eᶻ) − yz, for y in [0, 1]. `fit` takes any two class labels.
+
+    >>> print(jax.grad(jr.losses.Logistic(), argnums=1)(1.0, 0.0))
+    -0.5
+    """
+
+    _is_classifier = True
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        loss: Array = y * jax.nn.softplus(-z) + (1 - y) * jax.nn.softplus(z)
+        return loss
+
+    def mean(self, z: Any) -> Any:
+        return jax.nn.sigmoid(z)
+
+    def _expand(self, y: Array, z: Array) -> _Expansion:
+        # One exponential, and no cancellation however sure the model is.
+        odds = jnp.exp(-jnp.abs(z))
+        unlikely = odds / (1 + odds)
+        wrong = jnp.where(z > 0, 1 - y, y)
+        slope = jnp.where(z > 0, wrong - unlikely, unlikely - wrong)
+        return _Expansion(wrong * jnp.abs(z) + jnp.log1p(odds), slope, unlikely / (1 + odds))
+
+    def _least(self, y: Array) -> Array:
+        return -xlogy(y, y) - xlogy(1 - y, 1 - y)
+
+
+class Multinomial(_Likelihood):
+    """logsumexp(z) − y·z, for one-hot y over the last axis. `fit` takes any class labels.
+
+    There is one column of coefficients per class, and no reference class. Under a JAX
+    transformation, where the labels cannot be seen, pass ``y`` one-hot.
+
+    >>> print(jr.losses.Multinomial()(jnp.array([0.0, 1.0]), jnp.zeros(2)).round(3))
+    0.693
+    """
+
+    _is_classifier = True
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        return -jnp.sum(y * jax.nn.log_softmax(z), axis=-1)
+
+    def mean(self, z: Any) -> Any:
+        return jax.nn.softmax(z)
+
+    def _rows(self, y: Array, z: Array) -> Array:
+        return self(y, z)[..., None]
+
+    def _expand(self, y: Array, z: Array) -> _Expansion:
+        # The likeliest class is worked out from the others, so that nothing cancels.
+        top = jnp.arange(z.shape[-1]) == jnp.argmax(z, axis=-1, keepdims=True)
+        behind = z.max(axis=-1, keepdims=True) - z
+        odds = jnp.exp(-behind)
+        rest = jnp.sum(jnp.where(top, 0, odds), axis=-1, keepdims=True)
+        chance = odds / (1 + rest)
+        others = jnp.where(top, 0, chance - y)
+        slope = jnp.where(top, -others.sum(axis=-1, keepdims=True), others)
+        value = jnp.log1p(rest) + jnp.sum(y * behind, axis=-1, keepdims=True)
+        return _Expansion(value, slope, chance, chance)
+
+    def _least(self, y: Array) -> Array:
+        return -jnp.sum(xlogy(y, y), axis=-1, keepdims=True)
+
+
+class _LogLink(_Likelihood):
+    def mean(self, z: Any) -> Any:
+        return jnp.exp(z)
+
+    def _check(self, y: Any) -> None:
+        _checks.require("y", y, y >= 0, f"≥ 0 for the {type(self).__name__} loss")
+
+
+class Poisson(_LogLink):
+    """eᶻ − yz, for counts y ≥ 0. Give the log of the exposure as the ``offset``.
+
+    >>> print(jr.losses.Poisson()(3.0, 0.0))
+    1.0
+    """
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        loss: Array = jnp.exp(z) - y * z
+        return loss
+
+    def _least(self, y: Array) -> Array:
+        return y - xlogy(y, y)
+
+
+class Gamma(_LogLink):
+    """y·e⁻ᶻ + z, for y > 0.
+
+    >>> print(jr.losses.Gamma()(3.0, 0.0))
+    3.0
+    """
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        loss: Array = y * jnp.exp(-z) + z
+        return loss
+
+    def _least(self, y: Array) -> Array:
+        return 1 + jnp.log(y)
+
+    def _check(self, y: Any) -> None:
+        _checks.require("y", y, y > 0, "> 0 for the Gamma loss")
+
+
+class Tweedie(_LogLink):
+    """e^((2 − p)z)/(2 − p) − y·e^((1 − p)z)/(1 − p), for y ≥ 0 and a ``power`` 1 < p < 2.
+
+    >>> print(jr.losses.Tweedie(power=1.5)(3.0, 0.0))
+    8.0
+    """
+
+    power: Any = 1.5
+
+    def __post_init__(self) -> None:
+        power = _checks.number("power", self.power)
+        rule = "strictly between 1 (Poisson) and 2 (Gamma)"
+        _checks.require("power", power, (power > 1) & (power < 2), rule)
+        object.__setattr__(self, "power", power)
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        up, down = 2 - self.power, 1 - self.power
+        loss: Array = jnp.exp(up * z) / up - y * jnp.exp(down * z) / down
+        return loss
+
+    def _least(self, y: Array) -> Array:
+        least: Array = y ** (2 - self.power) / ((2 - self.power) * (self.power - 1))
+        return least
+
+
+class Huber(Loss):
+    """½r² where |r| ≤ δ, and δ(|r| − δ/2) beyond, for r = y − z and δ = ``delta`` in y's units.
+
+    >>> print(jr.losses.Huber(delta=1.0)(0.0, 3.0))
+    2.5
+    """
+
+    delta: Any = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "delta", _checks.number("delta", self.delta, positive=True))
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        miss = jnp.abs(y - z)
+        return jnp.where(miss <= self.delta, (y - z) ** 2 / 2, self.delta * (miss - self.delta / 2))
+
+    def _least(self, y: Array) -> Array:
+        return jnp.zeros_like(y)
+
+
+class SquaredHinge(Loss):
+    """max(0, 1 − sz)², where s is 1 for y > 0 and −1 otherwise. `fit` takes any two labels.
+
+    >>> print(jr.losses.SquaredHinge()(0.0, 1.0))
+    4.0
+    """
+
+    _is_classifier = True
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        return jnp.square(jax.nn.relu(1 - jnp.where(y > 0, z, -z)))
+
+    def _least(self, y: Array) -> Array:
+        return jnp.zeros_like(y)
+
+
+class _Custom(Loss):
+    function: Callable[[Any, Any], Any]
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        value = jnp.asarray(self.function(y, z))
+        if value.shape != jnp.shape(z):
+            raise ValueError(f"loss(y, z) must return one number for a row, not {value.shape}")
+        return value
+
+    def __repr__(self) -> str:
+        function = getattr(self.function, "func", self.function)
+        return str(getattr(function, "__name__", function))
+
+
+_NAMED: dict[str, type[Loss]] = {
+    "squared": Squared,
+    "logistic": Logistic,
+    "multinomial": Multinomial,
+    "poisson": Poisson,
+    "gamma": Gamma,
+    "tweedie": Tweedie,
+    "huber": Huber,
+    "squared_hinge": SquaredHinge,
+}
+
+
+def _as_loss(loss: Any) -> Loss:
+    """Check a ``loss`` argument."""
+    if isinstance(loss, str) and loss in _NAMED:
+        return _NAMED[loss]()
+    if isinstance(loss, type) and issubclass(loss, Loss):
+        return loss()
+    if callable(loss):
+        return loss if isinstance(loss, Loss) else _Custom(_module.as_pytree(loss))
+    raise ValueError(f"loss must be a function loss(y, z) or one of {list(_NAMED)}, not {loss!r}")
