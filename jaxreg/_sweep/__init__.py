@@ -1,0 +1,1 @@
+"""Sweeps over λ, grids, folds, resamples and targets."""

@@ -1,0 +1,228 @@
+"""The one engine behind `path` and `cross_validate`."""
+
+import dataclasses
+import itertools
+import numbers
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg import losses
+from jaxreg._core import checks
+from jaxreg._linear.assembly import intercepts, result_fields
+from jaxreg._linear.dataset import Dataset
+from jaxreg._linear.driver import Cells
+from jaxreg._linear.fit import TOLERANCES, is_plain_ridge, newton_budget
+from jaxreg._linear.lanes import check_penalty, independent_targets
+from jaxreg._linear.results import Path
+from jaxreg._linear.ridge import read_lams
+from jaxreg._penalties.atom import Elementwise
+from jaxreg._penalties.balls import Ball
+from jaxreg._penalties.elementwise import l1
+from jaxreg._penalties.penalty import Penalty, as_penalty
+from jaxreg._sweep.gram_route import GramRoute
+from jaxreg._sweep.lams import automatic_bounds, automatic_lams
+from jaxreg._sweep.newton_route import NewtonRoute
+from jaxreg._sweep.ridge_route import RidgeRoute
+from jaxreg._sweep.route import Block, Route, Sweep, Task
+from jaxreg._sweep.scores import Score
+from jaxreg._sweep.splits import Split, everything, read_resamples
+from jaxreg._sweep.workers import Workers
+
+_DEFAULT_MEMORY = 2**29
+_LARGEST_GRAM = 2048
+_RESERVED = ("lam", "lams", "fold", "resample", "feature", "target", "class")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of a sweep, as the user gave them."""
+
+    penalty: Any
+    lams: Any
+    lam_ratio: Any
+    grid: Mapping[str, Any] | None
+    resamples: Any
+    fit_intercept: bool
+    standardize: bool
+    tol: Any
+    max_steps: int | None
+    memory: Any
+    progress: bool | None
+
+
+class Outcome(NamedTuple):
+    path: Path
+    # These have the axes (fold, grid axes..., λ[, target]).
+    scores: np.ndarray
+    status: np.ndarray
+    residual: np.ndarray
+    sweeps_bound: bool
+
+
+def run_sweep(
+    what: str, data: Dataset, options: Options, folds: list[Split], score: Score | None
+) -> Outcome:
+    """Solve every split × grid point × λ × target; keep the refits and score the folds."""
+    boundary = data.boundary
+    grid, penalties = _read_grid(options.penalty, options.grid)
+    n_targets, sweeps_bound = _shared_traits(data, penalties)
+    is_ridge = all(map(is_plain_ridge, penalties))
+    is_count = isinstance(options.lams, numbers.Integral)
+    given = None if is_count else np.atleast_1d(read_lams("lams", options.lams))
+    n_lams = checks.count("lams", options.lams) if given is None else len(given)
+    ratio = options.lam_ratio
+    ratio = None if ratio is None else checks.number("lam_ratio", ratio, most=1, positive=True)
+    memory = _DEFAULT_MEMORY if options.memory is None else options.memory
+    kept = [everything(data), *read_resamples(data, options.resamples)]
+    n_cells = (len(kept) + len(folds)) * len(penalties) * n_lams * max(n_targets, 1)
+
+    with boundary.computing(), Workers(boundary, n_cells, options.progress) as workers:
+        penalties = boundary.cast(penalties)
+        bounds = [jax.tree.map(np.asarray, check_penalty(data, penalty)) for penalty in penalties]
+        sweep = Sweep(
+            data=data,
+            splits=kept + folds,
+            n_targets=n_targets,
+            sweeps_bound=sweeps_bound,
+            fit_intercept=options.fit_intercept,
+            standardize=options.standardize,
+            tol=np.asarray(boundary.tolerance(options.tol, *TOLERANCES)),
+            max_steps=newton_budget(options.max_steps),
+            memory=int(checks.number("memory", memory, positive=True)),
+            wants_squared_error=score is not None and score.is_squared_error(data.loss),
+            workers=workers,
+        )
+        route = _choose_route(sweep, penalties, n_lams, is_ridge)
+        automatic = automatic_bounds if sweeps_bound else automatic_lams
+        lams = np.stack(
+            [automatic(route, p, n_lams, ratio) if given is None else given for p in penalties]
+        )
+        orders = np.argsort(lams if sweeps_bound else -lams, axis=1, kind="stable")
+        tables = _Tables(sweep, len(kept), orders, score, bounds)
+
+        def work(item: tuple[int, Task]) -> None:
+            point, task = item
+            for block in route.solve(task, penalties[point], lams[point, orders[point]]):
+                tables.record(point, block)
+
+        list(workers.map(work, itertools.product(range(len(penalties)), route.tasks())))
+        boundary.report(what, tables.cells.status, tables.cells.residual, sweep.tol)
+
+    shape = tuple(map(len, grid.values()))
+    cells, scores = jax.tree.map(
+        lambda values: values.reshape(len(values), *shape, *values.shape[2:]),
+        (tables.cells, tables.scores),
+    )
+
+    def path_of(splits: int | slice, axes: tuple[str, ...], resamples: Path | None) -> Path:
+        chosen = jax.tree.map(lambda values: values[splits], cells)
+        fields = result_fields(data, chosen, chosen.level)
+        return Path(
+            **fields, lams=lams.reshape(*shape, -1), grid=grid, axes=axes, resamples=resamples
+        )
+
+    axes, first_fold = (*grid, "lam"), len(kept)
+    resamples = path_of(slice(1, first_fold), ("resample", *axes), None) if first_fold > 1 else None
+    held_out = (values[first_fold:] for values in (scores, cells.status, cells.residual))
+    return Outcome(path_of(0, axes, resamples), *held_out, sweeps_bound)  # type: ignore[arg-type, call-arg]
+
+
+def _read_grid(
+    penalty: Any, grid: Mapping[str, Any] | None
+) -> tuple[dict[str, Any], list[Penalty]]:
+    """Each grid axis's values, and the penalty at every point, the last axis varying fastest."""
+    if not grid:
+        return {}, [l1() if penalty is None else as_penalty(penalty)]
+    if isinstance(penalty, Penalty) or not callable(penalty):
+        raise TypeError(
+            "with a grid, penalty must be a function of the grid's names, as in "
+            "penalty=jr.elastic_net, grid={'l1_ratio': [0.5, 1]}"
+        )
+    for name, values in grid.items():
+        if name in _RESERVED:
+            raise ValueError(f"grid cannot have an axis named {name!r}; that name is taken")
+        if not np.iterable(values) or len(values) == 0:
+            raise ValueError(f"grid[{name!r}] must be a sequence of values, not {values!r}")
+    axes = {name: list(values) for name, values in grid.items()}
+    points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    return axes, [as_penalty(penalty(**point)) for point in points]
+
+
+def _shared_traits(data: Dataset, penalties: list[Penalty]) -> tuple[int, bool]:
+    """The number of independent targets, and whether λ scales a ball's bound."""
+    traits = set()
+    for penalty in penalties:
+        atoms = [term.atom for term in penalty._terms]
+        sweeps_bound = all(atom.is_constraint for atom in atoms)
+        if sweeps_bound and sum(isinstance(atom, Ball) for atom in atoms) != 1:
+            raise ValueError(
+                f"there is nothing for lams to scale in {penalty}; add a penalty such as jr.l1(), "
+                "or one norm ball"
+            )
+        traits.add((independent_targets(data, penalty), sweeps_bound))
+    if len(traits) > 1:
+        raise ValueError(
+            "a grid cannot mix penalties with bare balls, or separate with coupled targets"
+        )
+    return traits.pop()
+
+
+def _choose_route(sweep: Sweep, penalties: list[Penalty], n_lams: int, is_ridge: bool) -> Route:
+    data = sweep.data
+    rows, features = data.X.shape
+    is_quadratic = type(data.loss) is losses.Squared and data.is_dense
+    elementwise = all(isinstance(term.atom, Elementwise) for p in penalties for term in p._terms)
+    is_tall = features <= max(rows, 64)
+    has_gram = (
+        is_quadratic and elementwise and is_tall and features <= _LARGEST_GRAM * (1 + is_ridge)
+    )
+    route = GramRoute(sweep, n_lams) if has_gram else NewtonRoute(sweep, n_lams)
+    has_spectrum = has_gram or (is_quadratic and not is_tall and rows <= 2 * _LARGEST_GRAM)
+    return RidgeRoute(route) if is_ridge and has_spectrum else route
+
+
+class _Tables:
+    """A sweep's results, with the axes (split, grid point, λ, ...), filled in as blocks arrive."""
+
+    def __init__(
+        self, sweep: Sweep, n_kept: int, orders: np.ndarray, score: Score | None, bounds: list[Any]
+    ) -> None:
+        self._sweep, self._orders, self._score, self._bounds = sweep, orders, score, bounds
+        self._lock = threading.Lock()
+        data, dtype = sweep.data, sweep.data.boundary.dtype
+        targets = (sweep.n_targets,) if sweep.n_targets else ()
+        kept, every = (n_kept, *orders.shape), (len(sweep.splits), *orders.shape, *targets)
+        self.scores = np.full(every, np.nan, dtype)
+        self.cells = Cells(
+            coef=np.empty((*kept, data.X.shape[1], *data.y.shape[1:]), dtype),
+            level=np.empty((*kept, *data.y.shape[1:]), dtype),
+            value=np.empty(every, dtype),
+            residual=np.empty(every, dtype),
+            status=np.empty(every, np.int32),
+            steps=np.empty(every, np.int32),
+        )
+
+    def record(self, point: int, block: Block) -> None:
+        sweep, cells = self._sweep, block.cells
+        columns = (slice(block.targets.start, block.targets.stop),) if sweep.n_targets else ()
+        place = (block.split, point, self._orders[point], ..., *columns)
+        with self._lock:
+            if cells.multiplier is not None and self.cells.multiplier is None:
+                shape = self.cells.value.shape + cells.multiplier.shape[1:]
+                self.cells = self.cells._replace(multiplier=np.zeros(shape, cells.multiplier.dtype))
+        if sweep.splits[block.split].test is None:
+            lower, upper = (bound[..., *columns] for bound in self._bounds[point])
+            if np.isfinite(lower).any() or np.isfinite(upper).any():
+                cells = cells._replace(coef=np.clip(cells.coef, lower, upper))
+            cells = cells._replace(level=intercepts(sweep.data, cells, block.centre, 1))
+        else:
+            assert self._score is not None
+            self.scores[place] = self._score.of(sweep, block)
+            cells = cells._replace(coef=None, level=None)
+        for table, values in zip(self.cells, cells, strict=True):
+            if values is not None:
+                table[place] = values

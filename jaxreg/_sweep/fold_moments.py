@@ -1,0 +1,92 @@
+"""The moments of every split's rows, from one pass over X where the splits allow it."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxreg._core.arrays import bucket
+from jaxreg._linear.moments import Moments, block_moments, pool
+from jaxreg._sweep.route import Sweep, padded, pieces
+
+_MOST_BLOCKS = 24
+_MOST_ROWS = 4096  # read at once
+
+
+class FoldMoments:
+    """Rows that every split treats alike form a block, and a split's moments pool its blocks'.
+
+    K folds make K blocks. Where there would be too many, as for the bootstrap, or they would not
+    fit the memory budget, each split reads its own rows.
+    """
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep, data = sweep, sweep.data
+        features, targets = data.X.shape[1], data.y[0].size
+        self._most_rows = sweep.fitting(4 * (features + targets), _MOST_ROWS)
+        room = sweep.memory // (features * (features + targets) * data.boundary.dtype.itemsize)
+        self._members = _blocks(sweep, min(_MOST_BLOCKS, max(room, 1)))
+        self._blocks: list[Moments] = []
+        if self._members:
+            parts = [
+                (k, rows) for k, members in enumerate(self._members) for rows in self._cut(members)
+            ]
+            size = max(len(rows) for _, rows in parts)
+            read = sweep.workers.map(
+                lambda part: (part[0], self._read(part[1], data.weights, size)), parts
+            )
+            groups = itertools.groupby(read, key=lambda pair: pair[0])
+            self._blocks = [self._total(moments for _, moments in group) for _, group in groups]
+
+    def train(self, split: int) -> Moments:
+        repeats = self._sweep.splits[split].repeats
+        if self._blocks:
+            return self._pool(repeats)
+        parts, weights = self._cut(np.flatnonzero(repeats)), self._sweep.data.weights * repeats
+        return self._total(self._read(rows, weights, len(parts[0])) for rows in parts)
+
+    def test(self, split: int) -> Moments | None:
+        """The held-out rows' moments, if they come for free. With no such rows they weigh 0."""
+        test = self._sweep.splits[split].test
+        rows = np.zeros(0, int) if test is None else test
+        return (
+            self._pool(np.bincount(rows, minlength=len(self._sweep.data.y)))
+            if self._blocks
+            else None
+        )
+
+    def _pool(self, repeats: np.ndarray) -> Moments:
+        each = repeats[[rows[0] for rows in self._members]]
+        pooled: Moments = pool(self._blocks, each.astype(self._sweep.data.boundary.dtype))
+        return pooled
+
+    def _cut(self, rows: np.ndarray) -> list[np.ndarray]:
+        return [rows[part.start : part.stop] for part in pieces(range(len(rows)), self._most_rows)]
+
+    def _read(self, rows: np.ndarray, weights: np.ndarray, size: int) -> Moments:
+        data = self._sweep.data
+        self._sweep.workers.check()
+        index = padded(rows, bucket(size, 64, bits=4))
+        shares = weights[index] * (np.arange(len(index)) < len(rows))
+        Y = (data.y[index] - data.offset[index]).reshape(len(index), -1)
+        moments: Moments = block_moments(*data.boundary.as_floats((data.X[index], Y, shares)))
+        moments.weight.block_until_ready()  # or the copies of all the rows would queue up
+        return moments
+
+    def _total(self, parts: Iterable[Moments]) -> Moments:
+        both = np.ones(2, self._sweep.data.boundary.dtype)
+        return functools.reduce(lambda total, part: pool([total, part], both), parts)
+
+
+def _blocks(sweep: Sweep, most: int) -> list[np.ndarray]:
+    """The rows of each block, or nothing if there are more than ``most`` blocks."""
+    ids = np.zeros(len(sweep.data.y), np.intp)
+    for split in sweep.splits[1:]:
+        held_out = () if split.test is None else (np.bincount(split.test, minlength=len(ids)),)
+        for repeats in (split.repeats, *held_out):
+            keys = ids * (int(repeats.max()) + 1) + repeats
+            ids = (np.cumsum(np.bincount(keys) > 0) - 1)[keys]
+        if ids.max() >= most:
+            return []
+    return [np.flatnonzero(ids == k) for k in range(ids.max() + 1)]

@@ -1,0 +1,213 @@
+"""The squared loss on tall dense data: whole paths from each fold's Gram matrix."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreg._core.arrays import epsilon, sqrt
+from jaxreg._core.status import status_of
+from jaxreg._linear.certificate import Yardstick
+from jaxreg._linear.driver import Cells, null_tolerance, overwhelming
+from jaxreg._linear.hessian import Gram
+from jaxreg._linear.lanes import column_scale, scaled_penalty
+from jaxreg._linear.moments import Moments, Products
+from jaxreg._linear.quadratic import Quadratic, extrapolate, minimize_quadratic
+from jaxreg._penalties.composite import Composite
+from jaxreg._penalties.penalty import Penalty
+from jaxreg._sweep.fold_moments import FoldMoments
+from jaxreg._sweep.route import Block, NullModel, Route, Sweep, Task, padded, pieces
+
+_SEGMENT = 25  # λ per compiled call: one program for any grid, and a chance to stop
+
+
+class System(NamedTuple):
+    """One split's least-squares problem in w = coef·scale, with the intercept eliminated."""
+
+    train: Products
+    test: Products | None  # the held-out rows, about the training means
+    scale: Array
+    centre: Array  # a row of X
+    rest: Array  # the training mean less ``centre``, in scaled units
+    level: Array  # the training mean of each target
+
+    def of_targets(self, targets: Array) -> "System":
+        def chosen(products: Products) -> Products:
+            return products._replace(yx=products.yx[targets], yy=products.yy[targets])
+
+        test = None if self.test is None else chosen(self.test)
+        return self._replace(train=chosen(self.train), test=test, level=self.level[targets])
+
+
+@jax.jit
+def build_system(
+    train: Moments, test: Moments | None, fit_intercept: Array, standardize: Array
+) -> System:
+    variance = jnp.diagonal(train.products.xx)
+    scale = column_scale(variance, variance > 0, standardize)
+    x, y = train.x.times(fit_intercept), train.y.times(fit_intercept)
+
+    def scaled(moments: Moments) -> Products:
+        xx, yx, yy = moments.about(x, y)
+        return Products(xx / (scale * scale[:, None]), yx / scale, yy)
+
+    held_out = None if test is None else scaled(test)
+    return System(scaled(train), held_out, scale, x.pivot, x.rest / scale, y.pivot + y.rest)
+
+
+def trusted_error(error: Array, test: Products) -> Array:
+    """A squared error from moments, or NaN where it is so small that too many digits cancelled."""
+    return jnp.where(error > epsilon(error) ** (1 / 3) * test.yy, error, jnp.nan)
+
+
+def as_block(
+    sweep: Sweep, split: int, targets: range, cells: Cells, centre: Array, error: Any
+) -> Block:
+    """A block from host arrays whose last axis holds ``targets`` and padding."""
+    kept = slice(len(targets)) if sweep.n_targets else 0
+    cells, error = jax.tree.map(lambda values: np.asarray(values)[..., kept], (cells, error))
+    usable = error is not None and not np.isnan(error).any()
+    return Block(split, targets, cells, np.asarray(centre), error if usable else None)
+
+
+class GramRoute(Route):
+    def __init__(self, sweep: Sweep, n_lams: int) -> None:
+        super().__init__(sweep, n_lams)
+        self._moments = FoldMoments(sweep)
+        features = sweep.data.X.shape[1]
+        self._targets = range(max(sweep.n_targets, 1))
+        brief = int(np.clip(2**21 // features**2, 1, 64))  # keeps one compiled call short
+        most = sweep.fitting(4 * max(n_lams, _SEGMENT) * features, brief)
+        self._width = len(pieces(self._targets, most)[0])
+
+    def tasks(self) -> list[Task]:
+        n_splits = len(self.sweep.splits)
+        shares = -(-4 * self.sweep.workers.count // n_splits)
+        chunks = -(-len(self._targets) // (self._width * shares))
+        size = chunks * self._width
+        targets = [self._targets[i : i + size] for i in range(0, len(self._targets), size)]
+        return [Task(range(s, s + 1), t) for s, t in itertools.product(range(n_splits), targets)]
+
+    def system(self, split: int) -> System:
+        sweep, train = self.sweep, self._moments.train(split)
+        test = self._moments.test(split) if sweep.wants_squared_error else None
+        system: System = build_system(
+            train, test, np.bool_(sweep.fit_intercept), np.bool_(sweep.standardize)
+        )
+        return system
+
+    def _null_fits(
+        self, system: System, whole: range, penalty: Penalty
+    ) -> Iterator[tuple[range, "_Walkers"]]:
+        dtype = self.sweep.data.boundary.dtype
+        for start in range(0, len(whole), self._width):
+            targets = whole[start : start + self._width]
+            walkers = _prepare(system, penalty, padded(targets, self._width))
+            lams = np.full(_SEGMENT + 2, overwhelming(dtype), dtype)
+            tol, cap = null_tolerance(self.sweep.tol), np.int32(self.sweep.max_steps)
+            w = _walk(system.train.xx, walkers, lams, np.int32(1), tol, cap)[0].w
+            yield targets, walkers._replace(w=w, earlier=w)
+
+    def null_models(self, penalty: Penalty) -> Iterable[NullModel]:
+        system = self.system(0)
+        xx = np.asarray(system.train.xx)
+        for _, walkers in self._null_fits(system, self._targets, penalty):
+            gradient = _gradient(system.train.xx, walkers)
+            yield NullModel(
+                walkers.penalty, walkers.w, gradient, np.broadcast_to(np.diag(xx), gradient.shape)
+            )
+
+    def solve(self, task: Task, penalty: Penalty, lams: np.ndarray) -> Iterator[Block]:
+        sweep, split = self.sweep, task.splits[0]
+        system, cap = self.system(split), np.int32(sweep.max_steps)
+        history = np.concatenate([lams[:1], lams[:1], lams]).astype(sweep.data.boundary.dtype)
+        for targets, walkers in self._null_fits(system, task.targets, penalty):
+            parts = []
+            for first in range(0, len(lams), _SEGMENT):
+                count = min(_SEGMENT, len(lams) - first)
+                segment = padded(history[first:], _SEGMENT + 2)
+                walkers, log = _walk(
+                    system.train.xx, walkers, segment, np.int32(count), sweep.tol, cap
+                )
+                part = _finish(system, padded(targets, self._width), log, sweep.tol)
+                parts.append(jax.tree.map(lambda values, n=count: np.asarray(values)[:n], part))
+                sweep.workers.advance(count * len(targets))
+            cells, error = jax.tree.map(lambda *values: np.concatenate(values), *parts)
+            yield as_block(sweep, split, targets, cells, system.centre, error)
+
+
+class _Walkers(NamedTuple):
+    """Targets on their way along the path. Every field has a leading axis of targets."""
+
+    yx: Array
+    yy: Array
+    penalty: Composite
+    w: Array
+    earlier: Array
+
+
+class _Log(NamedTuple):
+    w: Array
+    value: Array
+    residual: Array
+    rounds: Array
+
+
+@jax.jit
+def _prepare(system: System, penalty: Penalty, targets: Array) -> _Walkers:
+    _, yx, yy = system.of_targets(targets).train
+    composite = jax.vmap(functools.partial(scaled_penalty, penalty), (0, None, 0))(
+        targets, system.scale, yx
+    )
+    return _Walkers(yx, yy, composite, jnp.zeros_like(yx), jnp.zeros_like(yx))
+
+
+@jax.jit
+def _gradient(xx: Array, walkers: _Walkers) -> Array:
+    return walkers.w @ xx - walkers.yx
+
+
+@jax.jit
+def _walk(
+    xx: Array, walkers: _Walkers, lams: Array, count: Array, tol: Array, max_rounds: Array
+) -> tuple[_Walkers, _Log]:
+    """Solve at ``lams[2 : 2 + count]``. The first two are where the walkers come from."""
+    gram, one = Gram.of(xx, xx.shape[:1]), jnp.ones((), xx.dtype)
+    norms = sqrt(gram.diagonal)
+
+    def walk(walker: _Walkers) -> tuple[_Walkers, _Log]:
+        slope = sqrt(walker.yy)
+        sizes = Yardstick(norms, slope, 4 * epsilon(xx) * slope, one, walker.yy / 2, jnp.int32(2))
+        quadratic = Quadratic(gram, jnp.zeros_like(norms), -walker.yx, sizes)
+
+        def solve(k: Array, carry: tuple[Array, Array, _Log]) -> tuple[Array, Array, _Log]:
+            w, earlier, log = carry
+            recent = lax.dynamic_slice_in_dim(lams, k, 3)
+            penalty = walker.penalty.times(recent[2])
+            start = extrapolate(penalty, w, earlier, recent)
+            best = minimize_quadratic(quadratic, penalty, start, tol, max_rounds)
+            entry = _Log(best.w, best.excess + penalty.value(best.w), best.residual, best.rounds)
+            return best.w, w, jax.tree.map(lambda rows, row: rows.at[k].set(row), log, entry)
+
+        blank = _Log(norms, one, one, jnp.int32(0))
+        log = jax.tree.map(lambda row: jnp.zeros((_SEGMENT, *row.shape), row.dtype), blank)
+        w, earlier, log = lax.fori_loop(0, count, solve, (walker.w, walker.earlier, log))
+        return walker._replace(w=w, earlier=earlier), log
+
+    return lax.map(walk, walkers)
+
+
+@jax.jit
+def _finish(system: System, targets: Array, log: _Log, tol: Array) -> tuple[Cells, Array | None]:
+    system = system.of_targets(targets)
+    W, value, residual, rounds = (jnp.swapaxes(values, 0, 1) for values in log)
+    coef, level = jnp.swapaxes(W / system.scale, 1, 2), system.level - W @ system.rest
+    error = (
+        None if system.test is None else trusted_error(system.test.squared_error(W), system.test)
+    )
+    return Cells(coef, level, value, residual, status_of(residual, tol), rounds), error

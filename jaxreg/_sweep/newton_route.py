@@ -1,0 +1,77 @@
+"""The general route: any loss, design and penalty, by Newton steps on batches of lanes."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+
+from jaxreg._core.arrays import lead
+from jaxreg._linear.driver import Cells, Driver, has_null_model
+from jaxreg._linear.lanes import Lane, Model, build_lanes
+from jaxreg._penalties.penalty import Penalty
+from jaxreg._sweep.route import Block, NullModel, Route, Sweep, Task, padded, pieces
+
+_MOST_LANES = 32
+_ARRAYS_PER_LANE = 24  # alive during a step, along the rows and along the features
+
+
+class NewtonRoute(Route):
+    def __init__(self, sweep: Sweep, n_lams: int) -> None:
+        super().__init__(sweep, n_lams)
+        self._model = Model.of(sweep.data, sweep.fit_intercept, sweep.standardize)
+        (rows, features), n_targets = sweep.data.X.shape, max(sweep.n_targets, 1)
+        outputs = math.prod(sweep.data.y.shape[1:]) // n_targets
+        entries = outputs * (n_lams * features + _ARRAYS_PER_LANE * (rows + features))
+        fair = -(-len(sweep.splits) * n_targets // sweep.workers.count)
+        most = sweep.fitting(entries, min(fair, _MOST_LANES))
+        self._splits = pieces(range(len(sweep.splits)), most)
+        self._targets = pieces(range(n_targets), most // len(self._splits[0]))
+        self._n_lanes = len(self._splits[0]) * len(self._targets[0])
+
+    def tasks(self) -> list[Task]:
+        return [Task(*pair) for pair in itertools.product(self._splits, self._targets)]
+
+    def start(
+        self, task: Task, penalty: Penalty, sweeps_bound: bool = False
+    ) -> tuple[Lane, Driver]:
+        """The lanes of a task, and their driver."""
+        sweep = self.sweep
+        splits, targets = padded(list(itertools.product(*task)), self._n_lanes).T
+        weights = np.stack([sweep.splits[s].weights(sweep.data) for s in splits])
+        targets = targets if sweep.n_targets else None
+        lanes = build_lanes(self._model, sweep.data, penalty, weights, targets, sweeps_bound)
+        return lanes, Driver(self._model, lanes, sweep.max_steps, sweep.workers.check)
+
+    def null_models(self, penalty: Penalty) -> Iterable[NullModel]:
+        for targets in pieces(range(max(self.sweep.n_targets, 1)), self._n_lanes):
+            lanes, driver = self.start(Task(range(1), targets), penalty)
+            point = driver.fit_null_model(self.sweep.tol).point
+            curvature = lanes.norms**2 * lead(point.sizes.curvature, lanes.norms)
+            yield NullModel(lanes.penalty, point.w, point.gradient, curvature)
+
+    def solve(self, task: Task, penalty: Penalty, lams: np.ndarray) -> Iterator[Block]:
+        for targets in pieces(task.targets, self._n_lanes // len(task.splits)):
+            yield from self._solve(task._replace(targets=targets), penalty, lams)
+
+    def _solve(self, task: Task, penalty: Penalty, lams: np.ndarray) -> Iterator[Block]:
+        sweep, (n_splits, n_targets) = self.sweep, map(len, task)
+        _, driver = self.start(task, penalty, sweep.sweeps_bound)
+        if has_null_model(penalty):
+            driver.fit_null_model(sweep.tol)
+        path: list[Cells] = []
+        for lam in lams:
+            path.append(
+                jax.tree.map(np.asarray, driver.cells(driver.solve(lam, sweep.tol), sweep.tol))
+            )
+            sweep.workers.advance(n_splits * n_targets)
+        for i, split in enumerate(task.splits):
+
+            def gather(*values: np.ndarray, first: int = i * n_targets) -> np.ndarray:
+                stacked = np.stack([each[first : first + n_targets] for each in values])
+                return np.moveaxis(stacked, 1, -1) if sweep.n_targets else stacked[:, 0]
+
+            yield Block(
+                split, task.targets, jax.tree.map(gather, *path), np.asarray(self._model.centre)
+            )

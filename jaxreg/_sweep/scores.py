@@ -1,0 +1,161 @@
+"""Held-out scores."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg import losses
+from jaxreg._core.arrays import bucket, lead
+from jaxreg._linear.dataset import Dataset
+from jaxreg._sweep.route import Block, Sweep, padded, pieces
+from jaxreg._sweep.splits import Split
+
+
+def _misclassified(loss: losses.Loss, y: Array, z: Array) -> Array:
+    if isinstance(loss, losses.Multinomial):
+        return 1 - jnp.take_along_axis(y, z.argmax(-1, keepdims=True), -1)
+    return jnp.where(z > 0, 1 - y, y)
+
+
+_OF_ROWS: dict[str, Callable[[losses.Loss, Array, Array], Array]] = {
+    "deviance": lambda loss, y, z: loss.deviance(y, z),
+    "squared_error": lambda loss, y, z: (y - loss.mean(z)) ** 2,
+    "absolute_error": lambda loss, y, z: jnp.abs(y - loss.mean(z)),
+    "misclassification": _misclassified,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    name: str
+    function: Callable[..., Any] | None = None  # the user's
+
+    @property
+    def sign(self) -> int:
+        """What makes the score one to minimize."""
+        return -1 if self == Score("auc") else 1
+
+    def is_squared_error(self, loss: losses.Loss) -> bool:
+        return type(loss) is losses.Squared and self in (Score("deviance"), Score("squared_error"))
+
+    def of(self, sweep: Sweep, block: Block) -> np.ndarray:
+        """The held-out score of each cell of ``block``."""
+        if block.squared_error is not None:
+            return block.squared_error
+        data, test = sweep.data, sweep.splits[block.split].test
+        assert test is not None
+        test = test[data.weights[test] > 0]
+        if not len(test):
+            return np.full(block.cells.residual.shape, np.nan)
+        columns = (slice(block.targets.start, block.targets.stop),) if sweep.n_targets else ()
+        y, offset = data.y[test, *columns], data.offset[test, *columns]
+        weights, (coef, level) = data.weights[test], block.cells[:2]
+        parts = []
+        for lams in pieces(range(len(coef)), sweep.fitting(6 * y.size, len(coef))):
+            part = slice(lams.start, lams.stop)
+            z = _product(sweep, test, block.centre, coef[part]) + level[part, None] + offset
+            parts.append(self._apply(sweep, y, z, weights))
+        return np.concatenate(parts)
+
+    def _apply(self, sweep: Sweep, y: np.ndarray, z: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Scores from ``z`` of shape (λ, rows, ...)."""
+        data = sweep.data
+        if self.function is None and self.name in _OF_ROWS:
+            index = padded(range(len(y)), bucket(len(y), bits=3))
+            shares = weights[index] * (np.arange(len(index)) < len(y)) / weights.sum()
+            arguments = data.boundary.cast((data.loss, y[index], z[:, index], shares))
+            means = np.asarray(_mean_of_rows(self.name, *arguments))
+            return means if sweep.n_targets else means.reshape(len(z), -1).sum(axis=1)
+        one = (
+            functools.partial(_by_user, self.function)
+            if self.function
+            else functools.partial(_auc, data.loss)
+        )
+        if sweep.n_targets:
+            return np.array(
+                [[one(*pair, weights) for pair in zip(y.T, each.T, strict=True)] for each in z]
+            )
+        return np.array([one(y, each, weights) for each in z])
+
+
+def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
+    """Check a ``score`` argument against the loss and the folds."""
+    if callable(score):
+        return Score(getattr(score, "__name__", "score"), score)
+    name = "deviance" if score is None else score
+    if name not in (known := [*_OF_ROWS, "auc"]):
+        raise ValueError(f"score must be a function score(y, z) or one of {known}, not {score!r}")
+    if name in ("misclassification", "auc") and data.classes is None:
+        raise ValueError(f"score={name!r} needs a classification loss, not {data.loss}")
+    for k, fold in enumerate(folds if name == "auc" else ()):
+        y = data.y[fold.test][data.weights[fold.test] > 0]
+        if len(y) and not np.all((y > 0).any(0) & (y < 1).any(0)):
+            raise ValueError(
+                f"score='auc' needs every class in the held-out rows, but fold {k} lacks one; use fewer folds"
+            )
+    return Score(name)
+
+
+def _product(sweep: Sweep, rows: np.ndarray, centre: np.ndarray, coef: np.ndarray) -> np.ndarray:
+    """(X[rows] − centre)·coef, of shape (λ, rows, ...)."""
+    X, columns = sweep.data.X, np.moveaxis(coef, 1, 0)
+    used = np.flatnonzero(coef.any(axis=(0, *range(2, coef.ndim))))
+    flat, centre = columns[used].reshape(len(used), columns[0].size), centre[used]
+    if sweep.data.is_dense:
+        parts = pieces(range(len(rows)), sweep.fitting(3 * X.shape[1], len(rows)))
+        blocks = (
+            X[rows[part.start : part.stop]][:, used].astype(coef.dtype, copy=False)
+            for part in parts
+        )
+        z = np.concatenate([(block - centre) @ flat for block in blocks])
+    else:  # in float64, since the two terms may cancel
+        wide = flat.astype(np.float64)
+        z = (X[rows][:, used] @ wide - centre @ wide).astype(coef.dtype)
+    return np.moveaxis(z.reshape(len(rows), *columns.shape[1:]), 0, 1)
+
+
+@functools.partial(jax.jit, static_argnames="name")
+def _mean_of_rows(name: str, loss: losses.Loss, y: Array, z: Array, shares: Array) -> Array:
+    weights = lead(shares, y)
+    return jax.vmap(
+        lambda z: jnp.where(weights > 0, weights * _OF_ROWS[name](loss, y, z), 0).sum(0)
+    )(z)
+
+
+def _auc(loss: losses.Loss, y: np.ndarray, z: np.ndarray, weights: np.ndarray) -> float:
+    """The chance that a positive row outranks a negative one; over columns, the mean of that."""
+    if y.ndim == 2:
+        z = (
+            z - np.logaddexp.reduce(z, 1, keepdims=True)
+            if isinstance(loss, losses.Multinomial)
+            else z
+        )
+        return float(np.mean([_auc(loss, *pair, weights) for pair in zip(y.T, z.T, strict=True)]))
+    ranks = np.unique(z, return_inverse=True)[1]
+    positive, negative = np.bincount(ranks, weights * y), np.bincount(ranks, weights * (1 - y))
+    beaten = np.cumsum(negative) - negative / 2  # a tie counts half
+    return float(positive @ beaten / (positive.sum() * negative.sum()))
+
+
+def _by_user(
+    function: Callable[..., Any], y: np.ndarray, z: np.ndarray, weights: np.ndarray
+) -> float:
+    is_weighted = np.ptp(weights) > 0
+    if is_weighted and "sample_weight" in inspect.signature(function).parameters:
+        return float(function(y, z, sample_weight=weights))
+    values = np.asarray(function(y, z))
+    if values.shape[:1] == y.shape[:1]:
+        return float(np.average(values.reshape(len(y), -1).sum(axis=1), weights=weights))
+    if values.ndim or is_weighted:
+        raise ValueError(
+            "score(y, z) must return one value per row, or one number; with sample weights, a "
+            "score that returns one number must take a sample_weight argument"
+        )
+    return float(values)

@@ -1,0 +1,134 @@
+"""The result of cross-validation, and the choice of λ."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreg._core.boundary import Boundary
+from jaxreg._core.module import static
+from jaxreg._core.result import Certified
+from jaxreg._linear.results import Fit, Path
+from jaxreg._sweep.engine import Outcome
+from jaxreg._sweep.scores import Score
+
+
+class CrossValidation(Certified):
+    """Held-out scores along a path, and the fits that they choose.
+
+    With independent targets, every array here gains a last axis of targets, and each target has
+    its own λ and grid point.
+
+    Attributes:
+        mean: (grid axes..., λ): the mean of the folds' scores, weighted by their held-out weight.
+        se: its standard error, from the spread of the folds. NaN with only one fold.
+        scores: (fold, grid axes..., λ): each fold's score.
+        status, residual: of each fold's fit, shaped like ``scores``.
+        lam_min: the λ with the best mean score.
+        lam_1se: the most regularizing λ within one standard error of it, at the same grid point.
+        best_params: the best grid point, by name.
+        best, best_1se: the fits on all the rows at those two λ.
+        path: the `Path` on all the rows.
+        score: the score's name.
+    """
+
+    mean: Any
+    se: Any
+    scores: Any
+    lam_min: Any
+    lam_1se: Any
+    best_params: dict[str, Any]
+    best: Fit
+    best_1se: Fit
+    path: Path
+    score: str = static()
+
+    @property
+    def lams(self) -> Any:
+        """The λ grid, ``path.lams``."""
+        return self.path.lams
+
+    def to_xarray(self) -> Any:
+        """The path's ``xarray.Dataset``, with the scores and each fold's certificate added."""
+        axes = ("fold", *self.path.axes, "target")[: np.ndim(self.scores)]
+        variables = {
+            "mean": (axes[1:], self.mean),
+            "se": (axes[1:], self.se),
+            "scores": (axes, self.scores),
+            "fold_converged": (axes, self.converged),
+            "fold_residual": (axes, self.residual),
+            "lam_min": (("target",)[: np.ndim(self.lam_min)], self.lam_min),
+            "lam_1se": (("target",)[: np.ndim(self.lam_min)], self.lam_1se),
+        }
+        arrays = {name: (dims, np.asarray(values)) for name, (dims, values) in variables.items()}
+        return self.path.to_xarray().assign(arrays).assign_attrs(score=self.score)
+
+    def _summary(self) -> dict[str, Any]:
+        rows = {"loss": self.path.loss, "score": f"{self.score}, over {len(self.scores)} folds"}
+        rows |= {"lams": self.path._summary()["lams"], **self.best_params}
+        for name, fit in (("lam_min", self.best), ("lam_1se", self.best_1se)):
+            rows[name] = lam = np.asarray(getattr(self, name))
+            if lam.ndim == 0:
+                point = tuple(list(self.path.grid[k]).index(v) for k, v in self.best_params.items())
+                cell = (*point, int(np.argmin(np.abs(np.asarray(self.lams)[point] - lam))))
+                score = f"{float(self.mean[cell]):.6g} ± {float(self.se[cell]):.2g}"
+                rows[name] = f"{lam:.6g}: score {score}, {np.count_nonzero(fit.coef)} non-zero"
+        return rows
+
+
+def select(
+    outcome: Outcome, fold_weights: np.ndarray, score: Score, boundary: Boundary
+) -> CrossValidation:
+    """Average the folds, and choose each target's grid point and its two λ."""
+    path, used = outcome.path, fold_weights > 0
+    scores, shares = outcome.scores[used], fold_weights[used] / fold_weights.sum()
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):  # scores may be infinite
+        mean = np.tensordot(shares, scores, 1)
+        variance = np.tensordot(shares, (scores - mean) ** 2, 1) / (len(shares) - 1)
+    mean, se = mean.astype(scores.dtype), np.sqrt(variance).astype(scores.dtype)
+
+    shape, n_lams = path.lams.shape[:-1], path.lams.shape[-1]
+    lams = path.lams.reshape(-1, n_lams)
+    badness = np.where(np.isnan(mean), np.inf, score.sign * mean).reshape(*lams.shape, -1)
+    targets = np.arange(badness.shape[-1])
+    point = badness.min(axis=1).argmin(axis=0)
+    curves, strength = badness[point, :, targets], (-lams if outcome.sweeps_bound else lams)[point]
+
+    def simplest_within(limit: np.ndarray) -> np.ndarray:
+        return np.where(curves <= limit[:, None], strength, -np.inf).argmax(axis=1)
+
+    index_min = simplest_within(curves.min(axis=1))
+    margin = np.nan_to_num(se.reshape(badness.shape)[point, index_min, targets])
+    index_1se = simplest_within(curves.min(axis=1) + margin)
+
+    each: Any = slice(None) if mean.ndim > path.lams.ndim else 0
+    grid_index = tuple(i[each] for i in np.unravel_index(point, shape)) if shape else ()
+
+    def fit_at(index: np.ndarray) -> Fit:
+        cell = (*grid_index, index[each])
+        if each == 0:
+            return path[cell]
+        return path._pick(
+            lambda values: values[*cell, targets], lambda coef: coef[*cell, :, targets].T
+        )
+
+    best_params = {
+        name: values[i] if each == 0 else np.asarray(values)[i]
+        for (name, values), i in zip(path.grid.items(), grid_index, strict=True)
+    }
+    arrays = {
+        "status": outcome.status,
+        "residual": outcome.residual,
+        "mean": mean,
+        "se": se,
+        "scores": outcome.scores,
+        "lam_min": lams[point, index_min][each],
+        "lam_1se": lams[point, index_1se][each],
+        "best": fit_at(index_min),
+        "best_1se": fit_at(index_1se),
+    }
+    return CrossValidation(
+        **boundary.export(arrays),
+        best_params=best_params,
+        path=path._exported(boundary),
+        score=score.name,
+    )

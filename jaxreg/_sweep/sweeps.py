@@ -1,0 +1,141 @@
+"""`path` and `cross_validate`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxreg._linear.dataset import Dataset, read_dataset
+from jaxreg._linear.results import Path
+from jaxreg._sweep.engine import Options, run_sweep
+from jaxreg._sweep.scores import read_score
+from jaxreg._sweep.selection import CrossValidation, select
+from jaxreg._sweep.splits import read_folds
+
+
+def path(
+    X: Any,
+    y: Any,
+    loss: Any = "squared",
+    penalty: Any = None,
+    lams: Any = 100,
+    *,
+    lam_ratio: float | None = None,
+    grid: Mapping[str, Any] | None = None,
+    resamples: Any = None,
+    sample_weight: Any = None,
+    offset: Any = None,
+    fit_intercept: bool = True,
+    standardize: bool = False,
+    tol: Any = None,
+    max_steps: int | None = None,
+    memory: float | None = None,
+    progress: bool | None = None,
+) -> Path:
+    """Fit mean loss + λ·penalty at every λ, each from the solutions before it.
+
+    Arguments that are not listed here are those of `fit`.
+
+    Args:
+        penalty: Ω, by default ``jr.l1()``. Constraints in it are not scaled, with one exception:
+            where it is a norm ball and constraints only, ``lams`` multiplies the ball's bound.
+        lams: the values, in any order, or a count for a geometric grid down from λmax.
+        lam_ratio: that grid's smallest λ over its largest. By default 1e-4, or 1e-2 with no more
+            rows than features; for ridge 1e-7 and 1e-6.
+        grid: more axes to sweep, as ``{name: values}``. ``penalty`` is then a function of those
+            names, such as ``jr.elastic_net`` for ``{"l1_ratio": [0.5, 1]}``.
+        resamples: `Bootstrap`, `Subsample` or arrays of row indices, to refit the path on.
+        memory: bytes of working memory for the chunks of work, by default 512 MiB. The input, one
+            centred copy of it, and the result come on top.
+        progress: whether to show a bar; by default, for long sweeps on a terminal or in a notebook.
+
+    >>> path = jr.path(X, y, lams=[2.0, 0.5, 0.01])
+    >>> (path.coef != 0).sum(axis=1)
+    array([ 2,  4, 10])
+    """
+    data = _read("path", X, y, loss, sample_weight, offset)
+    options = Options(
+        penalty,
+        lams,
+        lam_ratio,
+        grid,
+        resamples,
+        fit_intercept,
+        standardize,
+        tol,
+        max_steps,
+        memory,
+        progress,
+    )
+    outcome = run_sweep("path", data, options, [], None)
+    return outcome.path._exported(data.boundary)
+
+
+def cross_validate(
+    X: Any,
+    y: Any,
+    loss: Any = "squared",
+    penalty: Any = None,
+    lams: Any = 100,
+    folds: Any = 10,
+    *,
+    score: Any = None,
+    groups: Any = None,
+    seed: int = 0,
+    lam_ratio: float | None = None,
+    grid: Mapping[str, Any] | None = None,
+    resamples: Any = None,
+    sample_weight: Any = None,
+    offset: Any = None,
+    fit_intercept: bool = True,
+    standardize: bool = False,
+    tol: Any = None,
+    max_steps: int | None = None,
+    memory: float | None = None,
+    progress: bool | None = None,
+) -> CrossValidation:
+    """Fit the `path` on all the rows and on each fold, and choose λ by the held-out score.
+
+    Every fold uses the grid of the full data, and standardizes by its own training rows.
+    Arguments that are not listed here are those of `path`.
+
+    Args:
+        folds: a count (shuffled; stratified for a classifier), an id per row, a scikit-learn
+            splitter, or (train, test) pairs of row indices.
+        score: ``"deviance"`` (the default; for a loss that is no likelihood, the loss itself),
+            ``"squared_error"``, ``"absolute_error"``, ``"misclassification"``, ``"auc"``, or a
+            function ``score(y, z)`` of the held-out targets and linear predictor that returns
+            a value per row or one number, lower being better.
+        groups: passed on to a splitter, such as ``GroupKFold``.
+        seed: shuffles the rows when ``folds`` is a count.
+
+    >>> cv = jr.cross_validate(X, y, folds=5)
+    >>> print(cv.lam_min < cv.lam_1se, cv.mean.shape, cv.best.coef.shape)
+    True (100,) (10,)
+    """
+    data = _read("cross_validate", X, y, loss, sample_weight, offset)
+    splits = read_folds(data, folds, groups, seed)
+    score = read_score(score, data, splits)
+    options = Options(
+        penalty,
+        lams,
+        lam_ratio,
+        grid,
+        resamples,
+        fit_intercept,
+        standardize,
+        tol,
+        max_steps,
+        memory,
+        progress,
+    )
+    outcome = run_sweep("cross_validate", data, options, splits, score)
+    fold_weights = np.array([data.weights[split.test].sum() for split in splits])
+    return select(outcome, fold_weights, score, data.boundary)
+
+
+def _read(what: str, X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:
+    data = read_dataset(X, y, loss, sample_weight, offset)
+    if data.boundary.traced:
+        raise TypeError(f"{what} cannot run under jit, grad or vmap; jr.fit and jr.ridge can")
+    return data

@@ -1,0 +1,68 @@
+"""Spreading a sweep's tasks over the cores, with a progress bar and a prompt Ctrl-C."""
+
+import concurrent.futures
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar
+
+import jax
+
+from jaxreg._core.boundary import Boundary
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_BAR_DELAY = 2.0  # seconds; a sweep that ends sooner shows nothing
+
+
+class Workers:
+    """A pool of threads. One compiled loop uses one core, and releases the interpreter's lock."""
+
+    def __init__(self, boundary: Boundary, cells: int, progress: bool | None) -> None:
+        self.count = (
+            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        )
+        self._boundary, self._device = boundary, jax.config.jax_default_device  # type: ignore[attr-defined]
+        self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "jaxreg")
+        self._stopped, self._lock = threading.Event(), threading.Lock()
+        self._bar: Any = None
+        if progress or (progress is None and _is_watched()):
+            from tqdm.auto import tqdm  # its import is slow, and warns in a bare notebook
+
+            delay = 0 if progress else _BAR_DELAY
+            self._bar = tqdm(total=cells, unit="fit", delay=delay, leave=bool(progress))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        self._pool.shutdown(cancel_futures=True)
+        if self._bar is not None:
+            self._bar.close()
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Apply ``function`` in the threads. Results come in order."""
+
+        def call(item: Item) -> Result:
+            with self._boundary.computing(), jax.default_device(self._device):  # both per thread
+                return function(item)
+
+        return self._pool.map(call, items)
+
+    def check(self) -> None:
+        """Called between compiled calls: abandons the task once the sweep has been stopped."""
+        if self._stopped.is_set():
+            raise concurrent.futures.CancelledError
+
+    def advance(self, cells: int) -> None:
+        self.check()
+        if self._bar is not None:
+            with self._lock:
+                self._bar.update(cells)
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
