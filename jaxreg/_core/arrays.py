@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -78,11 +79,23 @@ def bucket(size: int, smallest: int = 8, bits: int = 1) -> int:
     return max(smallest, -(-size // grain) * grain)
 
 
-def self_product(rows: Array) -> Array:
-    """rowsᵀ·rows. On a CPU, transposing first makes the product about twice as fast."""
-    columns = lax.optimization_barrier(rows.T)
-    product: Array = columns @ columns.T
-    return product
+def totals(*arrays: Array) -> tuple[Array, ...]:
+    """Sum each of several arrays of one shape, in one pass.
+
+    XLA splits a lone reduction into three kernels, which is most of the cost in a tight loop.
+    """
+    zeros = tuple(np.zeros((), array.dtype) for array in arrays)
+    axes = tuple(range(arrays[0].ndim))
+    arrays = lax.optimization_barrier(arrays)  # or they are computed one entry at a time
+    return tuple(lax.reduce(arrays, zeros, lambda a, b: tuple(map(jnp.add, a, b)), axes))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that JAX's CPU backend can use without copying it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 class Layout(Module):

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg._core.arrays import divide, epsilon, shrink
+from jaxreg._core.arrays import divide, epsilon, shrink, totals
 from jaxreg._core.module import Module
 from jaxreg._penalties.composite import Composite
+from jaxreg._penalties.separable import Separable
 
 
 class Yardstick(Module):
@@ -49,37 +50,44 @@ def certify(penalty: Composite, w: Array, gradient: Array, sizes: Yardstick) -> 
         noise += 8 * eps * jnp.abs(w) / penalty.metric(steps)
     raw = penalty.violation(w, gradient, steps)
     violation = shrink(raw, noise)
-    scale = jnp.where(sizes.norms > 0, sizes.norms, sizes.norms.max()) * sizes.slope
-    kkt = jnp.max(jnp.where(violation == 0, 0, jnp.abs(violation) / scale))
-    gap = _gap(penalty, w, raw - violation - gradient, violation, sizes)
-    relative = divide(gap, sizes.excess + penalty.value(w))
-    relative = jnp.where((sizes.order > 0) & (kkt > 0), jnp.fmin(relative, 1), 0)
-    return Verdict(jnp.maximum(jnp.maximum(kkt, relative), eps), kkt, violation)
+    dual, form = raw - violation - gradient, penalty.separable
+    norms = jnp.where(sizes.norms > 0, sizes.norms, 1)
 
-
-def _gap(penalty: Composite, w: Array, dual: Array, violation: Array, sizes: Yardstick) -> Array:
-    """The duality gap at the loss's gradient, scaled to be feasible; 0 where none is known."""
-
-    def loss_share(s: Array) -> Array:
-        return (1 - s) * jnp.where(sizes.order == 2, 1 - s, 1) * sizes.excess
-
-    if penalty.is_lone_block:
-        block = penalty.blocks[0]
-        if (known := block.atom.conjugate(dual, block.strength)) is not None:
-            s, conjugate = jnp.asarray(known[0], w.dtype), known[1]
-            gap = loss_share(s) + block.value(w) + conjugate - s * jnp.sum(dual * w)
-            return jnp.where((s > 0) & ~jnp.isinf(conjugate), gap, 0)
-    if not penalty.is_elementwise:
-        return jnp.zeros((), w.dtype)
-
-    form = penalty.separable
-    unbounded = jnp.isinf(jnp.where(dual > 0, form.upper, form.lower))
+    # How far the dual point must shrink to be feasible, and how far it would for a lasso.
     beyond = (violation != 0) & (form.l1 > 0) & (jnp.abs(dual) > form.l1)
-    fits = jnp.where(beyond, form.l1 / jnp.abs(dual), 1)
+    lasso = jnp.where(beyond, jnp.abs(dual) / form.l1, 0)
+    needed = jnp.where(jnp.isinf(jnp.where(dual > 0, form.upper, form.lower)) & (form.l2 == 0), lasso, 0)
+    worst, *overshoots = jnp.stack([jnp.abs(violation) / norms, needed, lasso]).reshape(3, -1).max(axis=1)
+    kkt = jnp.where(worst == 0, 0, worst / sizes.slope)
 
-    def at(s: Array) -> Array:
-        shares = jnp.where((violation == 0) & (s == 1), 0, form.fenchel_young(w, s * dual))
-        return loss_share(s) + jnp.sum(shares)
+    if penalty.is_elementwise:
+        gap = _elementwise_gap(form, w, dual, violation, [1 / jnp.maximum(o, 1) for o in overshoots], sizes)
+    else:
+        gap = _block_gap(penalty, w, dual, sizes)
+    gap = jnp.where((sizes.order > 0) & (kkt > 0), jnp.fmin(gap, 1), 0)
+    return Verdict(jnp.maximum(jnp.maximum(kkt, gap), eps), kkt, violation)
 
-    # Scale as little as is feasible, or as the lasso would: that is better when l2 is tiny.
-    return jnp.minimum(at(jnp.min(jnp.where(unbounded & (form.l2 == 0), fits, 1))), at(fits.min()))
+
+def _loss_share(s: Array, sizes: Yardstick) -> Array:
+    return (1 - s) * jnp.where(sizes.order == 2, 1 - s, 1) * sizes.excess
+
+
+def _elementwise_gap(
+    form: Separable, w: Array, dual: Array, violation: Array, scalings: list[Array], sizes: Yardstick
+) -> Array:
+    """The relative gap at the best of the ``scalings`` of the dual point."""
+    entries = [jnp.where((violation == 0) & (s == 1), 0, form.fenchel_young(w, s * dual)) for s in scalings]
+    value, *shares = totals(form.entries(w), *entries)
+    gaps = [_loss_share(s, sizes) + share for s, share in zip(scalings, shares, strict=True)]
+    return divide(jnp.minimum(*gaps), sizes.excess + value)
+
+
+def _block_gap(penalty: Composite, w: Array, dual: Array, sizes: Yardstick) -> Array:
+    """The relative gap under a lone norm or ball; 0 where none is known."""
+    block = penalty.blocks[0] if penalty.is_lone_block else None
+    known = block and block.atom.conjugate(dual, block.strength)
+    if not (block and known):
+        return jnp.zeros((), w.dtype)
+    s, conjugate, value = jnp.asarray(known[0], w.dtype), known[1], block.value(w)
+    gap = _loss_share(s, sizes) + value + conjugate - s * jnp.sum(dual * w)
+    return jnp.where((s > 0) & ~jnp.isinf(conjugate), divide(gap, sizes.excess + value), 0)

@@ -32,6 +32,10 @@ class Dataset:
     def is_dense(self) -> bool:
         return not is_sparse(self.X)
 
+    def require_finite(self) -> None:
+        """Check X. That takes a pass over it, so it is left to whatever reads X first."""
+        require_finite(self.X, self.feature_names)
+
 
 def is_sparse(X: Any) -> bool:
     return bool(scipy.sparse.issparse(X)) or isinstance(X, JAXSparse)
@@ -60,7 +64,7 @@ def read_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> 
 
 
 def read_features(X: Any) -> Any:
-    """A finite matrix with at least one row and one column."""
+    """A matrix with at least one row and one column."""
     names = checks.column_names(X)
     if names and hasattr(X, "sparse"):  # a data frame of sparse columns
         X = X.sparse.to_coo() if all(kind.fill_value == 0 for kind in X.dtypes) else X
@@ -71,13 +75,16 @@ def read_features(X: Any) -> Any:
         )
     if 0 in X.shape:
         raise ValueError(f"X has no {'rows' if X.shape[0] == 0 else 'columns'}: shape {X.shape}")
+    return X
+
+
+def require_finite(X: Any, names: tuple[Any, ...] | None) -> None:
     if not is_sparse(X):
         checks.finite("X", X, names)
     elif scipy.sparse.issparse(X) and not np.isfinite(X.data).all():
         entries = X.tocoo()
         bad = ~np.isfinite(entries.data)
         checks.refuse_non_finite("X", entries.row[bad], entries.col[bad], names)
-    return X
 
 
 def read_offset(offset: Any, shape: tuple[int, ...]) -> Any:

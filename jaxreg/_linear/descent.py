@@ -17,13 +17,43 @@ def _at(array: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
+def _put(array: Array, value: Array, index: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def _listed(flags: Array) -> tuple[Array, Array]:
+    """The indices of the true flags, padded, and their count. Faster than ``jnp.nonzero``."""
+
+    def visit(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        order, count = state
+        return _put(order, j, count), count + _at(flags, j).astype(jnp.int32)
+
+    start = jnp.zeros(len(flags), jnp.int32), jnp.int32(0)
+    listed: tuple[Array, Array] = lax.fori_loop(jnp.int32(0), jnp.int32(len(flags)), visit, start)
+    return listed
+
+
+def sparse_product(gram: Gram, w: Array) -> Array:
+    """H·w for a vector ``w``, reading only the rows of its non-zero entries."""
+    order, count = _listed(w != 0)
+
+    def add(i: Array, total: Array) -> Array:
+        return total + _at(w, _at(order, i)) * _at(gram.matrix, _at(order, i))
+
+    product: Array = lax.fori_loop(0, count, add, jnp.zeros_like(w))
+    return product
+
+
 def coordinate_descent(
     gram: Gram, form: Separable, w: Array, gradient: Array, moving: Array, sweeps: Array
-) -> Array:
-    """Minimize over each ``moving`` entry in turn, ``sweeps`` times."""
+) -> tuple[Array, Array, Array]:
+    """Minimize over each ``moving`` entry in turn, ``sweeps`` times.
+
+    Returns w, its gradient, and the number of visits to entries.
+    """
     form = jax.tree.map(jnp.ravel, form)
     steps = inverse_curvature(gram.diagonal).ravel()
-    order = jnp.nonzero(moving.ravel(), size=w.size)[0].astype(jnp.int32)
+    order, count = _listed(moving.ravel())
 
     def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         # Each entry moves once per sweep, so its old value can be read from the sweep's start.
@@ -33,15 +63,14 @@ def coordinate_descent(
         def update(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             (w, gradient), j = state, _at(order, i)
             entry, step = jax.tree.map(lambda values: _at(values, j), (form, steps))
-            new = entry.prox(_at(before, j) - step * _at(gradient, j), step)
-            w = lax.dynamic_update_index_in_dim(w, new, j, 0, allow_negative_indices=False)
+            w = _put(w, entry.prox(_at(before, j) - step * _at(gradient, j), step), j)
             return w, gradient + (_at(w, j) - _at(before, j)) * _at(gram.matrix, j)
 
-        after: tuple[Array, Array] = lax.fori_loop(0, moving.sum(dtype=jnp.int32), update, state)
+        after: tuple[Array, Array] = lax.fori_loop(0, count, update, state)
         return after
 
-    flat: Array = lax.fori_loop(0, sweeps, sweep, (w.ravel(), gradient.ravel()))[0]
-    return flat.reshape(w.shape)
+    flat, slope = lax.fori_loop(0, sweeps, sweep, (w.ravel(), gradient.ravel()))
+    return flat.reshape(w.shape), slope.reshape(w.shape), sweeps * count
 
 
 class _Momentum(NamedTuple):
@@ -54,10 +83,11 @@ class _Momentum(NamedTuple):
 
 def accelerated_descent(
     hessian: Hessian, penalty: Composite, w: Array, gradient: Array, stiffness: Array, count: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     """FISTA with restarts in the Hessian's diagonal metric, at one product per step.
 
-    ``stiffness`` estimates the largest eigenvalue in that metric. It is returned, corrected.
+    ``stiffness`` estimates the largest eigenvalue in that metric. It is returned, corrected,
+    after w and its gradient.
     """
     metric = penalty.metric(inverse_curvature(hessian.diagonal))
 
@@ -78,4 +108,4 @@ def accelerated_descent(
 
     start = _Momentum(w, gradient, w, gradient, jnp.zeros((), w.dtype))
     end, stiffness = lax.fori_loop(0, count, step, (start, stiffness))
-    return end.w, stiffness
+    return end.w, end.gradient, stiffness

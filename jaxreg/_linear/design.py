@@ -178,6 +178,7 @@ def build_design(data: Dataset, centred: bool) -> tuple[Design, Any]:
     than the mean so that an outlier in one fold cannot spoil the others, and a constant column
     becomes exactly 0. The solvers do the rest of the centring implicitly.
     """
+    data.require_finite()
     X, dtype = data.X, data.boundary.dtype
     weights = data.boundary.cast(data.weights)
     if data.is_dense:

@@ -103,7 +103,7 @@ def fit(
 
 
 def newton_budget(max_steps: int | None) -> int:
-    return MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps, 0)
+    return MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps)
 
 
 def is_plain_ridge(penalty: Penalty) -> bool:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._core.arrays import divide, epsilon, lead, repeat_while, self_product
+from jaxreg._core.arrays import divide, epsilon, lead, repeat_while
 from jaxreg._core.module import Module
 from jaxreg._linear.design import Dense, Design
+from jaxreg._linear.products import weighted_products
 from jaxreg._penalties.composite import Composite
 
 _MAX_CG_STEPS = 250
@@ -140,10 +141,9 @@ class Operator(Hessian):
         shape = self.anchor.shape
         if isinstance(self.design, Dense) and len(shape) == 1 and self.penalty is None:
             weights = self.rows.diagonal
-            centred = self.design.matrix - self.design.tdot(weights) * self.rows.inverse
-            return Gram.of(self_product(centred * jnp.sqrt(weights)[:, None]), shape).rescale(
-                self.factors
-            )
+            mean = self.design.tdot(weights) * self.rows.inverse
+            matrix, _ = weighted_products(weights, self.design.matrix, (mean,), None)
+            return Gram.of(matrix, shape).rescale(self.factors)
         size = math.prod(shape)
         batch = max(1, min(size, 2**20 // self.rows.diagonal.size))
         batch = max(k for k in range(1, batch + 1) if size % k == 0)  # a remainder compiles twice

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg._core.arrays import divide, self_product
+from jaxreg._core.arrays import divide
+from jaxreg._linear.products import sum_over_rows, weighted_products
 
 
 class Mean(NamedTuple):
@@ -19,7 +20,7 @@ class Mean(NamedTuple):
     @classmethod
     def of(cls, values: Array, weights: Array) -> "Mean":
         pivot = values[jnp.argmax(weights)]  # a constant column then has exactly no variance
-        return cls(pivot, weights @ (values - pivot))
+        return cls(pivot, sum_over_rows(lambda shares, rows: shares @ (rows - pivot), weights, values))
 
     def minus(self, other: "Mean") -> Array:
         return (self.pivot - other.pivot) + (self.rest - other.rest)
@@ -38,9 +39,6 @@ class Products(NamedTuple):
     yx: Array  # (targets, features)
     yy: Array  # (targets,)
 
-    def squared_error(self, W: Array) -> Array:
-        """The mean of (y − x·w)², for ``W`` of shape (..., targets, features)."""
-        return self.yy + jnp.sum(W * (W @ self.xx - 2 * self.yx), axis=-1)
 
 
 class Moments(NamedTuple):
@@ -49,19 +47,15 @@ class Moments(NamedTuple):
     y: Mean
     products: Products  # about the means
 
-    def about(self, x: Mean, y: Mean) -> Products:
-        """The products about another origin."""
-        dx, dy, (xx, yx, yy) = self.x.minus(x), self.y.minus(y), self.products
-        return Products(xx + dx * dx[:, None], yx + dy[:, None] * dx, yy + dy**2)
 
 
 @jax.jit
 def block_moments(X: Array, Y: Array, weights: Array) -> Moments:
     total = weights.sum()
     shares = divide(weights, total)
-    x, y, root = Mean.of(X, shares), Mean.of(Y, shares), jnp.sqrt(shares)[:, None]
-    A, B = x.remove(X) * root, y.remove(Y) * root
-    return Moments(total, x, y, Products(self_product(A), B.T @ A, jnp.sum(B**2, axis=0)))
+    x, y = Mean.of(X, shares), Mean.of(Y, shares)
+    Y = y.remove(Y)
+    return Moments(total, x, y, Products(*weighted_products(shares, X, x, Y), shares @ Y**2))
 
 
 @jax.jit
@@ -73,14 +67,16 @@ def pool(blocks: Sequence[Moments], repeats: Array) -> Moments:
     weights = repeats * jnp.stack([block.weight for block in blocks])
     shares = divide(weights, weights.sum())
 
-    def pooled(means: list[Mean]) -> Mean:
+    def pooled(means: list[Mean]) -> tuple[Mean, Array]:
         each = Mean(*map(jnp.stack, zip(*means, strict=True)))
         pivot = each.pivot[jnp.argmax(shares)]
-        return Mean(pivot, shares @ (each.pivot - pivot + each.rest))
+        mean = Mean(pivot, shares @ (each.pivot - pivot + each.rest))
+        return mean, each.minus(mean) * jnp.sqrt(shares)[:, None]
 
-    x, y = pooled([block.x for block in blocks]), pooled([block.y for block in blocks])
+    (x, dx), (y, dy) = pooled([block.x for block in blocks]), pooled([block.y for block in blocks])
     products = jax.tree.map(
-        lambda *parts: sum(shares[k] * part for k, part in enumerate(parts)),
-        *(block.about(x, y) for block in blocks),
+        lambda between, *within: between + sum(shares[k] * part for k, part in enumerate(within)),
+        Products(dx.T @ dx, dy.T @ dx, jnp.sum(dy**2, axis=0)),
+        *(block.products for block in blocks),
     )
     return Moments(weights.sum(), x, y, products)

@@ -106,7 +106,7 @@ def propose(
             hessian = operator.as_gram() if shared is None else shared.rescale(1 / scale)
         goal = jnp.maximum(forcing * point.residual, jnp.where(point.residual > tol, tol / 3, 0))
         quadratic = Quadratic(hessian, w, gradient, sizes)
-        w = minimize_quadratic(quadratic, penalty, w, goal, _MAX_ROUNDS).w
+        w = minimize_quadratic(quadratic, penalty, w, gradient, goal, _MAX_ROUNDS).w
         return jnp.zeros_like(point.w).at[features].set(w) if is_partial else w
 
     # Lanes take turns, so that each stops as soon as it is done.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._core.arrays import divide, epsilon, repeat_while
+from jaxreg._core.arrays import divide, epsilon, repeat_while, totals
 from jaxreg._core.module import Module
 from jaxreg._core.status import unfinished
 from jaxreg._linear.certificate import Yardstick, certify
@@ -14,8 +14,8 @@ from jaxreg._linear.hessian import Gram, Hessian
 from jaxreg._linear.polish import polish_face, polish_fixed_point
 from jaxreg._penalties.composite import Composite
 
-# A factorization costs some forty sweeps, so that many are tried before the first.
-_SWEEPS = (2, 2, 3, 4, 6, 9, 14, 3)
+_SWEEPS = (4, 4, 6, 9, 14, 20, 30, 45, 70)  # of coordinate descent, in the rounds before a polish
+_POLISH_COST = 60  # in full sweeps; a polish is due once descent has spent as much
 _LARGEST_FIXED_POINT = 512
 
 
@@ -27,17 +27,18 @@ class Quadratic(Module):
     gradient: Array
     sizes: Yardstick
 
-    def at(self, w: Array) -> tuple[Array, Yardstick]:
-        """The gradient at ``w``, and the sizes there."""
+    def gradient_at(self, w: Array) -> Array:
+        return self.gradient + self.hessian.dot(w - self.anchor)
+
+    def sizes_at(self, w: Array, gradient: Array) -> Yardstick:
         move, sizes, eps = w - self.anchor, self.sizes, epsilon(w)
-        gradient = self.gradient + self.hessian.dot(move)
-        excess = sizes.excess + jnp.sum(move * (self.gradient + gradient)) / 2
-        excess = jnp.where(sizes.order == 2, jnp.maximum(excess, eps * sizes.excess), sizes.excess)
-        return gradient, sizes._replace(
+        change, reach = totals(move * (self.gradient + gradient) / 2, sizes.norms * jnp.abs(move))
+        is_exact = sizes.order == 2  # the loss is this quadratic
+        excess = jnp.maximum(sizes.excess + jnp.where(is_exact, change, 0), eps * sizes.excess)
+        return sizes._replace(
             excess=excess,
-            slope=jnp.where(sizes.order == 2, jnp.sqrt(2 * excess), sizes.slope),
-            rounding=sizes.rounding
-            + 2 * eps * sizes.curvature * jnp.sum(sizes.norms * jnp.abs(move)),
+            slope=jnp.where(is_exact, jnp.sqrt(2 * excess), sizes.slope),
+            rounding=sizes.rounding + 2 * eps * sizes.curvature * reach,
         )
 
 
@@ -51,62 +52,57 @@ class Minimum(NamedTuple):
 class _State(NamedTuple):
     w: Array
     gradient: Array
-    moving: Array
     residual: Array
     excess: Array
     stiffness: Array
+    spent: Array  # on descent, as a share of what a polish costs
     rounds: Array
 
 
 def minimize_quadratic(
-    quadratic: Quadratic, penalty: Composite, start: Array, tol: Array, max_rounds: Array | int
+    quadratic: Quadratic, penalty: Composite, w: Array, gradient: Array, tol: Array, max_rounds: Array | int
 ) -> Minimum:
-    """Alternate first-order passes with Newton steps until the certificate holds.
+    """From ``w``, alternate first-order passes with Newton steps until the certificate holds.
 
     The passes are coordinate descent for an elementwise penalty on a stored Hessian, and FISTA
-    otherwise. Round 0 only checks the start, so a solution is returned untouched.
+    otherwise.
     """
     hessian, form = quadratic.hessian, penalty.separable
+    is_stored = isinstance(hessian, Gram)
 
-    def descend(state: _State) -> tuple[Array, Array]:
+    def descend(state: _State) -> _State:
         w, gradient, done = state.w, state.gradient, state.rounds
         if isinstance(hessian, Gram) and not penalty.blocks:
-            sweeps = jnp.array(_SWEEPS, jnp.int32)[jnp.minimum(done, len(_SWEEPS) - 1)]
-            w = coordinate_descent(hessian, form, w, gradient, state.moving, sweeps)
-            return w, state.stiffness
+            noise = quadratic.sizes.rounding * quadratic.sizes.norms
+            moving = (w != 0) | (jnp.abs(form.violation(w, gradient)) > noise)
+            sweeps = jnp.array(_SWEEPS, jnp.int32)[jnp.where(state.spent < 1, done, 0)]
+            w, gradient, visits = coordinate_descent(hessian, form, w, gradient, moving, sweeps)
+            spent = state.spent + visits.astype(w.dtype) / (_POLISH_COST * w.size)
+            return state._replace(w=w, gradient=gradient, spent=spent + (done + 1 >= len(_SWEEPS)))
         count = 4 << jnp.minimum(done, 7 if penalty.blocks else 2)
-        return accelerated_descent(hessian, penalty, w, gradient, state.stiffness, count)
+        w, gradient, stiffness = accelerated_descent(hessian, penalty, w, gradient, state.stiffness, count)
+        spent = state.spent + (0.25 if penalty.blocks else 1)
+        return state._replace(w=w, gradient=gradient, stiffness=stiffness, spent=spent)
 
-    def polish(w: Array, stiffness: Array) -> Array:
-        gradient = quadratic.at(w)[0]
+    def polish(w: Array, gradient: Array, stiffness: Array) -> tuple[Array, Array]:
         if not penalty.blocks:
-            return polish_face(hessian, form, w, gradient, w.size + 8 if is_stored else 2)
-        if isinstance(hessian, Gram) and w.size <= _LARGEST_FIXED_POINT:
-            return polish_fixed_point(hessian, penalty, w, gradient, stiffness)
-        return w
-
-    is_stored = isinstance(hessian, Gram)
-    patience = 3 if penalty.blocks else len(_SWEEPS) - 2 if is_stored else 0
+            w = polish_face(hessian, form, w, gradient, w.size + 8 if is_stored else 2)
+        elif isinstance(hessian, Gram) and w.size <= _LARGEST_FIXED_POINT:
+            w = polish_fixed_point(hessian, penalty, w, quadratic.gradient_at(w), stiffness)
+        return w, quadratic.gradient_at(w)
 
     def advance(state: _State) -> _State:
-        w, stiffness = lax.cond(state.rounds < 0, lambda s: (s.w, s.stiffness), descend, state)
-        w = lax.cond(state.rounds >= patience, polish, lambda w, _: w, w, stiffness)
-        gradient, sizes = quadratic.at(w)
-        verdict = certify(penalty, w, gradient, sizes)
-        moving = (w != 0) | (verdict.violation != 0)
-        return _State(
-            w, gradient, moving, verdict.residual, sizes.excess, stiffness, state.rounds + 1
-        )
+        state = descend(state)
+        arguments = state.w, state.gradient, state.stiffness
+        w, gradient = lax.cond(state.spent >= 1, polish, lambda *same: same[:2], *arguments)
+        sizes = quadratic.sizes_at(w, gradient)
+        residual = certify(penalty, w, gradient, sizes).residual
+        return _State(w, gradient, residual, sizes.excess, state.stiffness, state.spent, state.rounds + 1)
 
-    one = jnp.ones((), start.dtype)
-    state = _State(start, start, start != 0, one * jnp.inf, one, one, jnp.int32(-1))
-    state, _ = repeat_while(
-        lambda state: (state.rounds < 0) | unfinished(state.residual, tol),
-        advance,
-        state,
-        max_rounds + 1,
-    )
-    return Minimum(state.w, state.residual, state.excess, state.rounds)
+    one = jnp.ones((), w.dtype)
+    start = _State(w, gradient, one * jnp.inf, one, one, 0 * one, jnp.int32(0))
+    end, _ = repeat_while(lambda state: unfinished(state.residual, tol), advance, start, max_rounds)
+    return Minimum(end.w, end.residual, end.excess, end.rounds)
 
 
 def extrapolate(penalty: Composite, w: Array, earlier: Array, lams: Array) -> Array:

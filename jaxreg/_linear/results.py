@@ -13,7 +13,7 @@ from jaxreg._core import checks
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified
-from jaxreg._linear.dataset import is_sparse, read_features, read_offset
+from jaxreg._linear.dataset import is_sparse, read_features, read_offset, require_finite
 from jaxreg._solvers.loop import History
 
 _SHOWN = 12  # coefficients in a printed result
@@ -43,9 +43,10 @@ class LinearResult(Certified):
 
         A data frame must have the columns that were fitted, in the same order.
         """
-        self._check_names(checks.column_names(X))
+        self._check_names(names := checks.column_names(X))
         xp: Any = np if Boundary.of(self.coef, _arrays(X, offset)).on_host else jnp
         X, coef = read_features(X), xp.asarray(self.coef)
+        require_finite(X, names)
         axis = coef.ndim - 1 - self._has_outputs
         if X.shape[1] != coef.shape[axis]:
             raise ValueError(f"X has {X.shape[1]} columns, but the fit has {coef.shape[axis]}")

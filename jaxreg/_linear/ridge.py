@@ -47,6 +47,7 @@ def ridge(
     data = read_dataset(X, y, "squared", sample_weight, offset)
     if not data.is_dense:
         raise TypeError("ridge needs a dense X; for a sparse one use jr.fit with lam * jr.l2()")
+    data.require_finite()
     lams, boundary = read_lams("lam", lam), data.boundary
     with boundary.computing():
         tol = boundary.tolerance(None, *TOLERANCES)

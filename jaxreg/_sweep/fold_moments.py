@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxreg._core.arrays import bucket
+from jaxreg._core.arrays import aligned_empty, bucket
 from jaxreg._linear.moments import Moments, block_moments, pool
 from jaxreg._sweep.route import Sweep, padded, pieces
 
@@ -39,27 +39,27 @@ class FoldMoments:
             groups = itertools.groupby(read, key=lambda pair: pair[0])
             self._blocks = [self._total(moments for _, moments in group) for _, group in groups]
 
-    def train(self, split: int) -> Moments:
-        repeats = self._sweep.splits[split].repeats
+    def train(self, split: int) -> tuple[list[Moments], np.ndarray]:
+        """Blocks, and how often the training rows hold each."""
+        repeats, dtype = self._sweep.splits[split].repeats, self._sweep.data.boundary.dtype
         if self._blocks:
-            return self._pool(repeats)
+            return self._blocks, self._in_blocks(repeats)
         parts, weights = self._cut(np.flatnonzero(repeats)), self._sweep.data.weights * repeats
-        return self._total(self._read(rows, weights, len(parts[0])) for rows in parts)
+        total = self._total(self._read(rows, weights, len(parts[0])) for rows in parts)
+        return [total], np.ones(1, dtype)
 
     def test(self, split: int) -> Moments | None:
-        """The held-out rows' moments, if they come for free. With no such rows they weigh 0."""
+        """The held-out rows' moments, if they come for free."""
+        if not self._blocks:
+            return None
         test = self._sweep.splits[split].test
-        rows = np.zeros(0, int) if test is None else test
-        return (
-            self._pool(np.bincount(rows, minlength=len(self._sweep.data.y)))
-            if self._blocks
-            else None
-        )
+        if test is None:  # any will do: they only let every split run the same programs
+            return self._blocks[0]
+        each = self._in_blocks(np.bincount(test, minlength=len(self._sweep.data.y)))
+        return self._blocks[each.argmax()] if np.count_nonzero(each) <= 1 else pool(self._blocks, each)
 
-    def _pool(self, repeats: np.ndarray) -> Moments:
-        each = repeats[[rows[0] for rows in self._members]]
-        pooled: Moments = pool(self._blocks, each.astype(self._sweep.data.boundary.dtype))
-        return pooled
+    def _in_blocks(self, repeats: np.ndarray) -> np.ndarray:
+        return repeats[[rows[0] for rows in self._members]].astype(self._sweep.data.boundary.dtype)
 
     def _cut(self, rows: np.ndarray) -> list[np.ndarray]:
         return [rows[part.start : part.stop] for part in pieces(range(len(rows)), self._most_rows)]
@@ -70,8 +70,11 @@ class FoldMoments:
         index = padded(rows, bucket(size, 64, bits=4))
         shares = weights[index] * (np.arange(len(index)) < len(rows))
         Y = (data.y[index] - data.offset[index]).reshape(len(index), -1)
-        moments: Moments = block_moments(*data.boundary.as_floats((data.X[index], Y, shares)))
-        moments.weight.block_until_ready()  # or the copies of all the rows would queue up
+        X = aligned_empty((len(index), data.X.shape[1]), data.X.dtype)
+        X = data.X.take(index, 0, X, "clip") if data.X.flags.c_contiguous else data.X[index]
+        moments: Moments = block_moments(*data.boundary.as_floats((X, Y, shares)))
+        if not np.isfinite(np.asarray(moments.x.rest)).all():  # saves a pass over X to check it
+            data.require_finite()
         return moments
 
     def _total(self, parts: Iterable[Moments]) -> Moments:

@@ -13,10 +13,11 @@ from jax import Array, lax
 from jaxreg._core.arrays import epsilon, sqrt
 from jaxreg._core.status import status_of
 from jaxreg._linear.certificate import Yardstick
+from jaxreg._linear.descent import sparse_product
 from jaxreg._linear.driver import Cells, null_tolerance, overwhelming
 from jaxreg._linear.hessian import Gram
 from jaxreg._linear.lanes import column_scale, scaled_penalty
-from jaxreg._linear.moments import Moments, Products
+from jaxreg._linear.system import System, build_system
 from jaxreg._linear.quadratic import Quadratic, extrapolate, minimize_quadratic
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
@@ -24,45 +25,6 @@ from jaxreg._sweep.fold_moments import FoldMoments
 from jaxreg._sweep.route import Block, NullModel, Route, Sweep, Task, padded, pieces
 
 _SEGMENT = 25  # λ per compiled call: one program for any grid, and a chance to stop
-
-
-class System(NamedTuple):
-    """One split's least-squares problem in w = coef·scale, with the intercept eliminated."""
-
-    train: Products
-    test: Products | None  # the held-out rows, about the training means
-    scale: Array
-    centre: Array  # a row of X
-    rest: Array  # the training mean less ``centre``, in scaled units
-    level: Array  # the training mean of each target
-
-    def of_targets(self, targets: Array) -> "System":
-        def chosen(products: Products) -> Products:
-            return products._replace(yx=products.yx[targets], yy=products.yy[targets])
-
-        test = None if self.test is None else chosen(self.test)
-        return self._replace(train=chosen(self.train), test=test, level=self.level[targets])
-
-
-@jax.jit
-def build_system(
-    train: Moments, test: Moments | None, fit_intercept: Array, standardize: Array
-) -> System:
-    variance = jnp.diagonal(train.products.xx)
-    scale = column_scale(variance, variance > 0, standardize)
-    x, y = train.x.times(fit_intercept), train.y.times(fit_intercept)
-
-    def scaled(moments: Moments) -> Products:
-        xx, yx, yy = moments.about(x, y)
-        return Products(xx / (scale * scale[:, None]), yx / scale, yy)
-
-    held_out = None if test is None else scaled(test)
-    return System(scaled(train), held_out, scale, x.pivot, x.rest / scale, y.pivot + y.rest)
-
-
-def trusted_error(error: Array, test: Products) -> Array:
-    """A squared error from moments, or NaN where it is so small that too many digits cancelled."""
-    return jnp.where(error > epsilon(error) ** (1 / 3) * test.yy, error, jnp.nan)
 
 
 def as_block(
@@ -94,12 +56,10 @@ class GramRoute(Route):
         return [Task(range(s, s + 1), t) for s, t in itertools.product(range(n_splits), targets)]
 
     def system(self, split: int) -> System:
-        sweep, train = self.sweep, self._moments.train(split)
+        sweep = self.sweep
         test = self._moments.test(split) if sweep.wants_squared_error else None
-        system: System = build_system(
-            train, test, np.bool_(sweep.fit_intercept), np.bool_(sweep.standardize)
-        )
-        return system
+        flags = np.bool_(sweep.fit_intercept), np.bool_(sweep.standardize)
+        return build_system(*self._moments.train(split), test, *flags)
 
     def _null_fits(
         self, system: System, whole: range, penalty: Penalty
@@ -134,10 +94,11 @@ class GramRoute(Route):
                 walkers, log = _walk(
                     system.train.xx, walkers, segment, np.int32(count), sweep.tol, cap
                 )
-                part = _finish(system, padded(targets, self._width), log, sweep.tol)
-                parts.append(jax.tree.map(lambda values, n=count: np.asarray(values)[:n], part))
+                parts.append(jax.tree.map(lambda values, n=count: np.asarray(values)[:, :n], log))
                 sweep.workers.advance(count * len(targets))
-            cells, error = jax.tree.map(lambda *values: np.concatenate(values), *parts)
+            log = jax.tree.map(lambda *values: np.concatenate(values, axis=1), *parts)
+            index = padded(targets, self._width)
+            cells, error = _finish(system, index, walkers.penalty, history[2:], log, sweep.tol)
             yield as_block(sweep, split, targets, cells, system.centre, error)
 
 
@@ -153,7 +114,7 @@ class _Walkers(NamedTuple):
 
 class _Log(NamedTuple):
     w: Array
-    value: Array
+    loss: Array
     residual: Array
     rounds: Array
 
@@ -190,8 +151,9 @@ def _walk(
             recent = lax.dynamic_slice_in_dim(lams, k, 3)
             penalty = walker.penalty.times(recent[2])
             start = extrapolate(penalty, w, earlier, recent)
-            best = minimize_quadratic(quadratic, penalty, start, tol, max_rounds)
-            entry = _Log(best.w, best.excess + penalty.value(best.w), best.residual, best.rounds)
+            gradient = sparse_product(gram, start) - walker.yx
+            best = minimize_quadratic(quadratic, penalty, start, gradient, tol, max_rounds)
+            entry = _Log(best.w, best.excess, best.residual, best.rounds)
             return best.w, w, jax.tree.map(lambda rows, row: rows.at[k].set(row), log, entry)
 
         blank = _Log(norms, one, one, jnp.int32(0))
@@ -203,11 +165,12 @@ def _walk(
 
 
 @jax.jit
-def _finish(system: System, targets: Array, log: _Log, tol: Array) -> tuple[Cells, Array | None]:
+def _finish(
+    system: System, targets: Array, penalty: Composite, lams: Array, log: _Log, tol: Array
+) -> tuple[Cells, Array | None]:
     system = system.of_targets(targets)
-    W, value, residual, rounds = (jnp.swapaxes(values, 0, 1) for values in log)
-    coef, level = jnp.swapaxes(W / system.scale, 1, 2), system.level - W @ system.rest
-    error = (
-        None if system.test is None else trusted_error(system.test.squared_error(W), system.test)
-    )
-    return Cells(coef, level, value, residual, status_of(residual, tol), rounds), error
+    W, loss, residual, rounds = (jnp.swapaxes(values, 0, 1) for values in log)
+    value = loss + lams[:, None] * penalty.separable.entries(W).sum(axis=-1)
+    coef, level = W / system.scale, system.level - W @ system.rest
+    error = system.test and system.test.squared_error(coef)
+    return Cells(jnp.swapaxes(coef, 1, 2), level, value, residual, status_of(residual, tol), rounds), error

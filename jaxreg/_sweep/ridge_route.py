@@ -14,8 +14,9 @@ from jaxreg._core.status import Status, status_of
 from jaxreg._linear.driver import Cells
 from jaxreg._linear.lanes import column_scale
 from jaxreg._linear.moments import Mean, Products
+from jaxreg._linear.system import System
 from jaxreg._penalties.penalty import Penalty
-from jaxreg._sweep.gram_route import GramRoute, System, as_block, trusted_error
+from jaxreg._sweep.gram_route import GramRoute, as_block
 from jaxreg._sweep.route import Block, NullModel, Route, Task, padded, pieces
 
 _MOST_TARGETS = 512
@@ -28,7 +29,6 @@ class _Spectrum(NamedTuple):
     values: Array
     norms: Array  # of the columns of X
     defect: Array  # of each eigenvector beyond rounding, per unit of ``norms``
-    test_xx: Array | None  # in the basis V
 
 
 class RidgeRoute(Route):
@@ -68,7 +68,7 @@ class RidgeRoute(Route):
         sweep, data = self.sweep, self.sweep.data
         if isinstance(self._fallback, GramRoute):
             system = self._fallback.system(split)
-            return system, _from_gram(system)
+            return _from_gram(system)
         Y = (data.y - data.offset).reshape(len(data.y), -1)
         arrays = data.boundary.as_floats((data.X, Y, sweep.splits[split].weights(data)))
         return _from_rows(*arrays, np.bool_(sweep.fit_intercept), np.bool_(sweep.standardize))  # type: ignore[no-any-return]
@@ -79,11 +79,10 @@ def _allowance(V: Array) -> float:
     return float(8 * epsilon(V) * len(V) ** 0.5)
 
 
-def _spectrum(V: Array, values: Array, GV: Array, norms: Array, test: Products | None) -> _Spectrum:
+def _spectrum(V: Array, values: Array, GV: Array, norms: Array) -> _Spectrum:
     defect = jnp.max(divide(jnp.abs(GV - V * values), norms[:, None]), axis=0)
     rounding = _allowance(V) * (norms @ jnp.abs(V))
-    test_xx = None if test is None else V.T @ test.xx @ V
-    return _Spectrum(V, values, norms, jnp.maximum(defect - rounding, 0), test_xx)
+    return _Spectrum(V, values, norms, jnp.maximum(defect - rounding, 0))
 
 
 def _significant(values: Array) -> Array:
@@ -91,12 +90,14 @@ def _significant(values: Array) -> Array:
 
 
 @jax.jit
-def _from_gram(system: System) -> _Spectrum:
+def _from_gram(system: System) -> tuple[System, _Spectrum]:
+    """The spectrum, and the system with its held-out rows in the basis of eigenvectors."""
     G = system.train.xx
     values, V = jnp.linalg.eigh(G)
     norms = sqrt(jnp.diagonal(G))
     V = jnp.where(_significant(values) & (norms[:, None] > 0), V, 0)
-    return _spectrum(V, jnp.maximum(values, 0), G @ V, norms, system.test)
+    test = system.test and system.test.in_basis(V / system.scale[:, None])
+    return system._replace(test=test), _spectrum(V, jnp.maximum(values, 0), G @ V, norms)
 
 
 @jax.jit
@@ -117,21 +118,19 @@ def _from_rows(
     train = Products(jnp.zeros((0, 0), X.dtype), B.T @ A, jnp.sum(B**2, axis=0))
     system = System(train, None, scale, x.pivot, x.rest / scale, y.pivot + y.rest)
     norms = sqrt(jnp.sum(A**2, axis=0))
-    return system, _spectrum(V, jnp.maximum(values, 0), A.T @ (A @ V), norms, None)
+    return system, _spectrum(V, jnp.maximum(values, 0), A.T @ (A @ V), norms)
 
 
 @functools.partial(jax.jit, static_argnames="needs_coef")
 def _solve(
     system: System, spectrum: _Spectrum, targets: Array, lams: Array, tol: Array, needs_coef: bool
 ) -> tuple[Cells, Array | None]:
-    system, (V, values, norms, defect, test_xx) = system.of_targets(targets), spectrum
+    system, (V, values, norms, defect) = system.of_targets(targets), spectrum
     (_, yx, yy), eps = system.train, epsilon(V)
     projected = yx @ V
     missed = jnp.max(divide(jnp.abs(yx - projected @ V.T), norms), axis=1)
     missed = jnp.maximum(missed - _allowance(V) * sqrt(yy), 0)
     rest, test = system.rest @ V, system.test
-    if test is not None and test_xx is not None:
-        test = Products(test_xx, test.yx @ V, test.yy)
 
     def at(lam: Array) -> tuple[Cells, Array | None]:
         U = projected * divide(1, values + lam)  # the solutions, in the basis V
@@ -149,6 +148,6 @@ def _solve(
             )
             return cells, None
         assert test is not None
-        return cells, trusted_error(test.squared_error(U), test)
+        return cells, test.squared_error(U)
 
     return lax.map(at, lams)

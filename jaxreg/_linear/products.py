@@ -1,0 +1,57 @@
+"""Sums over the rows of a dense matrix, in strips that stay in the processor's cache."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Total = TypeVar("Total")
+
+_STRIP = 512  # rows
+_PANEL = 100  # columns, at least
+_MOST_PANELS = 5
+
+
+def sum_over_rows(function: Callable[..., Total], weights: Array, *arrays: Any) -> Total:
+    """function(weights, *arrays), for a function that is a weighted sum over the rows."""
+    n_rows = len(weights)
+    if n_rows <= _STRIP:
+        return function(weights, *arrays)
+    n_strips = -(-n_rows // _STRIP)
+    size = -(-n_rows // n_strips)
+
+    def strip(k: Array | int) -> Total:
+        start = jnp.minimum(k * size, n_rows - size)  # the last one overlaps, with weights of 0
+        shares, *parts = jax.tree.map(
+            lambda values: lax.dynamic_slice_in_dim(values, start, size), (weights, *arrays)
+        )
+        return function(jnp.where(start + jnp.arange(size) >= k * size, shares, 0), *parts)
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(strip, 0))
+    total: Total = lax.fori_loop(0, n_strips, lambda k, sums: jax.tree.map(jnp.add, sums, strip(k)), zeros)
+    return total
+
+
+def weighted_products(weights: Array, X: Array, shifts: Sequence[Array], Y: Array | None) -> tuple[Array, Any]:
+    """Σᵢ weightsᵢ·xᵢxᵢᵀ and Σᵢ weightsᵢ·yᵢxᵢᵀ, where x is a row of X less each of ``shifts``.
+
+    The first is built from panels of columns, which skips most of its repeated half.
+    """
+    width = X.shape[1]
+    size = -(-width // min(max(width // _PANEL, 1), _MOST_PANELS))
+    spans = [slice(start, start + size) for start in range(0, width, size)]
+
+    def products(weights: Array, X: Array, Y: Array | None) -> tuple[list[list[Array]], Any]:
+        root = jnp.sqrt(weights)[:, None]
+        centred = (functools.reduce(lambda x, shift, s=s: x - shift[s], shifts, X[:, s]) for s in spans)
+        # Products of transposed copies run up to twice as fast on a CPU.
+        panels = [lax.optimization_barrier((x * root).T) for x in centred]
+        lower = [[a @ b.T for b in panels[: i + 1]] for i, a in enumerate(panels)]
+        return lower, None if Y is None else [panel @ (Y * root) for panel in panels]
+
+    lower, cross = sum_over_rows(products, weights, X, Y)
+    xx = jnp.block([row + [later[i].T for later in lower[i + 1 :]] for i, row in enumerate(lower)])
+    return xx, None if cross is None else jnp.concatenate(cross).T

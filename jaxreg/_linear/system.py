@@ -1,0 +1,75 @@
+"""One split's least-squares problem, from moments."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg._core.arrays import epsilon
+from jaxreg._linear.lanes import column_scale
+from jaxreg._linear.moments import Moments, Products, pool
+
+
+class HeldOut(NamedTuple):
+    """Held-out rows: their products about their own means, and those less the training means."""
+
+    products: Products
+    dx: Array
+    dy: Array
+
+    def in_basis(self, basis: Array) -> "HeldOut":
+        xx, yx, yy = self.products
+        return HeldOut(Products(basis.T @ xx @ basis, yx @ basis, yy), self.dx @ basis, self.dy)
+
+    def squared_error(self, coef: Array) -> Array:
+        """For ``coef`` of shape (..., targets, features). NaN where too many digits cancel."""
+        xx, yx, yy = self.products
+        error = yy + jnp.sum(coef * (coef @ xx - 2 * yx), axis=-1) + (self.dy - coef @ self.dx) ** 2
+        terms = yy + coef**2 @ jnp.diagonal(xx)
+        return jnp.where(error >= epsilon(error) ** (1 / 3) * terms, error, jnp.nan)
+
+
+class System(NamedTuple):
+    """The problem in w = coef·scale, with the intercept eliminated."""
+
+    train: Products
+    test: HeldOut | None
+    scale: Array
+    centre: Array  # a row of X
+    rest: Array  # the training mean less ``centre``, in scaled units
+    level: Array  # the training mean of each target
+
+    def of_targets(self, targets: Array) -> "System":
+        def chosen(products: Products) -> Products:
+            return products._replace(yx=products.yx[targets], yy=products.yy[targets])
+
+        test = self.test and HeldOut(chosen(self.test.products), self.test.dx, self.test.dy[targets])
+        return self._replace(train=chosen(self.train), test=test, level=self.level[targets])
+
+
+def build_system(
+    blocks: Sequence[Moments], repeats: Array, test: Moments | None, fit_intercept: Array, standardize: Array
+) -> System:
+    """The system of the pooled ``blocks``."""
+    system, shifts = _train(blocks, repeats, test, fit_intercept, standardize)
+    held_out: HeldOut | None = test and HeldOut(test.products, *shifts)
+    return System._replace(system, test=held_out)
+
+
+@jax.jit
+def _train(
+    blocks: Sequence[Moments], repeats: Array, test: Moments | None, fit_intercept: Array, standardize: Array
+) -> tuple[System, tuple[Array, Array] | None]:
+    train = pool(blocks, repeats)
+    shares = repeats * jnp.stack([block.weight for block in blocks]) / train.weight
+    # Summing the diagonal apart lets the whole matrix be pooled and scaled in one pass.
+    variance = shares @ jnp.stack([jnp.diagonal(b.products.xx) + b.x.minus(train.x) ** 2 for b in blocks])
+    scale = column_scale(variance, variance > 0, standardize)
+    x, y = train.x.times(fit_intercept), train.y.times(fit_intercept)
+    dx, dy, (xx, yx, yy) = train.x.minus(x), train.y.minus(y), train.products
+    unit = 1 / scale
+    products = Products((xx + dx * dx[:, None]) * (unit * unit[:, None]), (yx + dy[:, None] * dx) * unit, yy + dy**2)
+    system = System(products, None, scale, x.pivot, x.rest * unit, y.pivot + y.rest)
+    return system, test and (test.x.minus(x), test.y.minus(y))
