@@ -74,6 +74,7 @@ class Driver:
         self._last = self._earlier = start
         self._lams = [0.0, 0.0]
         self._is_first = True
+        self._shared: Gram | None = None
         n_lanes, self._features = lanes.scale.shape
         self._outputs = math.prod(lanes.norms.shape[2:])
         rows = model.design.shape[0]
@@ -114,7 +115,7 @@ class Driver:
         return state
 
     def _iterate(self, state: Iterate, lam: Any, tol: Any) -> Iterate:
-        shared, sharing, before = None, self._may_share, np.inf
+        model, sharing = self._model, self._may_share
         for _ in range(self._max_steps):
             self._check()
             going = np.asarray(state.going)
@@ -123,15 +124,16 @@ class Driver:
             if self._screens:
                 wanted = bucket(int(np.asarray(state.wanted)[going].max()))
                 self._capacity = min(max(self._capacity, wanted), self._features)
-            if sharing:  # a borrowed Hessian serves for as long as it halves the error
-                kkt = np.asarray(state.point.kkt)
-                sharing, before = bool(np.all((kkt < before / 2)[going])), kkt
-            if sharing and shared is None:
-                model = self._model
-                shared = newton.shared_gram(
-                    model.design, self._lanes, state.point, model.fit_intercept
-                )
-            state = self._step(state, lam, tol, shared if sharing else None)
+            is_fresh = sharing and self._shared is None
+            if is_fresh:
+                self._shared = newton.shared_gram(model.design, self._lanes, state.point, model.fit_intercept)
+            before = np.asarray(state.point.kkt)[going]
+            state = self._step(state, lam, tol, self._shared if sharing else None)
+            # A borrowed Hessian is kept while it cuts the error sharply, across λ too. If even a
+            # fresh one does not halve it, the lanes use their own for the rest of this λ.
+            after = np.asarray(state.point.kkt)[going]
+            if sharing and np.any(after > 0.15 * before):
+                self._shared, sharing = None, not (is_fresh and np.any(after > 0.5 * before))
         return state
 
     def _step(self, state: Iterate, lam: Any, tol: Any, shared: Gram | None) -> Iterate:
