@@ -71,7 +71,7 @@ def numeric(name: str, values: Any) -> Any:
     elif (names := column_names(values)) is not None and hasattr(values, "iloc"):
         array = _frame_values(name, values, names)
     elif np.ma.isMaskedArray(values):
-        array = values.astype(float).filled(np.nan)
+        array = np.ma.filled(values.astype(float), np.nan)
     else:
         try:
             array = np.asarray(values)

@@ -56,12 +56,18 @@ def certify(penalty: Composite, w: Array, gradient: Array, sizes: Yardstick) -> 
     # How far the dual point must shrink to be feasible, and how far it would for a lasso.
     beyond = (violation != 0) & (form.l1 > 0) & (jnp.abs(dual) > form.l1)
     lasso = jnp.where(beyond, jnp.abs(dual) / form.l1, 0)
-    needed = jnp.where(jnp.isinf(jnp.where(dual > 0, form.upper, form.lower)) & (form.l2 == 0), lasso, 0)
-    worst, *overshoots = jnp.stack([jnp.abs(violation) / norms, needed, lasso]).reshape(3, -1).max(axis=1)
+    needed = jnp.where(
+        jnp.isinf(jnp.where(dual > 0, form.upper, form.lower)) & (form.l2 == 0), lasso, 0
+    )
+    worst, *overshoots = (
+        jnp.stack([jnp.abs(violation) / norms, needed, lasso]).reshape(3, -1).max(axis=1)
+    )
     kkt = jnp.where(worst == 0, 0, worst / sizes.slope)
 
     if penalty.is_elementwise:
-        gap = _elementwise_gap(form, w, dual, violation, [1 / jnp.maximum(o, 1) for o in overshoots], sizes)
+        gap = _elementwise_gap(
+            form, w, dual, violation, [1 / jnp.maximum(o, 1) for o in overshoots], sizes
+        )
     else:
         gap = _block_gap(penalty, w, dual, sizes)
     gap = jnp.where((sizes.order > 0) & (kkt > 0), jnp.fmin(gap, 1), 0)
@@ -73,10 +79,17 @@ def _loss_share(s: Array, sizes: Yardstick) -> Array:
 
 
 def _elementwise_gap(
-    form: Separable, w: Array, dual: Array, violation: Array, scalings: list[Array], sizes: Yardstick
+    form: Separable,
+    w: Array,
+    dual: Array,
+    violation: Array,
+    scalings: list[Array],
+    sizes: Yardstick,
 ) -> Array:
     """The relative gap at the best of the ``scalings`` of the dual point."""
-    entries = [jnp.where((violation == 0) & (s == 1), 0, form.fenchel_young(w, s * dual)) for s in scalings]
+    entries = [
+        jnp.where((violation == 0) & (s == 1), 0, form.fenchel_young(w, s * dual)) for s in scalings
+    ]
     value, *shares = totals(form.entries(w), *entries)
     gaps = [_loss_share(s, sizes) + share for s, share in zip(scalings, shares, strict=True)]
     return divide(jnp.minimum(*gaps), sizes.excess + value)

@@ -14,11 +14,13 @@ from jaxreg._penalties.separable import Separable
 
 
 def _at(array: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+    row: Array = lax.dynamic_index_in_dim(array, index, 0, False, allow_negative_indices=False)
+    return row
 
 
 def _put(array: Array, value: Array, index: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+    array = lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+    return array
 
 
 def _listed(flags: Array) -> tuple[Array, Array]:

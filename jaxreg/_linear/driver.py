@@ -38,7 +38,7 @@ class Cells(NamedTuple):
 
 def overwhelming(dtype: Any) -> float:
     """A λ that sends every penalized coefficient to 0, yet overflows nothing."""
-    return float(np.finfo(dtype).max) ** 0.4
+    return math.pow(np.finfo(dtype).max, 0.4)
 
 
 def null_tolerance(tol: Any) -> Any:
@@ -99,7 +99,9 @@ class Driver:
     def solve(self, lam: float, tol: Any) -> Iterate:
         self._lams = [lam] * 3 if self._is_first else [*self._lams[-2:], lam]
         lams = np.array(self._lams, self._dtype)
-        state = newton.begin(self._model, self._lanes, self._last, self._earlier, lams, tol)
+        state: Iterate = newton.begin(
+            self._model, self._lanes, self._last, self._earlier, lams, tol
+        )
         if under_transformation():
             state, _ = repeat_while(
                 lambda state: state.going.any(),
@@ -126,7 +128,9 @@ class Driver:
                 self._capacity = min(max(self._capacity, wanted), self._features)
             is_fresh = sharing and self._shared is None
             if is_fresh:
-                self._shared = newton.shared_gram(model.design, self._lanes, state.point, model.fit_intercept)
+                self._shared = newton.shared_gram(
+                    model.design, self._lanes, state.point, model.fit_intercept
+                )
             before = np.asarray(state.point.kkt)[going]
             state = self._step(state, lam, tol, self._shared if sharing else None)
             # A borrowed Hessian is kept while it cuts the error sharply, across λ too. If even a
@@ -144,8 +148,7 @@ class Driver:
         if not stored:
             capacity = self._features
         # How far to solve the model: as far as it can be trusted, or as is cheap.
-        forcing = 0.1 if not stored else 0.0 if model.is_quadratic else 0.02
-        forcing = np.asarray(forcing, self._dtype)
+        forcing = self._dtype.type(0.1 if not stored else 0.0 if model.is_quadratic else 0.02)
         targets = newton.propose(
             model.design, self._lanes, state, lam, tol, forcing, shared, capacity, stored
         )

@@ -80,19 +80,16 @@ def solve_first_order(
     max_steps: Array,
     is_smooth: bool,
     log_length: int,
-) -> tuple[Assessment, Cells, History | None]:
+) -> tuple[Cells, History | None]:
     """Solve each lane with ``solver``, from w = 0."""
 
-    def one(lane: Lane) -> tuple[Assessment, Cells, History | None]:
+    def one(lane: Lane) -> tuple[Cells, History | None]:
         task = _LaneProblem(model, lane)
         problem = Problem(task.loss, _SparingLastRow(lane.penalty), lambda: len(lane.y), is_smooth)
         start = jnp.concatenate([jnp.zeros_like(lane.norms), lane.start[None]])
         outcome = run(solver, problem, task, start, tol, max_steps, log_length)
         point = task.assess(outcome.point.x)._replace(residual=outcome.residual)
-        return (
-            point,
-            cells_at(lane, lane.penalty, point, outcome.status, outcome.steps),
-            outcome.history,
-        )
+        return cells_at(lane, lane.penalty, point, outcome.status, outcome.steps), outcome.history
 
-    return jax.lax.map(one, lanes)
+    solved: tuple[Cells, History | None] = jax.lax.map(one, lanes)
+    return solved

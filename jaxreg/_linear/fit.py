@@ -88,7 +88,7 @@ def fit(
         else:
             solver = boundary.cast(checked_solver(solver, penalty))
             cap, length = step_budget(solver, max_steps, history)
-            _, cells, log = solve_first_order(
+            cells, log = solve_first_order(
                 model, lanes, solver, tol, cap, is_smooth(penalty), length
             )
         if not boundary.traced:

@@ -41,7 +41,7 @@ class Model(Module):
 
 
 class Lane(Module):
-    """One problem, in the coefficients w = coef·scale. A batch adds a leading axis to each field."""
+    """One problem, in the variables w = coef·scale. A batch has a leading axis in each field."""
 
     y: Array  # (rows,), or (rows, outputs) where the loss or the penalty couples them
     offset: Array

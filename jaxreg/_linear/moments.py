@@ -20,7 +20,9 @@ class Mean(NamedTuple):
     @classmethod
     def of(cls, values: Array, weights: Array) -> "Mean":
         pivot = values[jnp.argmax(weights)]  # a constant column then has exactly no variance
-        return cls(pivot, sum_over_rows(lambda shares, rows: shares @ (rows - pivot), weights, values))
+        return cls(
+            pivot, sum_over_rows(lambda shares, rows: shares @ (rows - pivot), weights, values)
+        )
 
     def minus(self, other: "Mean") -> Array:
         return (self.pivot - other.pivot) + (self.rest - other.rest)
@@ -40,13 +42,11 @@ class Products(NamedTuple):
     yy: Array  # (targets,)
 
 
-
 class Moments(NamedTuple):
     weight: Array
     x: Mean
     y: Mean
     products: Products  # about the means
-
 
 
 @jax.jit

@@ -31,11 +31,15 @@ def sum_over_rows(function: Callable[..., Total], weights: Array, *arrays: Any) 
         return function(jnp.where(start + jnp.arange(size) >= k * size, shares, 0), *parts)
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(strip, 0))
-    total: Total = lax.fori_loop(0, n_strips, lambda k, sums: jax.tree.map(jnp.add, sums, strip(k)), zeros)
+    total: Total = lax.fori_loop(
+        0, n_strips, lambda k, sums: jax.tree.map(jnp.add, sums, strip(k)), zeros
+    )
     return total
 
 
-def weighted_products(weights: Array, X: Array, shifts: Sequence[Array], Y: Array | None) -> tuple[Array, Any]:
+def weighted_products(
+    weights: Array, X: Array, shifts: Sequence[Array], Y: Array | None
+) -> tuple[Array, Any]:
     """Σᵢ weightsᵢ·xᵢxᵢᵀ and Σᵢ weightsᵢ·yᵢxᵢᵀ, where x is a row of X less each of ``shifts``.
 
     The first is built from panels of columns, which skips most of its repeated half.
@@ -46,7 +50,7 @@ def weighted_products(weights: Array, X: Array, shifts: Sequence[Array], Y: Arra
 
     def products(weights: Array, X: Array, Y: Array | None) -> tuple[list[list[Array]], Any]:
         root = jnp.sqrt(weights)[:, None]
-        centred = (functools.reduce(lambda x, shift, s=s: x - shift[s], shifts, X[:, s]) for s in spans)
+        centred = (functools.reduce(jnp.subtract, [v[s] for v in shifts], X[:, s]) for s in spans)
         # Products of transposed copies run up to twice as fast on a CPU.
         panels = [lax.optimization_barrier((x * root).T) for x in centred]
         lower = [[a @ b.T for b in panels[: i + 1]] for i, a in enumerate(panels)]

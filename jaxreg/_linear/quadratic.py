@@ -60,7 +60,12 @@ class _State(NamedTuple):
 
 
 def minimize_quadratic(
-    quadratic: Quadratic, penalty: Composite, w: Array, gradient: Array, tol: Array, max_rounds: Array | int
+    quadratic: Quadratic,
+    penalty: Composite,
+    w: Array,
+    gradient: Array,
+    tol: Array,
+    max_rounds: Array | int,
 ) -> Minimum:
     """From ``w``, alternate first-order passes with Newton steps until the certificate holds.
 
@@ -80,7 +85,9 @@ def minimize_quadratic(
             spent = state.spent + visits.astype(w.dtype) / (_POLISH_COST * w.size)
             return state._replace(w=w, gradient=gradient, spent=spent + (done + 1 >= len(_SWEEPS)))
         count = 4 << jnp.minimum(done, 7 if penalty.blocks else 2)
-        w, gradient, stiffness = accelerated_descent(hessian, penalty, w, gradient, state.stiffness, count)
+        w, gradient, stiffness = accelerated_descent(
+            hessian, penalty, w, gradient, state.stiffness, count
+        )
         spent = state.spent + (0.25 if penalty.blocks else 1)
         return state._replace(w=w, gradient=gradient, stiffness=stiffness, spent=spent)
 
@@ -97,7 +104,9 @@ def minimize_quadratic(
         w, gradient = lax.cond(state.spent >= 1, polish, lambda *same: same[:2], *arguments)
         sizes = quadratic.sizes_at(w, gradient)
         residual = certify(penalty, w, gradient, sizes).residual
-        return _State(w, gradient, residual, sizes.excess, state.stiffness, state.spent, state.rounds + 1)
+        return _State(
+            w, gradient, residual, sizes.excess, state.stiffness, state.spent, state.rounds + 1
+        )
 
     one = jnp.ones((), w.dtype)
     start = _State(w, gradient, one * jnp.inf, one, one, 0 * one, jnp.int32(0))

@@ -177,7 +177,7 @@ class Path(LinearResult):
         return self._pick(lambda values: values[index])
 
     def _pick(self, choose: Any, choose_coef: Any = None) -> Fit:
-        fields = {name: vars(self)[name] for name in LinearResult.__dataclass_fields__}  # type: ignore[attr-defined]
+        fields = {name: vars(self)[name] for name in LinearResult.__dataclass_fields__}
         for name in ("intercept", "value", "steps", "multiplier", "status", "residual"):
             fields[name] = None if fields[name] is None else choose(fields[name])
         return Fit(**{**fields, "coef": (choose_coef or choose)(self.coef)})
@@ -186,8 +186,8 @@ class Path(LinearResult):
         """All of the path as an ``xarray.Dataset``. It needs the ``xarray`` extra."""
         import xarray
 
-        outputs = ("class" if isinstance(self.loss, losses.Multinomial) else "target",)
-        outputs = outputs[: self._has_outputs]
+        output = "class" if isinstance(self.loss, losses.Multinomial) else "target"
+        outputs = (output,) * self._has_outputs
         variables = {"coef": ((*self.axes, "feature", *outputs), self.coef)}
         for name in ("intercept", "value", "multiplier", "converged", "status", "residual"):
             if (values := getattr(self, name)) is not None:

@@ -103,7 +103,8 @@ def _solve(
         status = jnp.where(status == Status.MAX_STEPS, jnp.int32(Status.STALLED), status)
         return Cells(W, intercept, value, residual, status, jnp.zeros_like(status))
 
-    return jax.lax.map(at, lams)
+    cells: Cells = jax.lax.map(at, lams)
+    return cells
 
 
 def _certify(

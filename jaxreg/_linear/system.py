@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxreg._core.arrays import epsilon
 from jaxreg._linear.lanes import column_scale
@@ -45,31 +46,45 @@ class System(NamedTuple):
         def chosen(products: Products) -> Products:
             return products._replace(yx=products.yx[targets], yy=products.yy[targets])
 
-        test = self.test and HeldOut(chosen(self.test.products), self.test.dx, self.test.dy[targets])
+        test = self.test and HeldOut(
+            chosen(self.test.products), self.test.dx, self.test.dy[targets]
+        )
         return self._replace(train=chosen(self.train), test=test, level=self.level[targets])
 
 
 def build_system(
-    blocks: Sequence[Moments], repeats: Array, test: Moments | None, fit_intercept: Array, standardize: Array
+    blocks: Sequence[Moments],
+    repeats: ArrayLike,
+    test: Moments | None,
+    fit_intercept: ArrayLike,
+    standardize: ArrayLike,
 ) -> System:
     """The system of the pooled ``blocks``."""
+    system: System
     system, shifts = _train(blocks, repeats, test, fit_intercept, standardize)
-    held_out: HeldOut | None = test and HeldOut(test.products, *shifts)
-    return System._replace(system, test=held_out)
+    return system._replace(test=None if test is None else HeldOut(test.products, *shifts))
 
 
 @jax.jit
 def _train(
-    blocks: Sequence[Moments], repeats: Array, test: Moments | None, fit_intercept: Array, standardize: Array
+    blocks: Sequence[Moments],
+    repeats: Array,
+    test: Moments | None,
+    fit_intercept: Array,
+    standardize: Array,
 ) -> tuple[System, tuple[Array, Array] | None]:
     train = pool(blocks, repeats)
     shares = repeats * jnp.stack([block.weight for block in blocks]) / train.weight
     # Summing the diagonal apart lets the whole matrix be pooled and scaled in one pass.
-    variance = shares @ jnp.stack([jnp.diagonal(b.products.xx) + b.x.minus(train.x) ** 2 for b in blocks])
+    variance = shares @ jnp.stack(
+        [jnp.diagonal(b.products.xx) + b.x.minus(train.x) ** 2 for b in blocks]
+    )
     scale = column_scale(variance, variance > 0, standardize)
     x, y = train.x.times(fit_intercept), train.y.times(fit_intercept)
     dx, dy, (xx, yx, yy) = train.x.minus(x), train.y.minus(y), train.products
     unit = 1 / scale
-    products = Products((xx + dx * dx[:, None]) * (unit * unit[:, None]), (yx + dy[:, None] * dx) * unit, yy + dy**2)
+    products = Products(
+        (xx + dx * dx[:, None]) * (unit * unit[:, None]), (yx + dy[:, None] * dx) * unit, yy + dy**2
+    )
     system = System(products, None, scale, x.pivot, x.rest * unit, y.pivot + y.rest)
     return system, test and (test.x.minus(x), test.y.minus(y))

@@ -39,7 +39,7 @@ class PerEntry(Module):
         values = self.values
         if self.listed and isinstance(params, list | tuple):
             outer = jax.tree.structure(params, is_leaf=lambda node: node is not params)
-            values = outer.unflatten(list(values))
+            values = jax.tree.unflatten(outer, list(values))
         elif isinstance(params, jax.Array) and not jax.tree_util.all_leaves([values]):
             values = jnp.asarray(values) if isinstance(values, list | tuple) else values
 
@@ -159,7 +159,8 @@ class Term(Module):
 def keep(tree: PyTree, chosen: tuple[bool, ...]) -> PyTree:
     """``tree`` with None in place of the leaves that are not chosen."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(x if flag else None for x, flag in zip(leaves, chosen, strict=True))
+    pairs = zip(leaves, chosen, strict=True)
+    return jax.tree.unflatten(structure, [x if flag else None for x, flag in pairs])
 
 
 def merge(part: PyTree, tree: PyTree, chosen: tuple[bool, ...]) -> PyTree:
@@ -167,4 +168,4 @@ def merge(part: PyTree, tree: PyTree, chosen: tuple[bool, ...]) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
     new = iter(jax.tree.leaves(part))
     pairs = zip(leaves, chosen, strict=True)
-    return structure.unflatten(next(new) if flag else x for x, flag in pairs)
+    return jax.tree.unflatten(structure, [next(new) if flag else x for x, flag in pairs])

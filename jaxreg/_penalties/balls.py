@@ -104,7 +104,8 @@ class L2Ball(Ball):
     def size(self, x: Array) -> Array:
         return norm(x)
 
-    dual_size = size
+    def dual_size(self, dual: Array) -> Array:
+        return norm(dual)
 
     def onto_surface(self, x: Array, steps: Array, limit: Array) -> Array:
         # The projection is x / (1 + steps·μ). Newton's method on 1/‖·‖ finds μ, in one step

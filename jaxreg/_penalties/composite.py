@@ -106,7 +106,7 @@ class Composite(Module):
             raise ValueError(self.conflict)
         x = self.separable.prox(x, steps)
         for block in self.blocks:  # an L2 term only changes the metric that a block sees
-            x = block.prox(x, steps / (1 + steps * self.separable.l2))
+            x = block.prox(x, jnp.divide(steps, 1 + steps * self.separable.l2))
         return x
 
     def project(self, x: Array) -> Array:

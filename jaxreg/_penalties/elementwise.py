@@ -105,7 +105,7 @@ def elastic_net(l1_ratio: Any, weights: PyTree = None) -> Penalty:
     array([1., 0.])
     """
     ratio = number("l1_ratio", l1_ratio, most=1)
-    return ratio * l1(weights) + (1 - ratio) * l2(weights)  # type: ignore[no-any-return]
+    return l1(weights).__mul__(ratio) + l2(weights).__mul__(1 - ratio)
 
 
 def box(lower: PyTree = None, upper: PyTree = None) -> Penalty:
@@ -121,7 +121,7 @@ def box(lower: PyTree = None, upper: PyTree = None) -> Penalty:
         require("lower", leaf, leaf < np.inf, "a number below infinity", "entry")
     for leaf in highs:
         require("upper", leaf, leaf > -np.inf, "a number above -infinity", "entry")
-    alike = jax.tree.structure(low.values) == jax.tree.structure(high.values)
+    alike = len({jax.tree.structure(low.values), jax.tree.structure(high.values)}) == 1
     if not is_traced((low, high)):
         pairs = zip(lows, highs, strict=True) if alike else ()
         for a, b in pairs:

@@ -55,7 +55,7 @@ class Penalty(Module):
         return Penalty(tuple(t._replace(strength=strength * t.strength) for t in self._terms))
 
     def __truediv__(self, divisor: Any) -> "Penalty":
-        return self * (1 / number("a penalty's divisor", divisor, positive=True))
+        return self.__mul__(1 / number("a penalty's divisor", divisor, positive=True))
 
     def __add__(self, other: "Penalty | int") -> "Penalty":
         if isinstance(other, Penalty):

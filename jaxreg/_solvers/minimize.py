@@ -118,7 +118,9 @@ def minimize(
     with boundary.computing():
         tol = boundary.tolerance(tol, 1e-8, 1e-5)
         loss, penalty, solver = boundary.cast((as_pytree(loss), penalty, solver))
-        solution = _minimize(loss, start, data, penalty, solver, tol, max_steps, log_length)
+        solution: Solution = _minimize(
+            loss, start, data, penalty, solver, tol, max_steps, log_length
+        )
         solution = solution._replace(params=restore(solution.params, params))
         if solution.history is not None and not boundary.traced:
             solution = solution._replace(history=solution.history._first(solution.steps))
@@ -177,7 +179,7 @@ def _problem(
         lengths = {shape[0] if shape else 0 for shape in shapes}
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError(
-                f"SGD needs data whose leaves share a first axis of rows, but the shapes are {shapes}"
+                f"SGD needs data whose leaves share a first axis of rows, but they have {shapes}"
             )
         return int(lengths.pop())
 

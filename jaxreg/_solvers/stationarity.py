@@ -39,7 +39,7 @@ class Stationarity:
             return jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
 
         changes = lax.map(probe, jnp.arange(1, _PROBES + 1, dtype=x.dtype))
-        return jnp.max(changes, axis=0) / nudge
+        return jnp.max(changes / nudge, axis=0)
 
     def residual(self, point: Point, calibration: Array) -> Array:
         eps = epsilon(point.x)

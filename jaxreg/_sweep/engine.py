@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import numbers
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -127,8 +127,8 @@ def run_sweep(
 
     axes, first_fold = (*grid, "lam"), len(kept)
     resamples = path_of(slice(1, first_fold), ("resample", *axes), None) if first_fold > 1 else None
-    held_out = (values[first_fold:] for values in (scores, cells.status, cells.residual))
-    return Outcome(path_of(0, axes, resamples), *held_out, sweeps_bound)  # type: ignore[arg-type, call-arg]
+    scores, status, residual = (v[first_fold:] for v in (scores, cells.status, cells.residual))
+    return Outcome(path_of(0, axes, resamples), scores, status, residual, sweeps_bound)
 
 
 def _read_grid(
@@ -145,7 +145,7 @@ def _read_grid(
     for name, values in grid.items():
         if name in _RESERVED:
             raise ValueError(f"grid cannot have an axis named {name!r}; that name is taken")
-        if not np.iterable(values) or len(values) == 0:
+        if not isinstance(values, Sized) or len(values) == 0:
             raise ValueError(f"grid[{name!r}] must be a sequence of values, not {values!r}")
     axes = {name: list(values) for name, values in grid.items()}
     points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))

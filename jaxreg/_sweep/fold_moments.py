@@ -56,7 +56,9 @@ class FoldMoments:
         if test is None:  # any will do: they only let every split run the same programs
             return self._blocks[0]
         each = self._in_blocks(np.bincount(test, minlength=len(self._sweep.data.y)))
-        return self._blocks[each.argmax()] if np.count_nonzero(each) <= 1 else pool(self._blocks, each)
+        return (
+            self._blocks[each.argmax()] if np.count_nonzero(each) <= 1 else pool(self._blocks, each)
+        )
 
     def _in_blocks(self, repeats: np.ndarray) -> np.ndarray:
         return repeats[[rows[0] for rows in self._members]].astype(self._sweep.data.boundary.dtype)

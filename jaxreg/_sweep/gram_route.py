@@ -16,9 +16,9 @@ from jaxreg._linear.certificate import Yardstick
 from jaxreg._linear.descent import sparse_product
 from jaxreg._linear.driver import Cells, null_tolerance, overwhelming
 from jaxreg._linear.hessian import Gram
-from jaxreg._linear.lanes import column_scale, scaled_penalty
-from jaxreg._linear.system import System, build_system
+from jaxreg._linear.lanes import scaled_penalty
 from jaxreg._linear.quadratic import Quadratic, extrapolate, minimize_quadratic
+from jaxreg._linear.system import System, build_system
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.fold_moments import FoldMoments
@@ -75,12 +75,11 @@ class GramRoute(Route):
 
     def null_models(self, penalty: Penalty) -> Iterable[NullModel]:
         system = self.system(0)
-        xx = np.asarray(system.train.xx)
+        diagonal = np.diag(system.train.xx)
         for _, walkers in self._null_fits(system, self._targets, penalty):
             gradient = _gradient(system.train.xx, walkers)
-            yield NullModel(
-                walkers.penalty, walkers.w, gradient, np.broadcast_to(np.diag(xx), gradient.shape)
-            )
+            curvature = jnp.broadcast_to(diagonal, gradient.shape)
+            yield NullModel(walkers.penalty, walkers.w, gradient, curvature)
 
     def solve(self, task: Task, penalty: Penalty, lams: np.ndarray) -> Iterator[Block]:
         sweep, split = self.sweep, task.splits[0]
@@ -161,7 +160,8 @@ def _walk(
         w, earlier, log = lax.fori_loop(0, count, solve, (walker.w, walker.earlier, log))
         return walker._replace(w=w, earlier=earlier), log
 
-    return lax.map(walk, walkers)
+    walked: tuple[_Walkers, _Log] = lax.map(walk, walkers)
+    return walked
 
 
 @jax.jit
@@ -173,4 +173,6 @@ def _finish(
     value = loss + lams[:, None] * penalty.separable.entries(W).sum(axis=-1)
     coef, level = W / system.scale, system.level - W @ system.rest
     error = system.test and system.test.squared_error(coef)
-    return Cells(jnp.swapaxes(coef, 1, 2), level, value, residual, status_of(residual, tol), rounds), error
+    return Cells(
+        jnp.swapaxes(coef, 1, 2), level, value, residual, status_of(residual, tol), rounds
+    ), error

@@ -66,12 +66,15 @@ class RidgeRoute(Route):
 
     def _decompose(self, split: int) -> tuple[System, _Spectrum]:
         sweep, data = self.sweep, self.sweep.data
+        decomposed: tuple[System, _Spectrum]
         if isinstance(self._fallback, GramRoute):
-            system = self._fallback.system(split)
-            return _from_gram(system)
-        Y = (data.y - data.offset).reshape(len(data.y), -1)
-        arrays = data.boundary.as_floats((data.X, Y, sweep.splits[split].weights(data)))
-        return _from_rows(*arrays, np.bool_(sweep.fit_intercept), np.bool_(sweep.standardize))  # type: ignore[no-any-return]
+            decomposed = _from_gram(self._fallback.system(split))
+        else:
+            Y = (data.y - data.offset).reshape(len(data.y), -1)
+            arrays = data.boundary.as_floats((data.X, Y, sweep.splits[split].weights(data)))
+            flags = np.bool_(sweep.fit_intercept), np.bool_(sweep.standardize)
+            decomposed = _from_rows(*arrays, *flags)
+        return decomposed
 
 
 def _allowance(V: Array) -> float:
@@ -86,7 +89,7 @@ def _spectrum(V: Array, values: Array, GV: Array, norms: Array) -> _Spectrum:
 
 
 def _significant(values: Array) -> Array:
-    return values > 4 * epsilon(values) * len(values) ** 0.5 * values.max()
+    return values > _allowance(values) / 2 * values.max()
 
 
 @jax.jit
@@ -150,4 +153,5 @@ def _solve(
         assert test is not None
         return cells, test.squared_error(U)
 
-    return lax.map(at, lams)
+    solved: tuple[Cells, Array | None] = lax.map(at, lams)
+    return solved

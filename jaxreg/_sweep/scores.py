@@ -98,7 +98,8 @@ def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
         y = data.y[fold.test][data.weights[fold.test] > 0]
         if len(y) and not np.all((y > 0).any(0) & (y < 1).any(0)):
             raise ValueError(
-                f"score='auc' needs every class in the held-out rows, but fold {k} lacks one; use fewer folds"
+                f"score='auc' needs every class in the held-out rows, but fold {k} lacks one; "
+                "use fewer folds"
             )
     return Score(name)
 

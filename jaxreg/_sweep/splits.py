@@ -18,7 +18,8 @@ class Split:
 
     def weights(self, data: Dataset) -> np.ndarray:
         weights: np.ndarray = data.weights * self.repeats
-        return weights / weights.sum()
+        weights /= weights.sum()
+        return weights
 
 
 def everything(data: Dataset) -> Split:
@@ -154,6 +155,7 @@ def read_resamples(data: Dataset, resamples: Any) -> list[Split]:
         draws = resamples
     else:
         raise TypeError(
-            f"resamples must be jr.Bootstrap(...), jr.Subsample(...) or arrays of rows, not {resamples!r}"
+            "resamples must be jr.Bootstrap(...), jr.Subsample(...) or arrays of rows, "
+            f"not {resamples!r}"
         )
     return [_split(data, rows, None, f"resample {k}") for k, rows in enumerate(draws)]

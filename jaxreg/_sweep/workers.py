@@ -24,7 +24,7 @@ class Workers:
         self.count = (
             len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         )
-        self._boundary, self._device = boundary, jax.config.jax_default_device  # type: ignore[attr-defined]
+        self._boundary, self._device = boundary, jax.config.jax_default_device
         self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "jaxreg")
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self._bar: Any = None
