@@ -1,0 +1,1 @@
+"""jaxreg beside its peers, at equal accuracy. Run ``python -m benchmarks --help``."""

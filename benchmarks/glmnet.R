@@ -1,0 +1,34 @@
+# Times glmnet on the problem that glmnet.py wrote to a folder, and writes the path back.
+suppressMessages({library(glmnet); library(doParallel)})
+args <- commandArgs(trailingOnly = TRUE)
+file <- function(name) file.path(args[1], name)
+read <- function(name) readBin(file(name), "double", file.size(file(name)) / 8)
+family <- args[2]
+alpha <- as.numeric(args[3])
+control <- list(thresh = as.numeric(args[4]), fdev = 0, devmax = 1, maxit = 1e7)
+registerDoParallel(as.integer(args[5]))
+
+shape <- read("shape")
+x <- if (file.exists(file("indptr"))) {
+  sparseMatrix(i = read("indices"), p = read("indptr"), x = read("X"), dims = shape, index1 = FALSE)
+} else {
+  matrix(read("X"), shape[1], byrow = TRUE)
+}
+y <- matrix(read("y"), shape[1], byrow = TRUE)
+options <- list(x = x, family = family, alpha = alpha, lambda = read("lams"),
+                standardize = FALSE, control = control)
+if (family == "gaussian") options$type.gaussian <- if (nrow(x) > ncol(x)) "covariance" else "naive"
+
+solve_all <- function() {
+  if (file.exists(file("folds"))) {
+    cv <- do.call(cv.glmnet, c(options, list(y = y[, 1], foldid = read("folds") + 1, parallel = TRUE)))
+    return(list(cv$glmnet.fit))
+  }
+  one <- function(t) do.call(glmnet, c(options, list(y = y[, t])))[c("a0", "beta")]
+  if (ncol(y) == 1) list(one(1)) else mclapply(seq_len(ncol(y)), one, mc.cores = getDoParWorkers())
+}
+
+invisible(glmnet(matrix(rnorm(60), 20), rnorm(20)))  # loads its code before the clock starts
+seconds <- system.time(fits <- solve_all())[["elapsed"]]
+paths <- lapply(head(fits, as.integer(args[6])), function(fit) rbind(fit$a0, as.matrix(fit$beta)))
+writeBin(c(seconds, unlist(paths)), file("output"))

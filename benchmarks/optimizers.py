@@ -1,0 +1,137 @@
+"""`minimize`: a grid of SGD runs, and one lasso."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxreg as jr
+from benchmarks.case import CORES, Case, Contender
+from benchmarks.problems import ACCURACY, correlated_design
+
+EPOCHS = 3
+
+
+class Regression(NamedTuple):
+    X: np.ndarray
+    y: np.ndarray
+    settings: Any  # λ, or rows of (λ, η)
+    answer: np.ndarray
+
+
+def least_squares(w: Any, data: Any) -> Any:
+    X, y = data
+    return jnp.mean((X @ w - y) ** 2) / 2
+
+
+def regression_data(rows: int, features: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    X = correlated_design(rng, rows, features)
+    signal = X @ (rng.normal(size=features) * (rng.random(features) < 0.1))
+    return X, signal / signal.std() + 0.5 * rng.normal(size=rows)
+
+
+def make_sgd_grid() -> Regression:
+    """The answer is the same updates in NumPy, row by row."""
+    X, y = regression_data(100_000, 100)
+    grid = np.meshgrid(np.geomspace(1e-5, 1e-1, 8), np.geomspace(1e-5, 1e-3, 8))
+    lams, rates = (axis.ravel() for axis in grid)
+    W = np.zeros((X.shape[1], len(lams)))
+    for _ in range(EPOCHS):
+        for x, target in zip(X, y, strict=True):
+            W = (1 - rates * lams) * W + np.outer(x, rates * (target - x @ W))
+    return Regression(X, y, np.c_[lams, rates], W.T)
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(0, None))
+def _sgd(setting: Any, data: Any) -> Any:
+    solver, start = jr.SGD(setting[1], epochs=EPOCHS), jnp.zeros(data[0].shape[1])
+    penalty = setting[0] * jr.l2()
+    return jr.minimize(least_squares, start, data, penalty=penalty, solver=solver, tol=0).params
+
+
+def jaxreg_sgd(problem: Regression, tol: float | None) -> np.ndarray:
+    def solve(settings: np.ndarray) -> np.ndarray:
+        with jax.enable_x64(True):
+            return np.asarray(_sgd(settings, data))
+
+    with jax.enable_x64(True), ThreadPoolExecutor(CORES) as pool:
+        data = jax.device_put((problem.X, problem.y))
+        return np.concatenate(list(pool.map(solve, np.array_split(problem.settings, CORES))))
+
+
+def sklearn_sgd(problem: Regression, tol: float | None) -> np.ndarray:
+    from sklearn.linear_model import SGDRegressor
+
+    def solve(setting: np.ndarray) -> np.ndarray:
+        model = SGDRegressor(alpha=setting[0], eta0=setting[1], learning_rate="constant")
+        model.set_params(max_iter=EPOCHS, tol=None, shuffle=False, fit_intercept=False)
+        return model.fit(problem.X, problem.y).coef_
+
+    with ThreadPoolExecutor(CORES) as pool:
+        return np.array(list(pool.map(solve, problem.settings)))
+
+
+def distance(problem: Regression, output: np.ndarray) -> float:
+    return float(np.abs(output - problem.answer).max() / np.abs(problem.answer).max())
+
+
+def make_lasso() -> Regression:
+    from sklearn.linear_model import Lasso
+
+    X, y = regression_data(2_000, 1_000)
+    lam = 0.01 * np.abs(X.T @ y).max() / len(y)
+    return Regression(X, y, lam, Lasso(lam, fit_intercept=False, tol=1e-13).fit(X, y).coef_)
+
+
+def lasso_excess(problem: Regression, output: np.ndarray) -> float:
+    X, y, lam, best = problem
+    values = [np.mean((X @ w - y) ** 2) / 2 + lam * np.abs(w).sum() for w in (output, best)]
+    return float((values[0] - values[1]) / (np.mean(y**2) / 2))
+
+
+def jaxreg_lasso(problem: Regression, tol: float | None) -> np.ndarray:
+    X, y, lam, _ = problem
+    start = np.zeros(X.shape[1])
+    return jr.minimize(least_squares, start, (X, y), penalty=lam * jr.l1(), tol=tol).params
+
+
+@jax.jit
+def _jaxopt_lasso(data: Any, lam: Any, tol: Any) -> Any:
+    import jaxopt
+
+    solver = jaxopt.ProximalGradient(least_squares, jaxopt.prox.prox_lasso, maxiter=10**5, tol=tol)
+    return solver.run(jnp.zeros(data[0].shape[1]), lam, data).params
+
+
+def jaxopt_lasso(problem: Regression, tol: float | None) -> np.ndarray:
+    with jax.enable_x64(True):
+        return np.asarray(_jaxopt_lasso(problem[:2], problem.settings, tol or 1e-3))
+
+
+CASES = [
+    Case(
+        "sgd-grid",
+        make_sgd_grid,
+        distance,
+        1e-6,
+        (
+            Contender("jaxreg", jaxreg_sgd, has_tolerance=False),
+            Contender("scikit-learn SGDRegressor", sklearn_sgd, ("sklearn.linear_model",), False),
+        ),
+    ),
+    Case(
+        "minimize",
+        make_lasso,
+        lasso_excess,
+        ACCURACY,
+        (
+            Contender("jaxreg", jaxreg_lasso),
+            Contender("jaxopt ProximalGradient", jaxopt_lasso, ("jaxopt",)),
+        ),
+    ),
+]

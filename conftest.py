@@ -1,0 +1,39 @@
+"""Set-up shared by the tests and by the examples in docstrings and docs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from sklearn.datasets import load_diabetes
+
+import jaxreg as jr
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _doctest_names(doctest_namespace):
+    """In docstrings, X and y are the diabetes data."""
+    X, y = load_diabetes(return_X_y=True)
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, jr=jr, X=X, y=y)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    """Thousands of live executables would exhaust a process's memory mappings."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

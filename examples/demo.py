@@ -1,0 +1,86 @@
+"""A tour on the diabetes data. Run it as ``python examples/demo.py [figure.png]``."""
+
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from matplotlib.figure import Figure
+from sklearn.datasets import load_diabetes
+
+import jaxreg as jr
+
+
+def squared_loss(w, data):
+    X, y = data
+    return jnp.mean((X @ w - y) ** 2) / 2
+
+
+def compare_solvers(X, y, lam=0.5):
+    exact = jr.ridge(X, y, lam).coef
+    ridge, ball = lam * jr.l2(), jr.l2_ball(squared_radius=exact @ exact)
+    epochs, batch = 300, 17
+    schedule = optax.cosine_decay_schedule(0.05, epochs * len(y) // batch)
+    print(f"Distance from closed-form ridge at λ = {lam}, relative to its norm")
+    for name, penalty, solver, tol in [
+        ("gradient descent", ridge, jr.GradientDescent(), None),
+        ("SGD", ridge, jr.SGD(schedule, batch, epochs, key=0), 1e-4),
+        ("projected gradient", ball, jr.ProjectedGradient(), None),
+    ]:
+        fit = jr.fit(X, y, penalty=penalty, solver=solver, tol=tol)
+        distance = np.linalg.norm(fit.coef - exact) / np.linalg.norm(exact)
+        print(f"  {name:18}  {distance:.1e} after {fit.steps} passes, converged: {fit.converged}")
+    print(f"  The ball ‖w‖² ≤ {exact @ exact:.1f} reports the equivalent λ = {fit.multiplier:.6f}")
+
+
+def show_shrinkage(X, y, rate=0.01, lam=5.0):
+    w, row = np.ones(X.shape[1]), (X[:1], y[:1])
+    free, decayed = (
+        jr.minimize(squared_loss, w, row, penalty=penalty, solver=jr.SGD(rate), tol=0).params
+        for penalty in (None, lam * jr.l2())
+    )
+    print(f"\nOne SGD step with η = {rate} and λ = {lam}, so 1 − ηλ = {1 - rate * lam}")
+    print("  each weight is multiplied by", ((decayed - (free - w)) / w).round(12))
+
+
+def show_zeros(X, y, names, lam=5.0):
+    print(f"\nAt λ = {lam}, L2 makes weights small and L1 makes them zero")
+    print("    " + "".join(f"{name:>7}" for name in names))
+    for label, penalty in (("L2", jr.l2()), ("L1", jr.l1())):
+        coef = jr.fit(X, y, penalty=lam * penalty).coef
+        print(f"  {label}" + "".join(f"{value:7.2f}" if value else f"{0:7}" for value in coef))
+
+
+def draw(cv, names, file):
+    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    paths, curve = figure.subplots(1, 2, sharex=True)
+    paths.plot(cv.lams, cv.path.coef, label=names)
+    paths.legend(ncols=2, fontsize="small", loc="lower right")
+    paths.set(title="Lasso path", ylabel="coefficient of the standardized column")
+    curve.fill_between(cv.lams, cv.mean - cv.se, cv.mean + cv.se, alpha=0.25, label="± 1 s.e.")
+    curve.plot(cv.lams, cv.mean, label="mean")
+    curve.set(title="10-fold cross-validation", ylabel="held-out squared error")
+    for axes in (paths, curve):
+        axes.axvline(cv.lam_min, color="black", linestyle="--", linewidth=1, label="lam_min")
+        axes.axvline(cv.lam_1se, color="black", linestyle=":", linewidth=1, label="lam_1se")
+        axes.set(xscale="log", xlabel="λ")
+    curve.legend(loc="upper left")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(file, dpi=110)
+
+
+def main(file):
+    diabetes = load_diabetes(scaled=False)
+    X, y, names = diabetes.data, diabetes.target, diabetes.feature_names
+    X = (X - X.mean(axis=0)) / X.std(axis=0)
+    compare_solvers(X, y)
+    show_shrinkage(X, y)
+    show_zeros(X, y, names)
+    cv = jr.cross_validate(X, y, penalty=jr.l1())
+    draw(cv, names, file)
+    print(f"\n{cv}\n\nThe path and the cross-validation curve are in {file}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "build/demo.png"))

@@ -1,0 +1,165 @@
+import _thread
+import threading
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import enet_path
+from support import N, P, close, compilations, log_cosh, normal_equations, problem
+
+import jaxreg as jr
+
+X, Y = problem()
+RNG = np.random.default_rng(0)
+
+
+def test_an_elastic_net_path_matches_scikit_learn_in_any_order():
+    lams = RNG.permutation(np.geomspace(2, 1e-3, 40))
+    path = jr.path(X, Y, penalty=jr.elastic_net(0.7), lams=lams)
+    sorted_lams, coef, _ = enet_path(
+        X - X.mean(0), Y - Y.mean(), l1_ratio=0.7, alphas=lams, tol=1e-14, max_iter=10**5
+    )
+    np.testing.assert_array_equal(path.lams, lams)
+    close(path.coef[np.argsort(-lams)], coef.T)
+    close(path.predict(X).mean(axis=1), np.full(len(sorted_lams), Y.mean()))
+    assert path.steps.max() <= 8
+
+
+@pytest.mark.parametrize(
+    "loss",
+    ["squared", "logistic", "poisson", log_cosh],
+    ids=lambda loss: getattr(loss, "__name__", loss),
+)
+@pytest.mark.parametrize("sign", [0, jr.nonnegative()], ids=["free", "nonnegative"])
+def test_lambda_max_is_taken_at_the_fitted_null_model(loss, sign):
+    X, y = problem(loss)
+    factors = np.array([0, 1, 2, 0.5, 1, 0])
+    options = {
+        "sample_weight": RNG.random(N),
+        "offset": RNG.normal(size=N) / 3,
+        "standardize": True,
+    }
+    penalty = jr.elastic_net(0.6, factors) + sign
+    path = jr.path(X, y, loss, penalty, 2, lam_ratio=1 - 1e-5, **options)
+    assert np.count_nonzero(path.coef[:, factors > 0], axis=1).tolist() == [0, 1]
+    assert path.coef[0, 0] != 0
+    assert not jr.fit(X, y, loss, path.lams[0] * penalty, **options).coef[factors > 0].any()
+
+
+def test_lambda_max_and_its_neighbours_on_repeated_columns():
+    twins = np.c_[X[:, :3], X[:, :3]]
+    top = np.abs(twins.T @ (Y - Y.mean())).max() / N
+    assert jr.path(twins, Y, lams=1).lams[0] == pytest.approx(top, rel=1e-13)
+    lams = [np.nextafter(top, np.inf), top, np.nextafter(top, 0)]
+    assert np.abs(jr.path(twins, Y, lams=lams).coef).max() < 1e-14
+    assert all(np.abs(jr.fit(twins, Y, penalty=lam * jr.l1()).coef).max() < 1e-14 for lam in lams)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "y"), [(jr.l2(), Y), (jr.elastic_net(0), Y), (jr.l1(), 0 * Y + 3.7)]
+)
+def test_grids_with_no_lambda_max_are_finite_and_decreasing(penalty, y):
+    path = jr.path(X, y, penalty=penalty)
+    assert np.all(np.isfinite(path.lams) & (path.lams > 0))
+    assert np.all(np.diff(path.lams) < 0)
+    plain = normal_equations(X, y, 0)[0]
+    assert np.abs(path.coef[0]).max() <= 0.05 * np.abs(plain).max() + 1e-14
+    np.testing.assert_allclose(path.coef[-1], plain, atol=1e-3)
+
+
+def test_a_grid_has_named_axes_and_its_own_lambdas():
+    table = pd.DataFrame(X, columns=list("abcdef"))
+    grid = {"l1_ratio": [0.25, 1.0], "upper": [0.1, 0.5, np.inf]}
+    path = jr.path(
+        table,
+        Y,
+        lams=4,
+        grid=grid,
+        penalty=lambda l1_ratio, upper: jr.elastic_net(l1_ratio) + jr.box(upper=upper),
+    )
+    assert path.axes == ("l1_ratio", "upper", "lam")
+    assert (path.coef.shape, path.converged.shape) == ((2, 3, 4, P), (2, 3, 4))
+    close(path.lams[0], 4 * path.lams[1], 1e-12)
+    lone = jr.fit(X, Y, penalty=path.lams[0, 1, 2] * jr.elastic_net(0.25) + jr.box(upper=0.5))
+    close(path[0, 1, 2].coef, lone.coef)
+    labelled = path.to_xarray().sel(l1_ratio=0.25, upper=0.5, feature="b").isel(lam=2)
+    assert (labelled.coef, labelled.lams) == (path.coef[0, 1, 2, 1], path.lams[0, 1, 2])
+    assert "l1_ratio 2, upper 3, lam 4" in repr(path)
+
+
+def test_a_balls_bound_is_swept_as_lambda_is():
+    lams = [5.0, 0.1, 1.0]
+    ridges = np.array([normal_equations(X, Y, lam)[0] for lam in lams])
+    path = jr.path(
+        X, Y, penalty=jr.l2_ball(squared_radius=1), lams=[*np.sum(ridges**2, axis=1), 0, 1e9]
+    )
+    close(path.coef[:3], ridges)
+    np.testing.assert_allclose(path.multiplier, [*lams, np.inf, 0], rtol=1e-6)
+    cv = jr.cross_validate(X, Y, penalty=jr.l1_ball(1), lams=12, folds=3)
+    close(np.abs(cv.path.coef).sum(axis=1), cv.lams)
+    assert cv.lams[-1] == pytest.approx(np.abs(normal_equations(X, Y, 0)[0]).sum(), rel=1e-2)
+    assert cv.lam_1se <= cv.lam_min
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_resamples_equal_fits_on_their_rows(loss):
+    X, y = problem(loss)
+    draws = [RNG.integers(0, N, N) for _ in range(3)]
+    path = jr.path(X, y, loss, lams=[0.1, 0.02], resamples=draws, standardize=True)
+    lone = np.array(
+        [
+            [jr.fit(X[r], y[r], loss, lam * jr.l1(), standardize=True).coef for lam in path.lams]
+            for r in draws
+        ]
+    )
+    close(path.resamples.coef, lone, 1e-6)
+    np.testing.assert_array_equal(path.selection_frequency, (lone != 0).mean(axis=0))
+    assert path.to_xarray().resample_coef.dims == ("resample", "lam", "feature")
+
+
+@pytest.mark.parametrize("resamples", [jr.Subsample(30), jr.Bootstrap(30)], ids=repr)
+def test_stability_selection_finds_the_true_features(resamples):
+    X, y = problem(n=400)
+    first, again = (
+        jr.path(X, y, lams=[0.15], resamples=resamples, standardize=True) for _ in range(2)
+    )
+    assert (first.selection_frequency[0] > 0.8).tolist() == [True] * 3 + [False] * 3
+    np.testing.assert_array_equal(first.resamples.coef, again.resamples.coef)
+
+
+def test_new_lambdas_and_tolerances_compile_nothing():
+    jr.cross_validate(X, Y, lams=7, folds=3)
+    with compilations() as seen:
+        jr.cross_validate(
+            2 * X, Y, lams=np.geomspace(1, 0.1, 7), folds=3, tol=1e-4, standardize=True
+        )
+        jr.cross_validate(X[:40], Y[:40], lams=7, folds=3)
+    assert not seen
+
+
+def test_the_progress_bar(capsys):
+    jr.path(X, Y, lams=7)
+    assert not capsys.readouterr().err
+    jr.cross_validate(X, Y, lams=7, folds=3, progress=True)
+    assert "28/28" in capsys.readouterr().err
+
+
+def test_ctrl_c_stops_the_workers():
+    calls = []
+
+    def score(y, z):
+        if not calls:
+            _thread.interrupt_main()
+        calls.append(threading.current_thread())
+        return (y - z) ** 2
+
+    with pytest.raises(KeyboardInterrupt):
+        jr.cross_validate(X, Y, lams=1, folds=[(np.arange(1, N), [0])] * 3000, score=score)
+    assert len(calls) < 1500
+    assert not any(thread.is_alive() for thread in calls)
+
+
+def test_a_sweep_refuses_to_be_traced():
+    with pytest.raises(TypeError, match="jr.fit"):
+        jax.jit(lambda y: jr.path(X, y).coef)(Y)
