@@ -1,18 +1,35 @@
 """Regularized learning on JAX: any loss, a certificate with every fit, and fast sweeps."""
 
 from jaxreg import losses
+from jaxreg._analysis.dimension import (
+    InformationCriteria,
+    effective_dim,
+    information_criteria,
+    ridge_lam,
+)
+from jaxreg._analysis.loo import LeaveOneOut, loo
+from jaxreg._analysis.tune import Tuning, tune
 from jaxreg._core.status import ConvergenceWarning, Status
 from jaxreg._linear.fit import fit
 from jaxreg._linear.results import Fit, Path
 from jaxreg._linear.ridge import ridge
 from jaxreg._penalties.balls import l1_ball, l2_ball
+from jaxreg._penalties.concave import mcp, scad
+from jaxreg._penalties.custom import custom_constraint, custom_penalty
 from jaxreg._penalties.elementwise import box, elastic_net, l1, l2, nonnegative
+from jaxreg._penalties.groups import group_lasso, multi_task, sparse_group_lasso
+from jaxreg._penalties.k_sparse import k_sparse
+from jaxreg._penalties.nuclear import nuclear_norm
 from jaxreg._penalties.penalty import Penalty, on
+from jaxreg._penalties.simplex import simplex
+from jaxreg._penalties.slope import slope
+from jaxreg._penalties.tikhonov import tikhonov
 from jaxreg._solvers.gradient import GradientDescent, ProjectedGradient, ProximalGradient
 from jaxreg._solvers.lbfgs import LBFGS
 from jaxreg._solvers.loop import History
-from jaxreg._solvers.minimize import Solution, minimize, objective
+from jaxreg._solvers.minimize import Solution, minimize, objective, optimality_residual
 from jaxreg._solvers.sgd import SGD
+from jaxreg._solvers.transformations import proximal_adagrad, proximal_adam, proximal_sgd
 from jaxreg._sweep.selection import CrossValidation
 from jaxreg._sweep.splits import Bootstrap, Subsample
 from jaxreg._sweep.sweeps import cross_validate, path
@@ -26,6 +43,8 @@ __all__ = [
     "Fit",
     "GradientDescent",
     "History",
+    "InformationCriteria",
+    "LeaveOneOut",
     "Path",
     "Penalty",
     "ProjectedGradient",
@@ -33,19 +52,41 @@ __all__ = [
     "Solution",
     "Status",
     "Subsample",
+    "Tuning",
     "box",
     "cross_validate",
+    "custom_constraint",
+    "custom_penalty",
+    "effective_dim",
     "elastic_net",
     "fit",
+    "group_lasso",
+    "information_criteria",
+    "k_sparse",
     "l1",
     "l1_ball",
     "l2",
     "l2_ball",
+    "loo",
     "losses",
+    "mcp",
     "minimize",
+    "multi_task",
     "nonnegative",
+    "nuclear_norm",
     "objective",
     "on",
+    "optimality_residual",
     "path",
+    "proximal_adagrad",
+    "proximal_adam",
+    "proximal_sgd",
     "ridge",
+    "ridge_lam",
+    "scad",
+    "simplex",
+    "slope",
+    "sparse_group_lasso",
+    "tikhonov",
+    "tune",
 ]

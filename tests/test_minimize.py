@@ -10,6 +10,8 @@ import jaxreg as jr
 
 DATA = X, Y = problem()
 ZERO = np.zeros(P)
+# A fixed step η cuts the error by 1 − ημ, for the least curvature μ.
+FIXED_STEPS = np.log(1e-10) / np.log(1 - 0.05 * (np.linalg.eigvalsh(X.T @ X / len(X))[0] + 0.3))
 
 
 def ridge(lam):
@@ -24,8 +26,8 @@ def solve(**options):
     ("solver", "most_steps"),
     [
         (jr.GradientDescent(), 150),
-        (jr.GradientDescent(0.05), 600),
-        (jr.GradientDescent(optax.linear_schedule(0.0, 0.05, 10)), 600),
+        (jr.GradientDescent(0.05), FIXED_STEPS),
+        (jr.GradientDescent(optax.linear_schedule(0.0, 0.05, 10)), FIXED_STEPS + 10),
         (jr.ProximalGradient(), 80),
         (jr.LBFGS(), 30),
     ],

@@ -56,6 +56,18 @@ def clip(x: Array, lower: ArrayLike, upper: ArrayLike) -> Array:
     return jnp.where(x <= lower, lower, jnp.where(x >= upper, upper, x))
 
 
+def inverse_curvature(diagonal: Array) -> Array:
+    """Per-entry step sizes. An entry with no curvature takes the longest of the others."""
+    steps = divide(1, diagonal)
+    return jnp.where(steps > 0, steps, jnp.where(steps.max() > 0, steps.max(), 1))
+
+
+def scatter(like: Array, seed: ArrayLike) -> Array:
+    """Fixed, patternless numbers in [−1, 1], to probe a matrix with."""
+    index = jnp.arange(1, like.size + 1, dtype=like.dtype).reshape(like.shape)
+    return jnp.cos(seed * (index % 1009) ** 2 + index)
+
+
 def select(condition: ArrayLike, chosen: State, otherwise: State) -> State:
     """``jnp.where`` over two pytrees."""
     result: State = jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
@@ -127,3 +139,8 @@ class Layout(Module):
             leaves.append(packed[start : start + math.prod(shape)].reshape(shape))
             start += math.prod(shape)
         return self.structure.unflatten(leaves)
+
+
+def flat(tree: PyTree) -> Array:
+    """A pytree packed into one array."""
+    return Layout.of(tree).pack(tree)

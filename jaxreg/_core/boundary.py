@@ -122,16 +122,12 @@ class Boundary:
         causes = ". Also, ".join(ADVICE[Status(code)] for code in np.unique(status[failed]))
         share = f" in {failed.sum()} of {failed.size} fits" if failed.size > 1 else ""
         worst = np.asarray(residual)[failed].max()
-        warnings.warn(
-            f"{what} did not converge{share} (residual {worst:.1e}, tol {tol:.1e}): {causes}.",
-            ConvergenceWarning,
-            stacklevel=_callers_level(),
-        )
+        warn(f"{what} did not converge{share} (residual {worst:.1e}, tol {tol:.1e}): {causes}.")
 
 
-def _callers_level() -> int:
-    """The ``stacklevel`` of the first frame outside this package."""
-    frame, level = inspect.currentframe(), 0
+def warn(message: str) -> None:
+    """Issue a `ConvergenceWarning` that points at the first frame outside this package."""
+    frame, level = inspect.currentframe(), 1
     while frame is not None and Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    return level
+    warnings.warn(message, ConvergenceWarning, stacklevel=level)

@@ -148,3 +148,32 @@ def refuse_non_finite(
         f"{name} has NaN (missing values) or infinity in column{'s' * (len(bad) > 1)} "
         f"{listing(bad)}, first at row {rows.min()}"
     )
+
+
+def labels(name: str, values: Any) -> tuple[np.ndarray, tuple[Any, ...], np.ndarray]:
+    """Labels of any type as an array, its sorted distinct values, and each label's index."""
+    array = np.asarray(values)
+    if array.dtype.kind == "U" and isinstance(values, list):
+        array = np.array(values, object)  # or a NaN among strings would become "nan"
+    if hasattr(values, "isna"):
+        present = ~np.asarray(values.isna())
+    else:
+        present = (array == array) & np.not_equal(array, np.array(None))
+    require(name, array, present, "free of missing values")
+    if array.dtype.kind == "f":
+        finite(name, array)
+    try:
+        distinct, codes = np.unique(array, return_inverse=True)
+    except TypeError as error:
+        raise TypeError(f"{name} mixes labels that cannot be sorted: {error}") from error
+    return array, tuple(distinct.tolist()), codes.reshape(array.shape)
+
+
+def strengths(name: str, values: Any) -> Any:
+    """A copy of an array of finite numbers ≥ 0. Traced ones that are not become NaN."""
+    array = numeric(name, values)
+    if is_traced(array):
+        return jax.numpy.where(array >= 0, array, np.nan)
+    array = np.array(array, np.float64)
+    require(name, array, (array >= 0) & (array < np.inf), "finite and ≥ 0", "entry")
+    return array

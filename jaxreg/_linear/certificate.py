@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg._core.arrays import divide, epsilon, shrink, totals
+from jaxreg._core.arrays import divide, epsilon, inverse_curvature, shrink, totals
 from jaxreg._core.module import Module
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.separable import Separable
@@ -30,12 +30,6 @@ class Verdict(NamedTuple):
     violation: Array  # each entry's KKT violation beyond rounding
 
 
-def inverse_curvature(diagonal: Array) -> Array:
-    """Per-entry step sizes. An entry with no curvature takes the longest of the others."""
-    steps = divide(1, diagonal)
-    return jnp.where(steps > 0, steps, jnp.where(steps.max() > 0, steps.max(), 1))
-
-
 def certify(penalty: Composite, w: Array, gradient: Array, sizes: Yardstick) -> Verdict:
     """The larger of the relative duality gap and the KKT residual, and at least the epsilon.
 
@@ -47,7 +41,7 @@ def certify(penalty: Composite, w: Array, gradient: Array, sizes: Yardstick) -> 
     noise, steps = sizes.rounding * sizes.norms, jnp.ones_like(w)
     if penalty.blocks:
         steps = inverse_curvature(sizes.curvature * sizes.norms**2)
-        noise += 8 * eps * jnp.abs(w) / penalty.metric(steps)
+        noise += 8 * eps * jnp.abs(w) / penalty.safe_steps(steps)
     raw = penalty.violation(w, gradient, steps)
     violation = shrink(raw, noise)
     dual, form = raw - violation - gradient, penalty.separable
@@ -64,7 +58,9 @@ def certify(penalty: Composite, w: Array, gradient: Array, sizes: Yardstick) -> 
     )
     kkt = jnp.where(worst == 0, 0, worst / sizes.slope)
 
-    if penalty.is_elementwise:
+    if not penalty.is_convex:
+        gap = jnp.zeros_like(kkt)
+    elif penalty.is_elementwise:
         gap = _elementwise_gap(
             form, w, dual, violation, [1 / jnp.maximum(o, 1) for o in overshoots], sizes
         )

@@ -44,6 +44,15 @@ class Factorization(NamedTuple):
             W = lax.cond(exact, lambda: solve_triangular(self.R, projected), lambda: W)
         return W[jnp.argsort(self.order)]
 
+    def invert(self, B: Array, lam: Array) -> Array:
+        """(AᵀA + λI)⁻¹·B; NaN where that matrix is singular."""
+        B, is_wide = B[self.order], self.V.shape[0] > self.V.shape[1]
+        inner = self.V.T @ B
+        W = self.V @ (inner / (self.s**2 + lam)[:, None])
+        W = W + (B - self.V @ inner) / lam if is_wide else W
+        singular = (lam == 0) & (is_wide | (self.s[-1] == 0))
+        return jnp.where(singular, jnp.nan, W[jnp.argsort(self.order)])
+
 
 def factorize(A: Array, mean: Array) -> Factorization:
     """Factorize the centred rows ``A``, whose columns had the means ``mean``."""

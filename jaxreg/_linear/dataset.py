@@ -181,8 +181,8 @@ def _encode(y: Any, loss: losses.Loss) -> tuple[Any, tuple[Any, ...]]:
     if checks.is_traced(y):
         if is_multinomial:
             raise ValueError("under a JAX transformation, the multinomial loss needs a one-hot y")
-        return jnp.maximum(y, 0), (0, 1)  # labels −1 and 1 work too
-    labels, classes, codes = read_labels("y", y)
+        return jnp.where(y < 0, 0, y), (0, 1)  # labels −1 and 1 work too
+    labels, classes, codes = checks.labels("y", y)
     if len(classes) < 2:
         raise ValueError(f"y must have two classes or more, but has only {checks.listing(classes)}")
     if is_multinomial:
@@ -200,22 +200,3 @@ def _encode(y: Any, loss: losses.Loss) -> tuple[Any, tuple[Any, ...]]:
         f"y must have two classes, but has {len(classes)}: {checks.listing(classes)}; "
         "use loss='multinomial'"
     )
-
-
-def read_labels(name: str, values: Any) -> tuple[np.ndarray, tuple[Any, ...], np.ndarray]:
-    """Labels of any type as an array, its sorted distinct values, and each label's index."""
-    labels = np.asarray(values)
-    if labels.dtype.kind == "U" and isinstance(values, list):
-        labels = np.array(values, object)  # or a NaN among strings would become "nan"
-    if hasattr(values, "isna"):
-        present = ~np.asarray(values.isna())
-    else:
-        present = (labels == labels) & np.not_equal(labels, np.array(None))
-    checks.require(name, labels, present, "free of missing values")
-    if labels.dtype.kind == "f":
-        checks.finite(name, labels)
-    try:
-        distinct, codes = np.unique(labels, return_inverse=True)
-    except TypeError as error:
-        raise TypeError(f"{name} mixes labels that cannot be sorted: {error}") from error
-    return labels, tuple(distinct.tolist()), codes.reshape(labels.shape)

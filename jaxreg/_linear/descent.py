@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._core.arrays import divide, select
-from jaxreg._linear.certificate import inverse_curvature
+from jaxreg._core.arrays import divide, inverse_curvature, select
 from jaxreg._linear.hessian import Gram, Hessian
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.separable import Separable
@@ -106,6 +105,10 @@ def accelerated_descent(
         ahead = w + push * (w - old.w), gradient + push * (gradient - old.gradient)
         safe = felt <= stiffness
         state = select(safe, _Momentum(w, gradient, *ahead, age), old)
+        if not penalty.is_convex:  # momentum must not carry it into a worse basin
+            rise = jnp.sum((w - old.w) * (gradient + old.gradient)) / 2
+            worse = (old.age > 0) & (rise + penalty.cost(w) - penalty.cost(old.w) > 0)
+            state = select(worse, _Momentum(*old[:2], *old[:2], 0 * age), state)
         return state, jnp.where(safe, stiffness, 1.25 * felt)
 
     start = _Momentum(w, gradient, w, gradient, jnp.zeros((), w.dtype))

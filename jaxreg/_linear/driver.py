@@ -17,7 +17,7 @@ from jaxreg._linear.assessment import Assessment
 from jaxreg._linear.hessian import Gram
 from jaxreg._linear.lanes import Lane, Model
 from jaxreg._linear.newton import Iterate, Start
-from jaxreg._penalties.balls import multiplier
+from jaxreg._penalties.bounded import multiplier
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
 

@@ -9,18 +9,22 @@ from jax import Array
 
 from jaxreg._core import checks
 from jaxreg._core.arrays import lead
+from jaxreg._core.boundary import under_transformation
+from jaxreg._core.module import Module, static
 from jaxreg._linear.assembly import intercepts, result_fields, within_bounds
 from jaxreg._linear.closed_form import centre_rows, factorize
-from jaxreg._linear.dataset import Dataset, read_dataset
+from jaxreg._linear.dataset import read_dataset
 from jaxreg._linear.design import Dense
 from jaxreg._linear.driver import Cells, Driver, has_null_model
-from jaxreg._linear.first_order import solve_first_order
+from jaxreg._linear.lane_problem import differentiable, solve_first_order
 from jaxreg._linear.lanes import Lane, Model, build_lanes, check_penalty, independent_targets
 from jaxreg._linear.newton import Start
 from jaxreg._linear.results import Fit
 from jaxreg._penalties.elementwise import L2
-from jaxreg._penalties.penalty import Penalty, as_penalty
-from jaxreg._solvers.minimize import checked_solver, is_smooth, step_budget
+from jaxreg._penalties.penalty import Penalty, as_penalty, is_smooth
+from jaxreg._solvers.implicit import frozen
+from jaxreg._solvers.loop import History
+from jaxreg._solvers.minimize import checked_solver, step_budget
 from jaxreg._solvers.problem import Solver
 
 TOLERANCES = 1e-9, 1e-5  # the defaults in float64 and float32
@@ -44,7 +48,7 @@ def fit(
 ) -> Fit:
     """Minimize mean loss(y, X @ coef + intercept + offset) + penalty(coef).
 
-    The call is pure, so it composes with ``jit`` and ``vmap``.
+    The call is pure, so it composes with ``jit``, ``vmap`` and derivatives, as `minimize` does.
 
     Args:
         X: (rows, features): an array, a data frame, a SciPy sparse matrix or a BCOO. Float32 is
@@ -69,13 +73,13 @@ def fit(
     [ 1.5 -0.5  0.   0. ] True
     """
     data, penalty = read_dataset(X, y, loss, sample_weight, offset), as_penalty(penalty)
-    boundary, log = data.boundary, None
+    boundary = data.boundary
     if history and solver is None:
         raise ValueError("history=True needs a solver, such as solver=jr.ProximalGradient()")
     with boundary.computing():
         tol = boundary.tolerance(tol, *TOLERANCES)
-        is_ridge, penalty = is_plain_ridge(penalty), boundary.cast(penalty)
-        bounds = check_penalty(data, penalty)
+        method, penalty = Method.of(penalty, solver, max_steps, history), boundary.cast(penalty)
+        bounds = check_penalty(data, penalty, standardize)
         model = Model.of(data, fit_intercept, standardize)
         n_targets = independent_targets(data, penalty)
         xp: Any = jnp if checks.is_traced(data.weights) else np
@@ -83,14 +87,8 @@ def fit(
         lanes = build_lanes(
             model, data, penalty, weights, np.arange(n_targets) if n_targets else None
         )
-        if solver is None:
-            cells = _by_newton(data, model, lanes, penalty, is_ridge, tol, newton_budget(max_steps))
-        else:
-            solver = boundary.cast(checked_solver(solver, penalty))
-            cap, length = step_budget(solver, max_steps, history)
-            cells, log = solve_first_order(
-                model, lanes, solver, tol, cap, is_smooth(penalty), length
-            )
+        solve = solve_traced if boundary.traced else _solve
+        cells, log = solve(model, lanes, boundary.cast(method), tol)
         if not boundary.traced:
             cells, log = jax.tree.map(np.array, (cells, log))
         cells, log = jax.tree.map(lambda v: v.T if n_targets else v[0], (cells, log))
@@ -115,22 +113,50 @@ def is_plain_ridge(penalty: Penalty) -> bool:
     )
 
 
-def _by_newton(
-    data: Dataset,
-    model: Model,
-    lanes: Lane,
-    penalty: Penalty,
-    is_ridge: bool,
-    tol: Any,
-    max_steps: int,
-) -> Cells:
+class Method(Module):
+    """How to solve lanes at their own strengths."""
+
+    solver: Solver | None  # None for Newton steps
+    max_steps: Any
+    log_length: int = static()
+    is_ridge: bool = static()
+    is_smooth: bool = static()
+    has_null_model: bool = static()
+
+    @classmethod
+    def of(
+        cls, penalty: Penalty, solver: Any = None, max_steps: Any = None, history: bool = False
+    ) -> "Method":
+        if solver is None:
+            budget, length = newton_budget(max_steps), 0
+        else:
+            budget, length = step_budget(checked_solver(solver, penalty), max_steps, history)
+        traits = is_plain_ridge(penalty), is_smooth(penalty), has_null_model(penalty)
+        return cls(solver, budget, length, *traits)
+
+
+def _solve(model: Model, lanes: Lane, method: Method, tol: Any) -> tuple[Cells, History | None]:
+    if method.solver is not None:
+        solved: tuple[Cells, History | None] = solve_first_order(
+            model, lanes, method.solver, tol, method.max_steps, method.is_smooth, method.log_length
+        )
+        return solved
     start = None
-    if is_ridge and model.is_quadratic and isinstance(model.design, Dense):
+    if method.is_ridge and model.is_quadratic and isinstance(model.design, Dense):
         start = _ridge_start(model.design.matrix, model, lanes)
-    driver = Driver(model, lanes, max_steps, start=start)
-    if start is None and has_null_model(penalty) and not data.boundary.traced:
+    driver = Driver(model, lanes, method.max_steps, start=start)
+    if start is None and method.has_null_model and not under_transformation():
         driver.fit_null_model(tol)
-    return driver.cells(driver.solve(1.0, tol), tol)
+    return driver.cells(driver.solve(1.0, tol), tol), None
+
+
+@jax.jit
+def solve_traced(
+    model: Model, lanes: Lane, method: Method, tol: Array
+) -> tuple[Cells, History | None]:
+    """Solve as one compiled program, with implicit derivatives."""
+    cells, log = frozen(lambda: _solve(model, lanes, method, tol))
+    return differentiable(model, lanes, cells, tol), log
 
 
 @jax.jit

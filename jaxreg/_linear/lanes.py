@@ -15,9 +15,11 @@ from jaxreg._linear.dataset import Dataset
 from jaxreg._linear.design import Design, build_design
 from jaxreg._linear.moments import Mean
 from jaxreg._penalties.atom import Elementwise
-from jaxreg._penalties.balls import Ball
+from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.composite import Composite, resolve
+from jaxreg._penalties.custom import CustomSet
 from jaxreg._penalties.penalty import Penalty
+from jaxreg._penalties.simplex import Simplex
 
 
 class Model(Module):
@@ -52,13 +54,13 @@ class Lane(Module):
     level: Array  # already taken off y, and owed to the intercept
     start: Array  # a good intercept for w = 0
     start_size: Array  # the mean |loss| there
-    sweeps_bound: bool = static()  # whether λ scales a ball's bound rather than the strengths
+    sweeps_bound: bool = static()  # whether λ scales a set's bound rather than the strengths
 
     def penalty_at(self, lam: Array) -> Composite:
         if not self.sweeps_bound:
             return self.penalty.times(lam)
         blocks = tuple(
-            block._replace(atom=block.atom.times(lam)) if isinstance(block.atom, Ball) else block
+            block._replace(atom=block.atom.times(lam)) if isinstance(block.atom, Bounded) else block
             for block in self.penalty.blocks
         )
         return self.penalty._replace(blocks=blocks)
@@ -72,15 +74,7 @@ class Lane(Module):
         return design.dot(w / lead(self.scale, w)) + intercept + self.offset
 
     def loss(self, model: Model, z: Array) -> Array:
-        # Overflow in a row of weight 0 must not reach the derivatives either.
-        return self.mean(
-            model.loss._rows(self.y, jnp.where(lead(self.weights, z) == 0, safe(z), z))
-        )
-
-
-def safe(z: Array) -> Array:
-    """``z`` where its exponential is finite, and 0 elsewhere."""
-    return jnp.where(jnp.abs(z) < jnp.log(jnp.finfo(z.dtype).max) / 2, z, 0)
+        return self.mean(model.loss._rows(self.y, z))
 
 
 def independent_targets(data: Dataset, penalty: Penalty) -> int:
@@ -112,8 +106,14 @@ def scaled_penalty(penalty: Penalty, target: Array | None, scale: Array, like: A
     return composite._replace(separable=bounded)
 
 
-def check_penalty(data: Dataset, penalty: Penalty) -> tuple[Array, Array]:
+def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> tuple[Array, Array]:
     """Refuse a penalty that does not fit the coefficients, or cannot be met; return its bounds."""
+    for term in penalty._terms:
+        if standardize and isinstance(term.atom, Simplex | CustomSet):
+            raise ValueError(
+                f"with standardize=True, the coefficients would not meet {term.atom.name}; "
+                "scale X yourself, or leave it unscaled"
+            )
     shape = (data.X.shape[1], *data.y.shape[1:])
     lower, upper = _bounds(penalty, np.zeros(shape, data.boundary.dtype))
     if not data.boundary.traced and np.isnan(np.asarray(lower)).any():
@@ -141,14 +141,14 @@ def build_lanes(
     y, offset = (
         values[None] if targets is None else values.T[targets] for values in (data.y, data.offset)
     )
-    lanes: Lane = _build(
+    lanes: Lane = lanes_of(
         model, penalty, y, offset, data.boundary.cast(weights), targets, sweeps_bound
     )
     return lanes
 
 
 @functools.partial(jax.jit, static_argnames="sweeps_bound")
-def _build(
+def lanes_of(
     model: Model,
     penalty: Penalty,
     y: Array,
@@ -157,6 +157,8 @@ def _build(
     targets: Array | None,
     sweeps_bound: bool,
 ) -> Lane:
+    """Lanes from arrays with a leading axis of lanes. In ``y`` and ``offset`` it may be of one."""
+
     def one(y: Array, offset: Array, weights: Array, target: Array | None) -> Lane:
         mean, square = model.design.tdot(weights), model.design.squared_tdot(weights)
         variance = square - mean**2

@@ -160,10 +160,12 @@ def advance(
         drifts &= not model.is_quadratic
         flat = old.value - point.value < eps ** (2 / 3) * lane.start_size
         escapes = jnp.where((drifts & flat) | (state.escapes >= ESCAPES), state.escapes + 1, 0)
+        # Rows far out on a flat tail hide an error from the residual, but not from the step.
+        unsettled = (length * largest(dz) > 10 * jnp.sqrt(tol)) & (point.residual > eps)
         going = jnp.where(
             escapes >= ESCAPES,
             unfinished(point.residual, tol) & ~flat,
-            unfinished(point.residual, tol) | drifts,
+            unfinished(point.residual, tol) | drifts | (unsettled & (not model.is_quadratic)),
         )
         steps = state.steps + state.going
         return Iterate(point, damping, steps, escapes, going & state.going, _wanted(penalty, point))
@@ -202,8 +204,9 @@ def _search(
 def _has_free_entries(penalty: Composite) -> Array:
     """Whether some coefficient can grow at no cost."""
     form = penalty.separable
-    free = jnp.any((form.l1 == 0) & (form.l2 == 0) & jnp.isinf(form.upper - form.lower))
+    far = jnp.full_like(form.l1, jnp.finfo(form.l1.dtype).max ** 0.25)
+    free = (form.sparse_slope(jnp.inf) == 0) & (form.l2 == 0) & jnp.isinf(form.upper - form.lower)
     for term in penalty.blocks + penalty.smooth:
-        far = jnp.full_like(form.l1, jnp.finfo(form.l1.dtype).max ** 0.25)
-        free &= term.value(far) == 0
-    return free
+        value, slope = jax.value_and_grad(term.value)(far)
+        free &= (slope == 0) & (jnp.isfinite(value) | (not term.atom.is_convex))
+    return free.any()

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._core.arrays import epsilon, repeat_while
-from jaxreg._linear.certificate import inverse_curvature
+from jaxreg._core.arrays import epsilon, inverse_curvature, repeat_while
 from jaxreg._linear.hessian import Gram, Hessian
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.separable import Separable
@@ -29,10 +28,10 @@ def polish_face(hessian: Hessian, form: Separable, w: Array, gradient: Array, ca
 
     def step(state: _Search) -> _Search:
         w = state.w
-        lower, upper = form.face(w)
-        free = (lower < upper) & (hessian.diagonal + form.l2 > 0)
+        (lower, upper), curvature = form.face(w), form.curvature(w)
+        free = (lower < upper) & (hessian.diagonal + curvature > 0)
         slope = jnp.where(free, form.violation(w, state.gradient), 0)
-        direction = hessian.solve(free, form.l2 + state.damping * hessian.diagonal, -slope)
+        direction = hessian.solve(free, curvature + state.damping * hessian.diagonal, -slope)
         failed = ~jnp.all(jnp.isfinite(direction))
         direction = jnp.where(failed, 0, direction)
         wall = jnp.where(direction > 0, upper, lower)
@@ -43,7 +42,7 @@ def polish_face(hessian: Hessian, form: Separable, w: Array, gradient: Array, ca
             new = jnp.where(reach <= length, wall, jnp.clip(w + length * direction, lower, upper))
             move = new - w
             change = hessian.dot(move)
-            return jnp.sum(move * (slope + (change + form.l2 * move) / 2)), new, change
+            return jnp.sum(move * (slope + (change + curvature * move) / 2)), new, change
 
         # Longer steps, bent at the walls, can shed many entries at once.
         lengths = jnp.maximum(jnp.stack([first, 4 * first, first**0.5, 0.25, 0.5, 1]), first)

@@ -119,7 +119,7 @@ def extrapolate(penalty: Composite, w: Array, earlier: Array, lams: Array) -> Ar
 
     A lasso's path is linear in λ between its kinks, so this is often the solution itself.
     """
-    if not all(block.atom.is_convex for block in penalty.blocks):
+    if not penalty.is_convex:
         return penalty.project(w)
     guess = w + continuation(lams) * (w - earlier)
     return penalty.project(jnp.where(guess * jnp.sign(w) > 0, guess, 0))

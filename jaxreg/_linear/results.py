@@ -176,6 +176,15 @@ class Path(LinearResult):
             range(size)[i]  # JAX would clamp an index that is out of range
         return self._pick(lambda values: values[index])
 
+    def _each_target_at(self, cell: tuple[Any, ...]) -> Fit:
+        """The fit at one index for each axis, or at arrays with an index for each target."""
+        if np.ndim(cell[-1]) == 0:
+            return self[cell]
+        targets = np.arange(len(cell[-1]))
+        return self._pick(
+            lambda values: values[*cell, targets], lambda coef: coef[*cell, :, targets].T
+        )
+
     def _pick(self, choose: Any, choose_coef: Any = None) -> Fit:
         fields = {name: vars(self)[name] for name in LinearResult.__dataclass_fields__}
         for name in ("intercept", "value", "steps", "multiplier", "status", "residual"):

@@ -16,9 +16,11 @@ from jaxreg._linear.closed_form import Factorization, centre_rows, factorize, su
 from jaxreg._linear.dataset import read_dataset
 from jaxreg._linear.driver import Cells
 from jaxreg._linear.fit import TOLERANCES
+from jaxreg._linear.moments import Mean
 from jaxreg._linear.results import Fit, Path
 from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.elementwise import l2
+from jaxreg._solvers.implicit import as_root, is_solution, with_derivative
 
 
 def ridge(
@@ -33,7 +35,8 @@ def ridge(
     """Ridge regression in closed form: coef = (XᵀX + NλI)⁻¹Xᵀy, on centred X and y.
 
     One QR and singular value decomposition serves every λ and every target; XᵀX is never formed.
-    ``lam=0`` is least squares, with the least norm where the rank is deficient.
+    ``lam=0`` is least squares, with the least norm where the rank is deficient; only there
+    are its derivatives NaN.
 
     Args:
         X: (rows, features), dense, tall or wide.
@@ -53,7 +56,8 @@ def ridge(
         tol = boundary.tolerance(None, *TOLERANCES)
         Y = (data.y - data.offset).reshape(len(data.y), -1)
         arrays = boundary.as_floats((data.X, Y, data.weights, lams.reshape(-1)))
-        cells = _solve(*arrays, np.bool_(fit_intercept), tol)
+        solve = _solve_traced if boundary.traced else _solve
+        cells, _ = solve(*arrays, np.bool_(fit_intercept), tol)
         if not boundary.traced:
             cells = jax.tree.map(np.array, cells)
         cells = jax.tree.map(
@@ -67,22 +71,18 @@ def ridge(
 
 def read_lams(name: str, lams: Any) -> Any:
     """A number or a sequence of them, finite and ≥ 0."""
-    lams = checks.numeric(name, lams)
+    lams = checks.strengths(name, lams)
     if lams.ndim > 1 or lams.size == 0:
         raise ValueError(
             f"{name} must be a number or a sequence of them, not of shape {lams.shape}"
         )
-    if checks.is_traced(lams):
-        return jnp.where(lams >= 0, lams, jnp.nan)
-    lams = np.array(lams, np.float64)
-    checks.require(name, lams, (lams >= 0) & (lams < np.inf), "finite and ≥ 0", "entry")
     return lams
 
 
 @jax.jit
 def _solve(
     X: Array, Y: Array, weights: Array, lams: Array, fit_intercept: Array, tol: Array
-) -> Cells:
+) -> tuple[Cells, Factorization]:
     """Cells of shape (λ, [features,] targets), whose level is the intercept."""
     (A, centre), (B, level) = (centre_rows(v, weights, fit_intercept) for v in (X, Y))
     factors = factorize(A, centre)
@@ -90,7 +90,8 @@ def _solve(
 
     def refine(W: Array, intercept: Array) -> tuple[Array, Array]:
         # Least squares is where digits are scarce. Fitting the residual wins some back.
-        miss, shift = centre_rows(subtract_product(Y, X, W) - intercept, weights, fit_intercept)
+        miss = subtract_product(Y, jnp.c_[X, jnp.ones_like(X[:, 0])], jnp.vstack([W, intercept]))
+        miss, shift = centre_rows(miss, weights, fit_intercept)
         step = factors.solve(factors.project(miss), jnp.zeros((), X.dtype))
         return W + step, intercept + (shift - centre @ step)
 
@@ -103,8 +104,32 @@ def _solve(
         status = jnp.where(status == Status.MAX_STEPS, jnp.int32(Status.STALLED), status)
         return Cells(W, intercept, value, residual, status, jnp.zeros_like(status))
 
-    cells: Cells = jax.lax.map(at, lams)
-    return cells
+    return jax.lax.map(at, lams), factors._replace(Q=None)
+
+
+@jax.jit
+def _solve_traced(
+    X: Array, Y: Array, weights: Array, lams: Array, fit_intercept: Array, tol: Array
+) -> tuple[Cells, Factorization]:
+    """`_solve`, with implicit derivatives whose linear systems the factorization solves."""
+    cells, factors = _solve(*jax.lax.stop_gradient((X, Y, weights, lams)), fit_intercept, tol)
+    x, y = (Mean.of(values, weights).times(fit_intercept) for values in (X, Y))
+    X, Y = x.remove(X), y.remove(Y)
+
+    def at(lam: Array, cells: Cells) -> Cells:
+        def gradient(W: Array) -> Array:
+            return X.T @ (weights[:, None] * (X @ W - Y)) + lam * W
+
+        def solve(_: object, B: Array) -> Array:
+            solved = is_solution(cells.status, cells.residual)
+            return jnp.where(solved, factors.invert(B, lam), jnp.nan)
+
+        W = as_root(gradient, cells.coef, solve, solve)
+        value = (weights @ (X @ W - Y) ** 2 + lam * jnp.sum(W**2, axis=0)) / 2
+        level = with_derivative(cells.level, jnp.add(*y) - jnp.add(*x) @ W)
+        return cells._replace(coef=W, level=level, value=with_derivative(cells.value, value))
+
+    return jax.vmap(at)(lams, cells), factors
 
 
 def _certify(

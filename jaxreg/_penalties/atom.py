@@ -72,6 +72,7 @@ class Atom(Module):
     name: ClassVar[str]  # of the public function that makes it
     is_constraint: ClassVar[bool] = False
     is_smooth: ClassVar[bool] = False
+    is_quadratic: ClassVar[bool] = False
     is_convex: ClassVar[bool] = True
 
     def __repr__(self) -> str:
@@ -101,8 +102,8 @@ class Block(Atom):
 
     # The elementwise traits f for which prox(f + block) = prox(block) ∘ prox(f).
     follows: ClassVar[frozenset[str]] = frozenset({"l2"})
-    # Whether solutions are sparse in the features, so that working sets pay.
-    selects: ClassVar[bool] = False
+    # Whether `metric` leaves enough of per-entry steps for Adam and Adagrad to be themselves.
+    is_adaptive: ClassVar[bool] = False
 
     def value(self, params: PyTree, strength: Array) -> Array:
         raise NotImplementedError
@@ -119,9 +120,37 @@ class Block(Atom):
         """The largest s ≤ 1 with Ω*(s·dual) finite, and that value; None if it is not known."""
         return None
 
-    def restrict(self, features: Array) -> Self:
+    def selects(self, ndim: int) -> bool:
+        """Whether solutions of ``ndim`` axes are sparse in the first: then working sets pay."""
+        return False
+
+    def restrict(self, features: Array, n_features: int) -> Self:
         """The same penalty on some features, the others being 0. Only asked if it `selects`."""
         return self
+
+
+class Norm(Block):
+    """A norm of each leaf, summed over the leaves."""
+
+    def norm(self, leaf: Array) -> Array:
+        raise NotImplementedError
+
+    def dual_norm(self, leaf: Array) -> Array:
+        raise NotImplementedError
+
+    def shrink(self, leaf: Array, steps: Array, strength: Array) -> Array:
+        """The prox of one leaf."""
+        raise NotImplementedError
+
+    def value(self, params: PyTree, strength: Array) -> Array:
+        return strength * sum(map(self.norm, jax.tree.leaves(params)))
+
+    def prox(self, params: PyTree, steps: PyTree, strength: Array) -> PyTree:
+        return jax.tree.map(lambda leaf, step: self.shrink(leaf, step, strength), params, steps)
+
+    def conjugate(self, dual: PyTree, strength: Array) -> tuple[Array, float]:
+        size = jnp.max(jnp.stack([self.dual_norm(leaf) for leaf in jax.tree.leaves(dual)]))
+        return jnp.where(size <= strength, 1, strength / size), 0.0
 
 
 def least(tree: PyTree) -> Array:

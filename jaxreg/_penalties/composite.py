@@ -1,6 +1,7 @@
 """A sum of terms, worked out for parameters of a given shape: the form that solvers use."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Self
 
@@ -11,8 +12,10 @@ from jax.typing import ArrayLike
 
 from jaxreg._core.arrays import Layout
 from jaxreg._core.module import Module, PyTree, static
-from jaxreg._penalties.atom import Atom, Block, Elementwise, PerEntry, Term, keep, merge
+from jaxreg._penalties.atom import Block, Elementwise, Norm, PerEntry, Term, keep, merge
 from jaxreg._penalties.separable import Separable
+
+_CAUTION = 64  # a long step on a nonconvex block may jump away from a local minimum
 
 
 class Placed(Module):
@@ -66,13 +69,22 @@ class Composite(Module):
 
     @property
     def selects(self) -> bool:
-        return not self.smooth and all(block.atom.selects for block in self.blocks)
+        return not self.smooth and all(
+            block.atom.selects(len(block.layout.shapes[0])) for block in self.blocks
+        )
+
+    @property
+    def is_convex(self) -> bool:
+        return self.separable.taper is None and all(block.atom.is_convex for block in self.blocks)
 
     def restrict(self, features: Array) -> Self:
         """The penalty on some rows of a lone array, the others being 0."""
         form = jax.tree.map(lambda values: values[features], self.separable)
         blocks = tuple(
-            block._replace(atom=block.atom.restrict(features), layout=Layout.of(form.l1))
+            block._replace(
+                atom=block.atom.restrict(features, len(self.separable.l1)),
+                layout=Layout.of(form.l1),
+            )
             for block in self.blocks
         )
         return self._replace(separable=form, blocks=blocks)
@@ -94,6 +106,16 @@ class Composite(Module):
         """The value of the part that `prox` handles."""
         return sum((block.value(x) for block in self.blocks), self.separable.value(x))
 
+    def cost(self, x: Array) -> Array:
+        """`value`, with the constraints left out."""
+        costs = (block.value(x) for block in self.blocks if not block.atom.is_constraint)
+        return sum(costs, jnp.sum(self.separable.entries(x)))
+
+    def safe_steps(self, steps: Array) -> Array:
+        """Like `metric`, but short enough that a stationary point is a fixed point of `prox`."""
+        steps = self.separable.safe_steps(self.metric(steps))
+        return steps if all(block.atom.is_convex for block in self.blocks) else steps / _CAUTION
+
     def metric(self, steps: Array) -> Array:
         """The largest per-entry steps, not above ``steps``, for which `prox` is exact."""
         for block in self.blocks:
@@ -113,7 +135,10 @@ class Composite(Module):
         """A feasible point near x."""
         x = jnp.clip(x, self.separable.lower, self.separable.upper)
         for block in self.blocks:
-            x = block.prox(x, jnp.ones_like(x)) if block.atom.is_constraint else x
+            if block.atom.is_constraint:
+                x = block.prox(x, jnp.ones_like(x))
+            elif not isinstance(block.atom, Norm):  # a user's own may be infinite somewhere
+                x = jnp.where(block.value(x) < jnp.inf, x, block.prox(x, jnp.ones_like(x)))
         return x
 
     def violation(self, x: Array, gradient: Array, steps: ArrayLike) -> Array:
@@ -124,7 +149,7 @@ class Composite(Module):
         """
         violation = self.separable.violation(x, gradient)
         if self.blocks:
-            steps = self.metric(jnp.broadcast_to(steps, x.shape))
+            steps = self.safe_steps(jnp.broadcast_to(steps, x.shape))
             mapping = (x - self.prox(x - steps * gradient, steps)) / steps
             for block in self.blocks:
                 violation = block.put(block.part(mapping), violation)
@@ -153,9 +178,12 @@ def resolve(terms: Sequence[Term], params: PyTree) -> Composite:
     ]
     blocks = [block for block in placed if not block.atom.is_smooth]
     smooth = [block for block in placed if block.atom.is_smooth]
-    clashes: list[tuple[Atom, Atom]] = [
-        (a.atom, b.atom) for i, a in enumerate(blocks) for b in blocks[:i] if _meet(a.chosen, b)
+    loners = [  # no two of these have an exact prox together
+        (term.atom, chosen)
+        for term, chosen in active
+        if not term.atom.is_smooth and (isinstance(term.atom, Block) or not term.atom.is_convex)
     ]
+    clashes = [(a[0], b[0]) for a, b in itertools.combinations(loners, 2) if _meet(a[1], b[1])]
     form = Separable.zero(x)
     for term, chosen in active:
         if not isinstance(atom := term.atom, Elementwise):
@@ -178,12 +206,12 @@ def resolve(terms: Sequence[Term], params: PyTree) -> Composite:
     return Composite(form, tuple(blocks), tuple(smooth), is_lone_block, conflict)
 
 
-def _meet(chosen: tuple[bool, ...], block: Placed) -> bool:
-    return any(a and b for a, b in zip(chosen, block.chosen, strict=True))
+def _meet(chosen: tuple[bool, ...], others: tuple[bool, ...]) -> bool:
+    return any(a and b for a, b in zip(chosen, others, strict=True))
 
 
 def _chains(atom: Elementwise, chosen: tuple[bool, ...], block: Placed) -> bool:
     """Whether prox(atom + block) = prox(block) ∘ prox(atom)."""
     covers = all(a for a, b in zip(chosen, block.chosen, strict=True) if b)
     trait = "weighted l2" if atom.trait == "l2" and not covers else atom.trait
-    return not _meet(chosen, block) or trait in block.atom.follows
+    return not _meet(chosen, block.chosen) or trait in block.atom.follows

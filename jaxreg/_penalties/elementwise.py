@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg._core.checks import is_traced, number, require
+from jaxreg._core.checks import is_traced, number, require, strengths
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.atom import Elementwise, PerEntry, Spread
 from jaxreg._penalties.penalty import Penalty, single
@@ -18,10 +18,8 @@ def penalty_weights(weights: PyTree) -> PerEntry | None:
     """Check a ``weights`` argument."""
     if weights is None:
         return None
-    checked = PerEntry.of("weights", weights)
-    for leaf in jax.tree.leaves(checked):
-        require("weights", leaf, (leaf >= 0) & (leaf < np.inf), "finite and ≥ 0", "entry")
-    return checked
+    given = PerEntry.of("weights", weights)
+    return given._replace(values=jax.tree.map(lambda v: strengths("weights", v), given.values))
 
 
 class L1(Elementwise):
@@ -38,7 +36,7 @@ class L1(Elementwise):
 
 class L2(Elementwise):
     name = "l2"
-    is_smooth = True
+    is_smooth = is_quadratic = True
     weights: PerEntry | None
 
     @property
@@ -63,7 +61,9 @@ class Box(Elementwise):
         lower = jnp.maximum(form.lower, spread(self.lower, -np.inf))
         upper = jnp.minimum(form.upper, spread(self.upper, np.inf))
         empty = jnp.where(lower <= upper, 0, jnp.nan)  # an empty set must fail, not clip
-        return Separable(form.l1 + empty, form.l2 + empty, lower + empty, upper + empty)
+        return form._replace(
+            l1=form.l1 + empty, l2=form.l2 + empty, lower=lower + empty, upper=upper + empty
+        )
 
 
 class Nonnegative(Box):

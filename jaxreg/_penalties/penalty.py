@@ -13,6 +13,7 @@ from jaxreg._core.checks import number
 from jaxreg._core.module import Module, PyTree
 from jaxreg._penalties.atom import Atom, Term
 from jaxreg._penalties.composite import resolve
+from jaxreg._penalties.smooth_prox import smooth_prox
 
 
 class Penalty(Module):
@@ -81,6 +82,10 @@ def as_penalty(penalty: Any) -> Penalty:
     return Penalty() if penalty is None else penalty
 
 
+def is_smooth(penalty: Penalty) -> bool:
+    return all(term.atom.is_smooth for term in penalty._terms)
+
+
 def on(penalty: Penalty, mask: Any) -> Penalty:
     """Apply ``penalty`` to some leaves only.
 
@@ -119,6 +124,8 @@ def _value(penalty: Penalty, params: PyTree) -> Array:
 @jax.jit
 def _prox(penalty: Penalty, params: PyTree, step: Array) -> PyTree:
     composite, layout = resolve(penalty._terms, params), Layout.of(params)
+    if composite.smooth and is_smooth(penalty):
+        return layout.unpack(smooth_prox(composite, layout.pack(params), step))
     if composite.smooth:
         raise ValueError(
             f"{composite.smooth[0].atom.name} has no exact prox together with the other terms; "

@@ -10,14 +10,15 @@ import numpy as np
 from jax import Array
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import Layout
+from jaxreg._core.arrays import Layout, flat
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import Module, PyTree, as_pytree
 from jaxreg._core.result import Certified
-from jaxreg._penalties.balls import multiplier
+from jaxreg._penalties.bounded import multiplier
 from jaxreg._penalties.composite import Composite, resolve
-from jaxreg._penalties.penalty import Penalty, as_penalty, restore
+from jaxreg._penalties.penalty import Penalty, as_penalty, is_smooth, restore
 from jaxreg._solvers.gradient import ProximalGradient
+from jaxreg._solvers.implicit import as_minimizer, frozen, is_solution, with_derivative
 from jaxreg._solvers.loop import History, run
 from jaxreg._solvers.problem import Problem, Solver
 from jaxreg._solvers.stationarity import Stationarity
@@ -82,8 +83,9 @@ def minimize(
 ) -> Solution:
     """Minimize loss(params, data) + penalty(params), starting from ``params``.
 
-    The call is pure, so it composes with ``jit`` and ``vmap``. For a nonconvex problem,
-    ``converged`` certifies a stationary point.
+    The call is pure, so it composes with ``jit``, ``vmap`` and derivatives of any order. Those
+    are the exact solution's, and NaN where the solve or their own linear solve failed. For a
+    nonconvex problem, ``converged`` certifies a stationary point.
 
     Args:
         loss: a pure, differentiable function that returns a scalar. It is compiled once per
@@ -119,13 +121,32 @@ def minimize(
         tol = boundary.tolerance(tol, 1e-8, 1e-5)
         loss, penalty, solver = boundary.cast((as_pytree(loss), penalty, solver))
         solution: Solution = _minimize(
-            loss, start, data, penalty, solver, tol, max_steps, log_length
+            loss, start, data, penalty, solver, tol, max_steps, log_length, boundary.traced
         )
         solution = solution._replace(params=restore(solution.params, params))
         if solution.history is not None and not boundary.traced:
             solution = solution._replace(history=solution.history._first(solution.steps))
         boundary.report("minimize", solution.status, solution.residual, tol)
         return boundary.export(solution)
+
+
+def optimality_residual(
+    loss: LossFunction, params: PyTree, data: PyTree = None, *, penalty: Penalty | None = None
+) -> Any:
+    """How far ``params`` are from a stationary point of loss + penalty: `minimize`'s residual.
+
+    It is the largest violation of the KKT conditions, relative to each parameter's local scale:
+    near the machine epsilon at a solution, about 1 far from one, and ∞ outside a constraint.
+
+    >>> loss = lambda w, target: jnp.sum((w - target) ** 2) / 2
+    >>> target = np.array([3.0, 0.5])
+    >>> print(jr.optimality_residual(loss, np.array([2.0, 0.0]), target, penalty=jr.l1()) < 1e-15)
+    True
+    """
+    boundary, params, data = _enter(params, data)
+    with boundary.computing():
+        loss, penalty = boundary.cast((as_pytree(loss), as_penalty(penalty)))
+        return boundary.export(_residual(loss, params, data, penalty))
 
 
 def checked_solver(solver: Any, penalty: Penalty) -> Solver:
@@ -186,11 +207,18 @@ def _problem(
     return Problem(packed_loss, penalty, count_rows, smooth)
 
 
-def is_smooth(penalty: Penalty) -> bool:
-    return all(term.atom.is_smooth for term in penalty._terms)
+@jax.jit
+def _residual(loss: LossFunction, params: PyTree, data: PyTree, penalty: Penalty) -> Array:
+    composite, x = resolve(penalty._terms, params), flat(params)
+    problem = _problem(loss, params, data, composite, is_smooth(penalty))
+    measure, point = Stationarity(problem, composite, x), problem.at(x)
+    value = problem.objective(point)
+    return jnp.where(
+        jnp.isfinite(value), measure.residual(point, measure.calibrate(point)), abs(value)
+    )
 
 
-@functools.partial(jax.jit, static_argnames="log_length")
+@functools.partial(jax.jit, static_argnames=("log_length", "traced"))
 def _minimize(
     loss: LossFunction,
     params: PyTree,
@@ -200,13 +228,19 @@ def _minimize(
     tol: Array,
     max_steps: Array,
     log_length: int,
+    traced: bool,
 ) -> Solution:
     layout, composite = Layout.of(params), resolve(penalty._terms, params)
     problem = _problem(loss, params, data, composite, is_smooth(penalty))
     start = layout.pack(params)
     measure = Stationarity(problem, composite, start)
-    outcome = run(solver, problem, measure, start, tol, max_steps, log_length)
+    solve = functools.partial(run, solver, problem, measure, start, tol, max_steps, log_length)
+    outcome = frozen(solve) if traced else solve()
     point = outcome.point
+    if traced:
+        solved = is_solution(outcome.status, outcome.residual)
+        live = problem.at(as_minimizer(problem, point.x, solved, tol))
+        point = jax.tree.map(with_derivative, point, live)
     return Solution(
         status=outcome.status,
         residual=outcome.residual,

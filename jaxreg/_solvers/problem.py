@@ -31,6 +31,8 @@ class Proximable(Protocol):
 
     def project(self, x: Array) -> Array: ...
 
+    def safe_steps(self, steps: Array) -> Array: ...
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:

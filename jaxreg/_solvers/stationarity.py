@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._core.arrays import epsilon
+from jaxreg._core.arrays import epsilon, scatter
 from jaxreg._penalties.composite import Composite
 from jaxreg._solvers.problem import Point, Problem
 
@@ -29,13 +29,11 @@ class Stationarity:
     def calibrate(self, point: Point) -> Array:
         """Estimate |H||x| from a few finite differences in fixed, patternless directions."""
         x = point.x
-        index = jnp.arange(1, x.size + 1, dtype=x.dtype).reshape(x.shape)
         nudge = epsilon(x) ** (1 / 3)
         reach = nudge * (jnp.abs(x) + _ORIGIN * jnp.abs(self.start))
 
         def probe(k: Array) -> Array:
-            direction = jnp.cos(k * (index % 1009) ** 2 + index)
-            change = jax.grad(self.problem.smooth)(x + reach * direction) - point.gradient
+            change = jax.grad(self.problem.smooth)(x + reach * scatter(x, k)) - point.gradient
             return jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
 
         changes = lax.map(probe, jnp.arange(1, _PROBES + 1, dtype=x.dtype))

@@ -20,11 +20,11 @@ from jaxreg._linear.lanes import check_penalty, independent_targets
 from jaxreg._linear.results import Path
 from jaxreg._linear.ridge import read_lams
 from jaxreg._penalties.atom import Elementwise
-from jaxreg._penalties.balls import Ball
+from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.gram_route import GramRoute
-from jaxreg._sweep.lams import automatic_bounds, automatic_lams
+from jaxreg._sweep.lams import automatic_bounds, automatic_lams, most_bounds
 from jaxreg._sweep.newton_route import NewtonRoute
 from jaxreg._sweep.ridge_route import RidgeRoute
 from jaxreg._sweep.route import Block, Route, Sweep, Task
@@ -74,6 +74,8 @@ def run_sweep(
     is_count = isinstance(options.lams, numbers.Integral)
     given = None if is_count else np.atleast_1d(read_lams("lams", options.lams))
     n_lams = checks.count("lams", options.lams) if given is None else len(given)
+    if given is None and sweeps_bound:
+        n_lams = min(n_lams, *(most_bounds(data, penalty) for penalty in penalties))
     ratio = options.lam_ratio
     ratio = None if ratio is None else checks.number("lam_ratio", ratio, most=1, positive=True)
     memory = _DEFAULT_MEMORY if options.memory is None else options.memory
@@ -82,7 +84,10 @@ def run_sweep(
 
     with boundary.computing(), Workers(boundary, n_cells, options.progress) as workers:
         penalties = boundary.cast(penalties)
-        bounds = [jax.tree.map(np.asarray, check_penalty(data, penalty)) for penalty in penalties]
+        bounds = [
+            jax.tree.map(np.asarray, check_penalty(data, penalty, options.standardize))
+            for penalty in penalties
+        ]
         sweep = Sweep(
             data=data,
             splits=kept + folds,
@@ -153,20 +158,20 @@ def _read_grid(
 
 
 def _shared_traits(data: Dataset, penalties: list[Penalty]) -> tuple[int, bool]:
-    """The number of independent targets, and whether λ scales a ball's bound."""
+    """The number of independent targets, and whether λ scales a set's bound."""
     traits = set()
     for penalty in penalties:
         atoms = [term.atom for term in penalty._terms]
         sweeps_bound = all(atom.is_constraint for atom in atoms)
-        if sweeps_bound and sum(isinstance(atom, Ball) for atom in atoms) != 1:
+        if sweeps_bound and sum(isinstance(atom, Bounded) for atom in atoms) != 1:
             raise ValueError(
                 f"there is nothing for lams to scale in {penalty}; add a penalty such as jr.l1(), "
-                "or one norm ball"
+                "or one norm ball, simplex or k_sparse"
             )
         traits.add((independent_targets(data, penalty), sweeps_bound))
     if len(traits) > 1:
         raise ValueError(
-            "a grid cannot mix penalties with bare balls, or separate with coupled targets"
+            "a grid cannot mix penalties with bare constraints, or separate with coupled targets"
         )
     return traits.pop()
 

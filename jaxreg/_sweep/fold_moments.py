@@ -52,10 +52,11 @@ class FoldMoments:
         """The held-out rows' moments, if they come for free."""
         if not self._blocks:
             return None
-        test = self._sweep.splits[split].test
-        if test is None:  # any will do: they only let every split run the same programs
+        if (
+            self._sweep.splits[split].test is None
+        ):  # any will do: they only let every split run the same programs
             return self._blocks[0]
-        each = self._in_blocks(np.bincount(test, minlength=len(self._sweep.data.y)))
+        each = self._in_blocks(self._sweep.splits[split].test_repeats)
         return (
             self._blocks[each.argmax()] if np.count_nonzero(each) <= 1 else pool(self._blocks, each)
         )
@@ -88,8 +89,7 @@ def _blocks(sweep: Sweep, most: int) -> list[np.ndarray]:
     """The rows of each block, or nothing if there are more than ``most`` blocks."""
     ids = np.zeros(len(sweep.data.y), np.intp)
     for split in sweep.splits[1:]:
-        held_out = () if split.test is None else (np.bincount(split.test, minlength=len(ids)),)
-        for repeats in (split.repeats, *held_out):
+        for repeats in (split.repeats, split.test_repeats):
             keys = ids * (int(repeats.max()) + 1) + repeats
             ids = (np.cumsum(np.bincount(keys) > 0) - 1)[keys]
         if ids.max() >= most:

@@ -170,7 +170,7 @@ def _finish(
 ) -> tuple[Cells, Array | None]:
     system = system.of_targets(targets)
     W, loss, residual, rounds = (jnp.swapaxes(values, 0, 1) for values in log)
-    value = loss + lams[:, None] * penalty.separable.entries(W).sum(axis=-1)
+    value = loss + penalty.separable.times(lams[:, None, None]).entries(W).sum(axis=-1)
     coef, level = W / system.scale, system.level - W @ system.rest
     error = system.test and system.test.squared_error(coef)
     return Cells(

@@ -1,16 +1,21 @@
 """The automatic λ grid."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg._core.arrays import divide, epsilon
-from jaxreg._linear.certificate import inverse_curvature
+from jaxreg._core.arrays import divide, epsilon, inverse_curvature
+from jaxreg._linear.dataset import Dataset
 from jaxreg._linear.driver import overwhelming
-from jaxreg._penalties.balls import Ball, L1Ball
-from jaxreg._penalties.elementwise import l1, l2
+from jaxreg._penalties.balls import L1Ball, L2Ball
+from jaxreg._penalties.bounded import Bounded
+from jaxreg._penalties.elementwise import l1, l2, nonnegative
+from jaxreg._penalties.k_sparse import KSparse
 from jaxreg._penalties.penalty import Penalty
+from jaxreg._penalties.simplex import Simplex
 from jaxreg._sweep.newton_route import NewtonRoute
 from jaxreg._sweep.route import NullModel, Route, Task
 
@@ -29,17 +34,31 @@ def automatic_lams(route: Route, penalty: Penalty, count: int, ratio: float | No
     return float(lam_max or stiff or 1) * np.geomspace(1, ratio or depth, count)
 
 
+def _bounded(penalty: Penalty) -> Bounded:
+    return next(term.atom for term in penalty._terms if isinstance(term.atom, Bounded))
+
+
+def most_bounds(data: Dataset, penalty: Penalty) -> int:
+    """How many distinct bounds an automatic grid can have: only counts of non-zeros run out."""
+    rows, features = data.X.shape
+    counts = min(features, max(rows // 2, 1)) * data.y[0].size
+    return int(counts) if isinstance(_bounded(penalty), KSparse) else sys.maxsize
+
+
 def automatic_bounds(route: Route, penalty: Penalty, count: int, ratio: float | None) -> np.ndarray:
-    """Rising factors of a ball's bound, up to where the equivalent penalty's grid would end."""
+    """Rising factors of a set's bound, up to where the equivalent penalty's grid would end."""
     assert isinstance(route, NewtonRoute)
-    ball = next(term.atom for term in penalty._terms if isinstance(term.atom, Ball))
-    others = Penalty(tuple(term for term in penalty._terms if term.atom is not ball))
-    twin = route.sweep.data.boundary.cast((l1() if isinstance(ball, L1Ball) else l2()) + others)
+    bounded = _bounded(penalty)
+    if isinstance(bounded, KSparse):
+        return np.arange(1, count + 1) / max(float(bounded.k), 1)
+    others = Penalty(tuple(term for term in penalty._terms if term.atom is not bounded))
+    twin = {L2Ball: l2(), L1Ball: l1(), Simplex: l1() + nonnegative()}[type(bounded)]
+    twin = route.sweep.data.boundary.cast(twin + others)
     _, driver = route.start(Task(range(1), range(1)), twin)
     for lam in automatic_lams(route, twin, 8, None):
         w = driver.solve(lam, route.sweep.tol).point.w[0]
-    power = 2 if getattr(ball, "squared_radius", None) is not None else 1
-    last = float(ball.size(w) / ball.limit) ** power
+    power = 2 if getattr(bounded, "squared_radius", None) is not None else 1
+    last = float(bounded.size(w) / bounded.limit) ** power
     return (last or 1) * np.geomspace(ratio or 1e-2**power, 1, count)
 
 

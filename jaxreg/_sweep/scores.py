@@ -61,24 +61,25 @@ class Score:
         for lams in pieces(range(len(coef)), sweep.fitting(6 * y.size, len(coef))):
             part = slice(lams.start, lams.stop)
             z = _product(sweep, test, block.centre, coef[part]) + level[part, None] + offset
-            parts.append(self._apply(sweep, y, z, weights))
+            parts.append(self.of_rows(data, bool(sweep.n_targets), y, z, weights))
         return np.concatenate(parts)
 
-    def _apply(self, sweep: Sweep, y: np.ndarray, z: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Scores from ``z`` of shape (λ, rows, ...)."""
-        data = sweep.data
+    def of_rows(
+        self, data: Dataset, by_target: bool, y: np.ndarray, z: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """Scores of shape (λ,), or (λ, targets) ``by_target``, from ``z`` of (λ, rows, ...)."""
         if self.function is None and self.name in _OF_ROWS:
             index = padded(range(len(y)), bucket(len(y), bits=3))
             shares = weights[index] * (np.arange(len(index)) < len(y)) / weights.sum()
             arguments = data.boundary.cast((data.loss, y[index], z[:, index], shares))
             means = np.asarray(_mean_of_rows(self.name, *arguments))
-            return means if sweep.n_targets else means.reshape(len(z), -1).sum(axis=1)
+            return means if by_target else means.reshape(len(z), -1).sum(axis=1)
         one = (
             functools.partial(_by_user, self.function)
             if self.function
             else functools.partial(_auc, data.loss)
         )
-        if sweep.n_targets:
+        if by_target:
             return np.array(
                 [[one(*pair, weights) for pair in zip(y.T, each.T, strict=True)] for each in z]
             )

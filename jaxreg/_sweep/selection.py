@@ -103,14 +103,6 @@ def select(
     each: Any = slice(None) if mean.ndim > path.lams.ndim else 0
     grid_index = tuple(i[each] for i in np.unravel_index(point, shape)) if shape else ()
 
-    def fit_at(index: np.ndarray) -> Fit:
-        cell = (*grid_index, index[each])
-        if each == 0:
-            return path[cell]
-        return path._pick(
-            lambda values: values[*cell, targets], lambda coef: coef[*cell, :, targets].T
-        )
-
     best_params = {
         name: values[i] if each == 0 else np.asarray(values)[i]
         for (name, values), i in zip(path.grid.items(), grid_index, strict=True)
@@ -123,8 +115,8 @@ def select(
         "scores": outcome.scores,
         "lam_min": lams[point, index_min][each],
         "lam_1se": lams[point, index_1se][each],
-        "best": fit_at(index_min),
-        "best_1se": fit_at(index_1se),
+        "best": path._each_target_at((*grid_index, index_min[each])),
+        "best_1se": path._each_target_at((*grid_index, index_1se[each])),
     }
     return CrossValidation(
         **boundary.export(arrays),

@@ -8,13 +8,20 @@ from typing import Any
 import numpy as np
 
 from jaxreg._core import checks
-from jaxreg._linear.dataset import Dataset, read_labels, require_all_classes
+from jaxreg._linear.dataset import Dataset, require_all_classes
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
     repeats: np.ndarray  # how often each row is trained on
     test: np.ndarray | None = None  # the held-out rows; None for a refit whose result is kept
+
+    @property
+    def test_repeats(self) -> np.ndarray:
+        """How often each row is held out."""
+        return np.bincount(
+            np.zeros(0, int) if self.test is None else self.test, minlength=len(self.repeats)
+        )
 
     def weights(self, data: Dataset) -> np.ndarray:
         weights: np.ndarray = data.weights * self.repeats
@@ -67,7 +74,7 @@ def _pairs(data: Dataset, folds: Any, groups: Any, seed: int) -> Iterable[tuple[
         folds = list(folds) if isinstance(folds, Iterator) else folds
         if isinstance(folds, list | tuple) and folds and isinstance(folds[0], list | tuple):
             return folds
-        _, labels, ids = read_labels("folds", folds)
+        _, labels, ids = checks.labels("folds", folds)
         if ids.shape != (n_rows,):
             raise ValueError(f"folds must have one id for each of {n_rows} rows, not {ids.shape}")
         if len(labels) < 2:

@@ -38,7 +38,8 @@ def path(
 
     Args:
         penalty: Ω, by default ``jr.l1()``. Constraints in it are not scaled, with one exception:
-            where it is a norm ball and constraints only, ``lams`` multiplies the ball's bound.
+            where it has constraints only, ``lams`` multiplies the bound of its norm ball,
+            `simplex` or `k_sparse`.
         lams: the values, in any order, or a count for a geometric grid down from λmax.
         lam_ratio: that grid's smallest λ over its largest. By default 1e-4, or 1e-2 with no more
             rows than features; for ridge 1e-7 and 1e-6.
@@ -53,7 +54,7 @@ def path(
     >>> (path.coef != 0).sum(axis=1)
     array([ 2,  4, 10])
     """
-    data = _read("path", X, y, loss, sample_weight, offset)
+    data = read_concrete("path", X, y, loss, sample_weight, offset)
     options = Options(
         penalty,
         lams,
@@ -113,7 +114,7 @@ def cross_validate(
     >>> print(cv.lam_min < cv.lam_1se, cv.mean.shape, cv.best.coef.shape)
     True (100,) (10,)
     """
-    data = _read("cross_validate", X, y, loss, sample_weight, offset)
+    data = read_concrete("cross_validate", X, y, loss, sample_weight, offset)
     splits = read_folds(data, folds, groups, seed)
     score = read_score(score, data, splits)
     options = Options(
@@ -134,7 +135,8 @@ def cross_validate(
     return select(outcome, fold_weights, score, data.boundary)
 
 
-def _read(what: str, X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:
+def read_concrete(what: str, X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:
+    """`read_dataset`, for an entry point that cannot be traced."""
     data = read_dataset(X, y, loss, sample_weight, offset)
     if data.boundary.traced:
         raise TypeError(f"{what} cannot run under jit, grad or vmap; jr.fit and jr.ridge can")

@@ -1,0 +1,93 @@
+"""How a fit answers a change in one row: the matrices behind degrees of freedom and leave-one-out.
+
+Arrays here have the axes (rows, outputs, directions), with one output unless they are coupled.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+
+from jaxreg._analysis.face import Face
+
+_MOST_ENTRIES = 2**28  # of the free columns, which are held dense
+
+
+class Leverage(NamedTuple):
+    """The free directions, in a basis that makes the loss's and the penalty's Hessians diagonal."""
+
+    moves: np.ndarray  # each row's change of z along each direction
+    loss: np.ndarray  # the curvatures along each direction
+    penalty: np.ndarray
+
+    def gains(self, strength: Any) -> Any:
+        """The inverse curvatures, were the penalty ``strength`` times as strong."""
+        return 1 / (self.loss + strength * self.penalty)
+
+    def own(self, gains: np.ndarray) -> Any:
+        """(rows, outputs, outputs): how far each row's z gives way to a pull on it."""
+        return (self.moves * gains[..., None, :]) @ self.moves.swapaxes(1, 2)
+
+
+def free_columns(X: Any, scale: np.ndarray, face: Face, outputs: int) -> np.ndarray:
+    """The design in the basis of ``face``."""
+    n_rows, n_directions = X.shape[0], face.basis.shape[1]
+    if n_rows * outputs * n_directions > _MOST_ENTRIES:
+        raise ValueError(
+            f"{n_rows} rows of {n_directions} free coefficients would take "
+            f"{8 * n_rows * outputs * n_directions / 2**30:.0f} GiB; use jr.cross_validate"
+        )
+    used = np.unique(face.basis.nonzero()[0] // outputs)
+    columns = X[:, used].toarray() if scipy.sparse.issparse(X) else X[:, used]
+    columns = columns / scale[used]
+    parts = (face.basis[used * outputs + k] for k in range(outputs))
+    is_dense = face.basis.nnz > n_directions
+    return np.stack([columns @ (p.toarray() if is_dense else p) for p in parts], axis=1)
+
+
+def leverage(
+    columns: np.ndarray,
+    bends: np.ndarray,
+    weights: np.ndarray,
+    curvature: np.ndarray,
+    free_level: bool,
+) -> Leverage:
+    """Diagonalize, given each row's Hessian in z, its weight, and the penalty's ``curvature``."""
+    n_rows, outputs, _ = columns.shape
+    if free_level:  # the intercept takes up the means, which would otherwise cancel
+        columns = columns - columns[np.argmax(weights)]
+        columns -= np.tensordot(weights, columns, 1)
+    columns, curvature = _narrowed(columns, curvature)
+    if free_level:
+        levels = np.broadcast_to(np.eye(outputs), (n_rows, outputs, outputs))
+        columns, curvature = np.dstack([levels, columns]), np.r_[np.zeros(outputs), curvature]
+    if not len(curvature):
+        return Leverage(columns, curvature, curvature)
+
+    values, vectors = np.linalg.eigh(weights[:, None, None] * bends)
+    values[values < 1e-14 * values.max(axis=1, keepdims=True)] = 0
+    root = (np.sqrt(values)[:, :, None] * vectors.swapaxes(1, 2)) @ columns
+    R = np.linalg.qr(root.reshape(-1, len(curvature)), mode="r")
+    stacked = np.vstack([R, np.diag(np.sqrt(np.abs(curvature)))])
+    norms = np.linalg.norm(stacked, axis=0)
+    norms[norms == 0] = 1
+    _, sizes, rows = np.linalg.svd(stacked / norms, full_matrices=False)
+    real = sizes > 1e-13 * sizes[0]  # along the others, nothing changes
+    basis = rows[real].T / sizes[real] / norms[:, None]
+    if np.any(curvature < 0):  # a concave penalty: whiten by the true Hessian
+        values, vectors = np.linalg.eigh((R @ basis).T @ (R @ basis) + basis.T * curvature @ basis)
+        basis = basis @ (vectors[:, values > 1e-12] / np.sqrt(values[values > 1e-12]))
+    basis = basis @ np.linalg.eigh(basis.T * curvature @ basis)[1]
+    moves = (columns.reshape(-1, len(basis)) @ basis).reshape(n_rows, outputs, -1)
+    return Leverage(moves, np.sum((R @ basis) ** 2, axis=0), curvature @ basis**2)
+
+
+def _narrowed(columns: np.ndarray, curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Replace more penalized columns than rows by as many as rows, with the same effect."""
+    held, height = curvature > 0, columns.shape[0] * columns.shape[1]
+    if held.sum() <= height:
+        return columns, curvature
+    wide = (columns[..., held] / np.sqrt(curvature[held])).reshape(height, -1)
+    square = scipy.linalg.qr(wide.T, mode="r")[0][:height].T.reshape(*columns.shape[:2], height)
+    return np.dstack([columns[..., ~held], square]), np.r_[curvature[~held], np.ones(height)]

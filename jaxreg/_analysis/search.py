@@ -1,0 +1,65 @@
+"""Descent within bounds on a costly function that may fail or have kinks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+
+
+class Visit(NamedTuple):
+    point: np.ndarray
+    value: float
+    residual: float  # the largest slope that the bounds do not block, relative to the value
+
+
+def descend(
+    evaluate: Callable[[np.ndarray], tuple[float, np.ndarray]],
+    start: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    tol: float,
+    max_steps: int,
+) -> list[Visit]:
+    """The start and the steps of L-BFGS-B, until the residual is within ``tol`` or none helps."""
+    known: dict[bytes, tuple[float, np.ndarray]] = {}
+
+    def remembered(point: np.ndarray) -> tuple[float, np.ndarray]:
+        if (key := point.tobytes()) not in known:
+            known[key] = evaluate(point)
+        return known[key]
+
+    def visit(point: np.ndarray) -> Visit:
+        value, slopes = remembered(point)
+        blocked = np.where(slopes > 0, point <= lower, point >= upper)
+        steepest = np.abs(np.where(blocked, 0, slopes)).max()
+        return Visit(point.copy(), value, steepest / (abs(value) or 1))
+
+    visits = [visit(start)]
+    if not np.isfinite(visits[0].value + visits[0].residual):
+        raise ValueError("at start, a fit or its derivative failed; penalize more there")
+    if visits[0].residual <= tol:
+        return visits
+    # In this unit the first step has about length 1, however flat the function is there.
+    unit = np.linalg.norm(remembered(start)[1])
+
+    def scaled(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, slopes = remembered(point)
+        if np.isfinite(value + slopes.sum()):
+            return value / unit, slopes / unit
+        return visits[0].value / unit + 1, 0 * point  # worse than the start, so the search retreats
+
+    def record(point: np.ndarray) -> None:
+        if (new := visit(point)).value <= visits[-1].value and np.isfinite(new.residual):
+            visits.append(new)
+        if visits[-1].residual <= tol:
+            raise StopIteration
+
+    bounds, options = (
+        scipy.optimize.Bounds(lower, upper),
+        {"maxiter": max_steps, "gtol": 0, "ftol": 0},
+    )
+    scipy.optimize.minimize(
+        scaled, start, jac=True, method="L-BFGS-B", bounds=bounds, callback=record, options=options
+    )
+    return visits

@@ -1,0 +1,95 @@
+"""Constraints that one number bounds, each taken over all the leaves together."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg._core.arrays import Layout, divide, epsilon, flat
+from jaxreg._core.module import PyTree
+from jaxreg._penalties.atom import Block
+from jaxreg._penalties.composite import Composite
+
+MAX_ROOT_STEPS = 200  # the searches in projections are monotone, and usually end within ten
+
+
+class Bounded(Block):
+    """A set onto which one can project in any diagonal metric. A sweep can scale its bound."""
+
+    is_constraint = is_adaptive = True
+    follows = frozenset({"l1", "l2", "weighted l2", "sign"})
+
+    @property
+    def limit(self) -> Array:
+        raise NotImplementedError
+
+    def size(self, x: Array) -> Array:
+        raise NotImplementedError
+
+    def contains(self, x: Array, slack: float) -> Array:
+        raise NotImplementedError
+
+    def project(self, x: Array, steps: Array) -> Array:
+        raise NotImplementedError
+
+    def times(self, factor: Array) -> Self:
+        """The set whose bound, as the user wrote it, is ``factor`` times this one's."""
+        return self._replace(**{k: factor * v for k, v in vars(self).items() if v is not None})
+
+    def value(self, params: PyTree, strength: Array) -> Array:
+        x = flat(params)  # the slack admits what `project` returns, rounding included
+        return jnp.where(self.contains(x, epsilon(x) ** (2 / 3)), 0, jnp.inf).astype(x.dtype)
+
+    def prox(self, params: PyTree, steps: PyTree, strength: Array) -> PyTree:
+        step = flat(steps)  # a projection depends only on the ratios of the steps
+        relative = jnp.where(step.max() > 0, divide(step, step.max()), 1)
+        return Layout.of(params).unpack(self.project(flat(params), relative))
+
+    def metric(self, steps: PyTree) -> PyTree:
+        return steps
+
+
+class Ball(Bounded):
+    """{x: size(x) ≤ limit}, for a norm ``size``."""
+
+    def dual_size(self, dual: Array) -> Array:
+        raise NotImplementedError
+
+    def onto_surface(self, x: Array, steps: Array, limit: Array) -> Array:
+        raise NotImplementedError
+
+    def equivalent_strength(self, x: Array, gradient: Array) -> Array:
+        raise NotImplementedError
+
+    def contains(self, x: Array, slack: float) -> Array:
+        return self.size(x) <= self.limit * (1 + slack)
+
+    def project(self, x: Array, steps: Array) -> Array:
+        limit = self.limit
+        outside = (self.size(x) > limit) & (limit > 0)
+        # Stand-ins keep the unused branch, and so every derivative, finite.
+        surface = self.onto_surface(jnp.where(outside, x, 2), steps, jnp.where(outside, limit, 1))
+        inside = jnp.where(limit > 0, x, jnp.where(limit == 0, 0, jnp.nan))
+        return jnp.where(outside, surface, inside)
+
+    def conjugate(self, dual: PyTree, strength: Array) -> tuple[float, Array]:
+        return 1.0, jnp.where(
+            jnp.isinf(self.limit), jnp.inf, self.limit * self.dual_size(flat(dual))
+        )
+
+    def multiplier(self, params: PyTree, gradient: PyTree) -> Array:
+        """The λ whose penalty has the same solution; exactly 0 where the ball is slack."""
+        x = flat(params)
+        binds = self.size(x) >= self.limit * (1 - epsilon(x) ** 0.5)
+        return jnp.where(binds, self.equivalent_strength(x, flat(gradient)), 0)
+
+
+def multiplier(penalty: Composite, x: Array, gradient: Array) -> Array | None:
+    """The λ equivalent to the penalty's ball: None without one, a vector for several."""
+    pull = penalty.separable.violation(x, gradient)
+    found = [
+        block.atom.multiplier(block.part(x), block.part(pull))
+        for block in penalty.blocks
+        if isinstance(block.atom, Ball)
+    ]
+    return jnp.squeeze(jnp.stack(found)) if found else None

@@ -1,0 +1,185 @@
+"""The group lasso and its relatives."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg._core import checks
+from jaxreg._core.arrays import divide, lead, sqrt
+from jaxreg._core.module import PyTree, static
+from jaxreg._penalties.atom import Norm
+from jaxreg._penalties.elementwise import l1
+from jaxreg._penalties.penalty import Penalty, single
+
+_SEGMENTS = {"sum": jax.ops.segment_sum, "min": jax.ops.segment_min}
+
+
+class Groups(Norm):
+    """Σ weight·‖group‖ over disjoint groups. A subclass says what the groups are."""
+
+    name = "group_lasso"
+    follows = frozenset({"l1", "l2", "sign"})
+    is_adaptive = True
+    weights: Any
+
+    def reduce(self, how: str, leaf: Array) -> Array:
+        """Each group's sum or minimum."""
+        raise NotImplementedError
+
+    def spread(self, values: Array, leaf: Array) -> Array:
+        """Each group's value at each of its entries."""
+        raise NotImplementedError
+
+    def _norms(self, leaf: Array) -> tuple[Array, Array]:
+        """Each group's norm and weight."""
+        norms = sqrt(self.reduce("sum", leaf * leaf))
+        weights = jnp.ones_like(norms) if self.weights is None else self.weights
+        if weights.shape != norms.shape:
+            raise ValueError(
+                f"weights has shape {weights.shape}, but the groups have {norms.shape}"
+            )
+        return norms, weights
+
+    def norm(self, leaf: Array) -> Array:
+        return jnp.sum(jnp.multiply(*self._norms(leaf)))
+
+    def dual_norm(self, leaf: Array) -> Array:
+        norms, weights = self._norms(leaf)
+        return jnp.max(jnp.where(norms == 0, 0, norms / weights))
+
+    def shrink(self, leaf: Array, steps: Array, strength: Array) -> Array:
+        norms, weights = (self.spread(values, leaf) for values in self._norms(leaf))
+        threshold = steps * strength * weights
+        is_zero = (norms <= threshold) & (threshold != 0)
+        return jnp.where(is_zero, 0, leaf - threshold * divide(leaf, norms))
+
+    def metric(self, steps: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: self.spread(self.reduce("min", leaf), leaf), steps)
+
+
+class GroupsById(Groups):
+    groups: Any  # each feature's index into ``weights``
+
+    def reduce(self, how: str, leaf: Array) -> Array:
+        if leaf.shape[:1] != self.groups.shape:
+            raise ValueError(
+                f"groups has {len(self.groups)} ids, which does not match the first axis of "
+                f"parameters of shape {leaf.shape}"
+            )
+        rows = getattr(jnp, how)(leaf.reshape(len(leaf), -1), axis=1)
+        return _SEGMENTS[how](rows, self.groups, len(self.weights))
+
+    def spread(self, values: Array, leaf: Array) -> Array:
+        return jnp.broadcast_to(lead(values[self.groups], leaf), leaf.shape)
+
+    def selects(self, ndim: int) -> bool:
+        return True
+
+    def restrict(self, features: Array, n_features: int) -> Self:
+        # Each group is renamed after its first feature in the working set.
+        groups, places = self.groups[features], jnp.arange(len(features), dtype=jnp.int32)
+        firsts = jax.ops.segment_min(places, groups, len(self.weights))
+        return self._replace(groups=firsts[groups], weights=self.weights[groups])
+
+
+class GroupsByAxis(Groups):
+    axis: tuple[int, ...] = static()
+
+    def _axes(self, ndim: int) -> tuple[int, ...]:
+        if any(not -ndim <= axis < ndim for axis in self.axis):
+            raise ValueError(
+                f"group_lasso has axis={self.axis}, but some parameters have {ndim} axes; choose "
+                "the leaves with jr.on"
+            )
+        return tuple(axis % ndim for axis in self.axis)
+
+    def reduce(self, how: str, leaf: Array) -> Array:
+        values: Array = getattr(jnp, how)(leaf, axis=self._axes(leaf.ndim))
+        return values
+
+    def spread(self, values: Array, leaf: Array) -> Array:
+        return jnp.broadcast_to(jnp.expand_dims(values, self._axes(leaf.ndim)), leaf.shape)
+
+    def selects(self, ndim: int) -> bool:
+        return 0 not in self._axes(ndim)
+
+    def restrict(self, features: Array, n_features: int) -> Self:
+        return self if self.weights is None else self._replace(weights=self.weights[features])
+
+
+class Rows(GroupsByAxis):
+    name = "multi_task"
+
+    def _axes(self, ndim: int) -> tuple[int, ...]:
+        return tuple(range(1, ndim))
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("axis=()", "").replace(", )", ")")
+
+
+def group_lasso(groups: Any = None, *, axis: Any = None, weights: Any = None) -> Penalty:
+    """Σ weight·‖group‖₂, which sets whole groups to exactly 0. Give ``groups`` or ``axis``.
+
+    Args:
+        groups: an id of any type for each feature, that is, along each leaf's first axis. With
+            several outputs, a group holds all the outputs of its features.
+        axis: the axis or axes along which the norms are taken, as in ``np.linalg.norm``. With
+            ``axis=1``, each row of a matrix is a group.
+        weights: one for each group, 1 by default: an array in the order of the sorted ids, a
+            mapping from the ids, or ``"sqrt_size"``. A weight of 0 leaves a group free.
+
+    >>> jr.group_lasso(["a", "a", "b", "b"]).prox(np.array([0.5, 0.0, 3.0, 4.0]))
+    array([0. , 0. , 2.4, 3.2])
+    """
+    if (groups is None) == (axis is None):
+        raise TypeError("group_lasso takes exactly one of groups and axis")
+    if groups is None:
+        axes = tuple(checks.count("axis", each, -64) for each in np.atleast_1d(axis))
+        return single(GroupsByAxis(_checked(weights), axes))
+    if checks.is_traced(groups):
+        raise TypeError("groups must be concrete; make the penalty outside jit, and pass it in")
+    _, ids, codes = checks.labels("groups", groups)
+    if codes.ndim != 1 or not codes.size:
+        raise ValueError(f"groups must hold one id for each feature, not shape {codes.shape}")
+    if isinstance(weights, Mapping):
+        if missing := [name for name in ids if name not in weights]:
+            raise ValueError(f"weights has no entry for group {checks.listing(missing)}")
+        weights = [weights[name] for name in ids]
+    elif isinstance(weights, str) and weights == "sqrt_size":
+        weights = np.sqrt(np.bincount(codes))
+    weights = np.ones(len(ids)) if weights is None else _checked(weights)
+    if weights.shape != (len(ids),):
+        raise ValueError(f"weights needs one entry for each of {len(ids)} groups: {weights.shape}")
+    return single(GroupsById(weights, codes.astype(np.int32)))
+
+
+def sparse_group_lasso(
+    groups: Any = None, l1_ratio: Any = 0.5, *, axis: Any = None, weights: Any = None
+) -> Penalty:
+    """r·‖w‖₁ + (1 − r)·`group_lasso`, for r = ``l1_ratio``: few groups, and few entries in each.
+
+    ``weights`` are the groups'. For weights on entries too, add ``jr.l1(...)`` to `group_lasso`.
+
+    >>> jr.sparse_group_lasso([0, 0, 0], 0.5).prox(np.array([4.0, 0.5, 5.0]), 2.0)
+    array([2.4, 0. , 3.2])
+    """
+    ratio = checks.number("l1_ratio", l1_ratio, most=1)
+    return l1().__mul__(ratio) + group_lasso(groups, axis=axis, weights=weights).__mul__(1 - ratio)
+
+
+def multi_task(weights: Any = None) -> Penalty:
+    """The L2,1 norm Σⱼ weightsⱼ·‖W[j]‖₂, which keeps or drops a feature for all targets at once.
+
+    >>> jr.multi_task().prox(np.array([[3.0, 4.0], [0.5, 0.5]]))
+    array([[2.4, 3.2],
+           [0. , 0. ]])
+    """
+    return single(Rows(_checked(weights), ()))
+
+
+def _checked(weights: Any) -> Any:
+    return None if weights is None else checks.strengths("weights", weights)

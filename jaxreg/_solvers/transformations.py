@@ -1,0 +1,206 @@
+"""Proximal optimizers, as optax transformations.
+
+Each turns gradients into a direction and per-entry steps, and takes the prox in the metric of
+those steps. Its fixed points are then the minimizers of loss + penalty. A prox with one step
+size after Adam's update has other fixed points: on a lasso it ends at least squares.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxreg._core import checks
+from jaxreg._core.arrays import Layout, flat
+from jaxreg._core.boundary import Boundary
+from jaxreg._core.module import PyTree
+from jaxreg._penalties.atom import Block
+from jaxreg._penalties.composite import resolve
+from jaxreg._penalties.penalty import Penalty, as_penalty, on, restore
+from jaxreg._solvers.problem import step_size_at
+
+Rule = Callable[[PyTree, Any], tuple[PyTree, PyTree, Any]]
+"""From gradients and a state: an estimate of the gradient, its gain per entry, and a new state."""
+
+
+class ProximalState(NamedTuple):
+    updates: Array  # made so far
+    moments: Any
+
+
+def proximal_sgd(
+    learning_rate: Any,
+    penalty: Penalty | None,
+    momentum: Any = None,
+    nesterov: bool = False,
+    *,
+    lam: Any = 1.0,
+    mask: Any = None,
+) -> Any:
+    """``optax.sgd`` with a prox: w ← prox(w − η·∇loss, η), for the penalty λ·``penalty``.
+
+    Pass it the gradient of the loss alone, and ``params``. It must come last in an
+    ``optax.chain``. Under ``optax.inject_hyperparams``, give ``static_args="penalty"``.
+
+    Args:
+        learning_rate: η, a number or a schedule.
+        penalty: penalties and constraints.
+        momentum, nesterov: as in optax. The prox's step grows with the sum of past gradients.
+        lam: λ, a number or a schedule.
+        mask: the leaves to penalize, as in `on`.
+
+    >>> import optax
+    >>> optimizer, w = jr.proximal_sgd(0.5, jr.l1()), jnp.array([2.0, 0.25])
+    >>> updates, _ = optimizer.update(jnp.zeros(2), optimizer.init(w), w)
+    >>> print(optax.apply_updates(w, updates))
+    [1.5 0. ]
+    """
+    trace = optax.identity() if momentum is None else optax.trace(momentum, nesterov)
+
+    def rule(gradients: PyTree, state: Any) -> tuple[PyTree, PyTree, Any]:
+        # The trace of a constant 1 is the total weight of the gradients in theirs.
+        (total, weight), state = trace.update((gradients, 1.0), state)
+        mean = jax.tree.map(lambda leaf: leaf / weight, total)
+        return mean, optax.tree.full_like(mean, weight), state
+
+    def start(params: PyTree) -> Any:
+        return trace.init((params, jnp.zeros((), flat(params).dtype)))
+
+    return _proximal(start, rule, learning_rate, _checked(penalty, mask), lam)
+
+
+def proximal_adagrad(
+    learning_rate: Any,
+    penalty: Penalty | None,
+    initial_accumulator_value: Any = 0.1,
+    eps: Any = 1e-7,
+    *,
+    lam: Any = 1.0,
+    mask: Any = None,
+) -> Any:
+    """``optax.adagrad`` with a prox, in which entry j has the step η/√(Σ gⱼ² + eps).
+
+    The other arguments, and the notes, are those of `proximal_sgd` and `proximal_adam`.
+
+    >>> optimizer, w = jr.proximal_adagrad(0.5, jr.nonnegative()), jnp.array([0.25])
+    >>> print(w + optimizer.update(jnp.ones(1), optimizer.init(w), w)[0])
+    [0.]
+    """
+
+    def rule(gradients: PyTree, squares: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        squares = jax.tree.map(lambda total, g: total + g * g, squares, gradients)
+        return gradients, jax.tree.map(lambda total: _gain(jnp.sqrt(total + eps)), squares), squares
+
+    def start(params: PyTree) -> PyTree:
+        return optax.tree.full_like(params, initial_accumulator_value)
+
+    return _proximal(start, rule, learning_rate, _checked(penalty, mask, adaptive=True), lam)
+
+
+def proximal_adam(
+    learning_rate: Any,
+    penalty: Penalty | None,
+    b1: Any = 0.9,
+    b2: Any = 0.999,
+    eps: Any = 1e-8,
+    *,
+    lam: Any = 1.0,
+    mask: Any = None,
+) -> Any:
+    """``optax.adam`` with a prox, in which entry j has the step η/(√vⱼ + eps).
+
+    The entries of a group share the shortest of their steps. `slope`, `nuclear_norm` and a
+    user's own prox need one step for all entries, and are refused. The other arguments, and the
+    notes, are those of `proximal_sgd`.
+
+    >>> optimizer, w = jr.proximal_adam(0.1, jr.l1(), lam=20.0), jnp.array([1.0])
+    >>> print(w + optimizer.update(jnp.ones(1), optimizer.init(w), w)[0])
+    [0.]
+    """
+    adam = optax.scale_by_adam(b1, b2, eps)
+
+    def rule(gradients: PyTree, state: Any) -> tuple[PyTree, PyTree, Any]:
+        _, state = adam.update(gradients, state)
+        mean = optax.tree.bias_correction(state.mu, b1, state.count)
+        square = optax.tree.bias_correction(state.nu, b2, state.count)
+        return mean, jax.tree.map(lambda v: _gain(jnp.sqrt(v) + eps), square), state
+
+    return _proximal(adam.init, rule, learning_rate, _checked(penalty, mask, adaptive=True), lam)
+
+
+def _gain(size: Array) -> Array:
+    return 1 / jnp.maximum(size, jnp.finfo(size.dtype).tiny ** 0.5)
+
+
+def _checked(penalty: Any, mask: Any, adaptive: bool = False) -> Penalty:
+    if isinstance(penalty, jax.Array):
+        raise TypeError(
+            "penalty is a number; optax.inject_hyperparams takes a penalty for a schedule unless "
+            "it is given static_args='penalty'. Inject or schedule its strength as lam="
+        )
+    penalty = as_penalty(penalty)
+    for atom in (term.atom for term in penalty._terms):
+        if adaptive and isinstance(atom, Block) and not (atom.is_adaptive or atom.is_smooth):
+            raise ValueError(
+                f"{atom.name} has no prox with a step size for each entry; use jr.proximal_sgd"
+            )
+    return penalty if mask is None else on(penalty, mask)
+
+
+def _proximal(
+    start: Callable[[PyTree], Any], rule: Rule, learning_rate: Any, penalty: Penalty, lam: Any
+) -> Any:
+    for name, value in (("learning_rate", learning_rate), ("lam", lam)):
+        if not callable(value):
+            checks.number(name, value)
+
+    def init(params: PyTree) -> ProximalState:
+        if jax.tree.leaves(params):
+            jax.eval_shape(penalty.__call__, params)  # refuse a mismatch of shapes at once
+        return ProximalState(jnp.zeros((), jnp.int32), jax.tree.leaves(params) and start(params))
+
+    def update(
+        gradients: PyTree, state: ProximalState, params: PyTree = None
+    ) -> tuple[PyTree, ProximalState]:
+        if not jax.tree.leaves(gradients):
+            return gradients, state
+        if params is None:
+            raise ValueError("a proximal optimizer needs params: update(gradients, state, params)")
+        params = jax.tree.map(jnp.asarray, params)
+        boundary = Boundary.of(params)
+        wide, like = boundary.as_floats(params), jnp.zeros((), boundary.dtype)
+        rate, strength = (step_size_at(v, state.updates, like) for v in (learning_rate, lam))
+        scaled = boundary.cast(penalty * strength)
+        gradients = optax.tree.add(gradients, _smooth_gradient(scaled, wide))
+        mean, gains, moments = rule(gradients, state.moments)
+        moves = _moves(scaled, wide, *boundary.as_floats((mean, gains)), rate)
+        moments = optax.tree.cast_like(moments, state.moments)
+        return restore(moves, params), ProximalState(optax.safe_increment(state.updates), moments)
+
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
+
+
+@jax.jit
+def _smooth_gradient(penalty: Penalty, params: PyTree) -> PyTree:
+    """Of the terms that join the loss."""
+    gradient = jax.grad(resolve(penalty._terms, params).smooth_value)(flat(params))
+    return Layout.of(params).unpack(gradient)
+
+
+@jax.jit
+def _moves(
+    penalty: Penalty, params: PyTree, gradient: PyTree, gains: PyTree, rate: Array
+) -> PyTree:
+    composite, x = resolve(penalty._terms, params), flat(params)
+    steps = composite.metric(rate * flat(gains))
+    move = composite.prox(x - steps * flat(gradient), steps) - x
+    # Adding the move to x rounds, and must not cross a bound.
+    fixed, form = lax.stop_gradient((move, composite.separable))
+    landed = lax.stop_gradient(x) + lax.optimization_barrier(fixed)
+    inward = jnp.where(
+        landed > form.upper, -jnp.inf, jnp.where(landed < form.lower, jnp.inf, fixed)
+    )
+    return Layout.of(params).unpack(move + (jnp.nextafter(fixed, inward) - fixed))
