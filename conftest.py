@@ -1,5 +1,8 @@
 """Set-up shared by the tests and by the examples in docstrings and docs."""
 
+import os
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,13 @@ from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_diabetes
 
 import jaxreg as jr
+
+os.environ["NUMBA_DISABLE_JIT"] = "1"  # skglm takes far longer to compile than to solve
+
+# Compiling is most of the suite's time, so its processes and its runs share compiled programs.
+if not jax.config.jax_compilation_cache_dir:
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / "build/compiled"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 settings.register_profile(
     "seeded",

@@ -21,7 +21,11 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def run(case: Case, only: str) -> None:
-    problem, ours = case.make(), None
+    try:
+        problem, ours = case.make(), None
+    except ImportError as reason:  # a peer supplies the answer
+        print(f"| {case.name} | | skipped: {reason} |", flush=True)
+        return
     for index, contender in enumerate(case.contenders):
         if index and only not in contender.name:
             continue

@@ -5,10 +5,10 @@ import time
 import warnings
 from typing import Any, NamedTuple
 
-from benchmarks import optimizers, sweeps
+from benchmarks import optimizers, structured, sweeps
 from benchmarks.case import TOLERANCES, Case, Contender, Timed, Unavailable
 
-CASES = {case.name: case for module in (sweeps, optimizers) for case in module.CASES}
+CASES = {case.name: case for module in (sweeps, optimizers, structured) for case in module.CASES}
 REPEATS = 3
 
 

@@ -32,7 +32,6 @@ def test_one_problem_five_ways():
         assert fit.multiplier == (pytest.approx(0.5) if penalty is ball else None)
 
 
-@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @pytest.mark.parametrize("name", CONVEX)
 def test_every_convex_penalty_matches_cvxpy(name):
     penalty, definition = CONVEX[name]

@@ -44,7 +44,6 @@ def test_solvers_reach_closed_form_ridge(solver, most_steps):
     )
 
 
-@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @pytest.mark.parametrize("name", CONVEX)
 def test_every_convex_penalty_matches_cvxpy(name):
     penalty, definition = CONVEX[name]

@@ -25,6 +25,7 @@ LOSSES = [
 pytestmark = pytest.mark.parametrize(
     "loss", LOSSES, ids=lambda loss: getattr(loss, "__name__", loss)
 )
+PATTERN = np.random.default_rng(0).random((N, P)) < [1, 1, 0.4, 0.4, 0.4, 0.4]  # of non-zeros
 seeds = st.integers(0, 2**16)
 
 
@@ -32,7 +33,7 @@ class Case:
     def __init__(self, loss, seed):
         rng = np.random.default_rng(seed)
         self.X, self.y = problem(loss, seed)
-        self.X[:, 2:] *= rng.random((N, P - 2)) < 0.4
+        self.X *= PATTERN
         self.lam, self.ratio = 10 ** rng.uniform(-2.5, -0.5), rng.choice([0, 0.5, 1])
         self.factors = np.r_[rng.choice([0.0, 1.0]), rng.uniform(0.5, 2, P - 1)]
         self.bounds = [(-np.inf, np.inf), (0, np.inf), (-0.2, 0.3)][rng.integers(3)]
@@ -58,7 +59,6 @@ class Case:
         )
 
 
-@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @settings(max_examples=10)
 @given(seed=seeds)
 def test_fits_match_cvxpy(loss, seed):

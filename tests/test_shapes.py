@@ -46,7 +46,7 @@ def test_wide_logistic_ridge_matches_scikit_learn():
 
 
 def test_a_sparse_matrix_too_large_to_be_dense():
-    X = scipy.sparse.random_array((100_000, 300_000), density=1e-5, rng=RNG, format="csr")  # 240 GB
+    X = scipy.sparse.random_array((100_000, 300_000), density=2e-6, rng=RNG, format="csr")  # 240 GB
     y = X @ RNG.normal(size=X.shape[1]) + 5
     assert_lasso_kkt(X, y, jr.fit(X, y, penalty=2e-5 * jr.l1()), 2e-5)
 

@@ -56,7 +56,7 @@ def loo(
     and ``score`` is that of `cross_validate`.
 
     >>> print(jr.loo(X, y, penalty=1e-4 * jr.l2()).mean.round(1))
-    3001.0
+    3001.6
     """
     study = Study.of("loo", X, y, loss, penalty, lams, options)
     data, used = study.data, study.data.weights > 0

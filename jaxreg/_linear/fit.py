@@ -13,6 +13,7 @@ from jaxreg._core.boundary import under_transformation
 from jaxreg._core.module import Module, static
 from jaxreg._linear.assembly import intercepts, result_fields, within_bounds
 from jaxreg._linear.closed_form import centre_rows, factorize
+from jaxreg._linear.continuation import along_the_path
 from jaxreg._linear.dataset import read_dataset
 from jaxreg._linear.design import Dense
 from jaxreg._linear.driver import Cells, Driver, has_null_model
@@ -144,6 +145,8 @@ def _solve(model: Model, lanes: Lane, method: Method, tol: Any) -> tuple[Cells, 
     start = None
     if method.is_ridge and model.is_quadratic and isinstance(model.design, Dense):
         start = _ridge_start(model.design.matrix, model, lanes)
+    elif lanes.penalty.separable.taper is not None:
+        start = along_the_path(model, lanes, method.max_steps, tol)
     driver = Driver(model, lanes, method.max_steps, start=start)
     if start is None and method.has_null_model and not under_transformation():
         driver.fit_null_model(tol)

@@ -88,7 +88,8 @@ def custom_penalty(
     """
     if prox is None:
         return single(Custom(_function("value", value)))
-    return single(CustomProx(_function("value", value), _function("prox", prox), bool(convex)))
+    value, prox = _function("value", value), _function("prox", prox)
+    return single(CustomProx(function=value, proximal=prox, is_convex=bool(convex)))
 
 
 def custom_constraint(project: Callable[[Any], Any], *, convex: bool = True) -> Penalty:
@@ -97,4 +98,4 @@ def custom_constraint(project: Callable[[Any], Any], *, convex: bool = True) -> 
     >>> jr.custom_constraint(lambda w: w - w.mean()).prox(np.array([1.0, 3.0]))
     array([-1.,  1.])
     """
-    return single(CustomSet(_function("project", project), bool(convex)))
+    return single(CustomSet(function=_function("project", project), is_convex=bool(convex)))
