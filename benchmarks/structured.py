@@ -50,7 +50,9 @@ def group_excess(problem: Grouped, coef: np.ndarray) -> float:
 def jaxreg_groups(problem: Grouped, tol: float | None) -> np.ndarray:
     X, y, lams, _ = problem
     penalty = jr.group_lasso(np.arange(X.shape[1]) // GROUP_SIZE)
-    return jr.path(X, y, "squared", penalty, lams, fit_intercept=False, tol=tol, progress=False).coef
+    return jr.path(
+        X, y, "squared", penalty, lams, fit_intercept=False, tol=tol, progress=False
+    ).coef
 
 
 def skglm_groups(problem: Grouped, tol: float | None) -> np.ndarray:
@@ -58,7 +60,9 @@ def skglm_groups(problem: Grouped, tol: float | None) -> np.ndarray:
 
     X = np.asfortranarray(problem.X)
     model = GroupLasso(GROUP_SIZE, tol=tol or 1e-4, fit_intercept=False, warm_start=True)
-    return np.array([model.set_params(alpha=a).fit(X, problem.y).coef_.copy() for a in problem.lams])
+    return np.array(
+        [model.set_params(alpha=a).fit(X, problem.y).coef_.copy() for a in problem.lams]
+    )
 
 
 def halves(X: Any, y: Any) -> tuple[Any, Any]:

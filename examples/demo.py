@@ -20,7 +20,7 @@ def squared_loss(w, data):
 def compare_solvers(X, y, lam=0.5):
     exact = jr.ridge(X, y, lam).coef
     ridge, ball = lam * jr.l2(), jr.l2_ball(squared_radius=exact @ exact)
-    epochs, batch = 300, 17
+    epochs, batch = 2_000, 17
     schedule = optax.cosine_decay_schedule(0.05, epochs * len(y) // batch)
     print(f"Distance from closed-form ridge at λ = {lam}, relative to its norm")
     for name, penalty, solver, tol in [

@@ -39,7 +39,7 @@ def test_every_convex_penalty_matches_cvxpy(name):
     fit = jr.fit(X, Y, penalty=penalty, sample_weight=WEIGHTS)
     assert fit.value == pytest.approx(value, rel=1e-7)
     close(fit.coef, coef, 1e-4)
-    assert fit.steps <= 2
+    assert fit.steps <= (4 if name == "own smooth" else 2)  # only that model is not exact
 
 
 @pytest.mark.parametrize("name", ["l1", "elastic net", "l1 + box", "l2 ball", "l1 ball"])

@@ -1,4 +1,5 @@
 import _thread
+import gc
 import threading
 
 import jax
@@ -145,7 +146,9 @@ def test_the_progress_bar(capsys):
     assert "28/28" in capsys.readouterr().err
 
 
-def test_ctrl_c_stops_the_workers():
+def test_ctrl_c_stops_the_workers(request):
+    gc.disable()  # Python drops an interrupt that lands in a callback of the collector
+    request.addfinalizer(gc.enable)
     calls = []
 
     def score(y, z):

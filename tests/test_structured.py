@@ -70,11 +70,14 @@ def test_sweeps_match_cvxpy_and_start_at_lambda_max(name, loss, y):
         coef = cvx_fit(X[FOLDS > 0], y[FOLDS > 0], loss, scaled(cv.lams[6]))[1]
         miss = y - X @ coef - (y - X @ coef)[FOLDS > 0].mean(axis=0)
         assert cv.scores[0, 6] == pytest.approx(np.sum(miss[FOLDS == 0] ** 2) / (N / 3), rel=1e-3)
-    if name != "tikhonov":
-        below = jr.path(X, y, loss, penalty, 0.999 * cv.lams[:1], resamples=[np.arange(N)] * 3)
-        penalized = (IDS != "c") if "weighted" in name else (Q > 0) | (name != "multi-task")
-        assert not cv.path.coef[0][penalized].any()
-        assert below.coef[0][penalized].any()
+    if name == "tikhonov":
+        return
+    below = jr.path(X, y, loss, penalty, 0.999 * cv.lams[:1], resamples=[np.arange(N)] * 3)
+    penalized = (IDS != "c") if "weighted" in name else (Q > 0) | (name != "multi-task")
+    least = 0 if name == "own prox" else None  # which leaves negative coefficients free
+    assert not np.clip(cv.path.coef[0][penalized], least, None).any()
+    if "weighted" not in name:  # there, the ridge term moves the free group along with λ
+        assert np.clip(below.coef[0][penalized], least, None).any()
 
 
 def test_a_wide_group_path_meets_its_kkt_conditions():
@@ -93,7 +96,8 @@ def test_a_wide_group_path_meets_its_kkt_conditions():
 
 @pytest.mark.parametrize("shape", [(200, 30), (60, 400)], ids=["tall", "wide"])
 @pytest.mark.parametrize("name", ["mcp", "scad"])
-def test_concave_penalties_do_as_well_as_skglm(name, shape):
+def test_concave_penalties_do_as_well_as_skglm(name, shape, monkeypatch):
+    monkeypatch.setattr(skglm.penalties.separable, "bool_", bool)  # it runs uncompiled here
     X, y = problem(n=shape[0], p=shape[1])
     X, y = (X - X.mean(0)) / X.std(0), y - y.mean()
     ours, theirs, entries = {
