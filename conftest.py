@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
+
 import jax
 import jax.numpy as jnp
 import numpy as np

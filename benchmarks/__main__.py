@@ -1,44 +1,67 @@
 """Time jaxreg beside its peers, each at the loosest tolerance that solves the problem."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import multiprocessing
 import platform
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
 
 from benchmarks.case import CORES, Case, Unavailable
-from benchmarks.measure import CASES, Measurement, loosest_tolerance, measure
+from benchmarks.measure import CASES, first_call, later_call, loosest_tolerance
+
+REPEATS = 3
+
+
+def new_process() -> ProcessPoolExecutor:
+    """No contender inherits another's compiled code, threads or memory."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """No contender inherits another's compiled code, threads or memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    with new_process() as process:
+        return process.submit(function, *arguments).result()
+
+
+def tolerances(case: Case, problem: Any, only: str) -> Iterator[tuple[int, float | None]]:
+    """Each contender that can run, and its tolerance."""
+    for index, contender in enumerate(case.contenders):
+        try:
+            if index == 0 or only in contender.name:
+                yield index, in_new_process(loosest_tolerance, case.name, index, problem)
+        except (ImportError, Unavailable) as reason:
+            print(f"| {case.name} | {contender.name} | skipped: {reason} |", flush=True)
 
 
 def run(case: Case, only: str) -> None:
     try:
-        problem, ours = case.make(), None
+        problem = case.make()
     except ImportError as reason:  # a peer supplies the answer
         print(f"| {case.name} | | skipped: {reason} |", flush=True)
         return
-    for index, contender in enumerate(case.contenders):
-        if index and only not in contender.name:
-            continue
-        try:
-            tol = in_new_process(loosest_tolerance, case.name, index, problem)
-        except (ImportError, Unavailable) as reason:
-            print(f"| {case.name} | {contender.name} | skipped: {reason} |", flush=True)
-            continue
-        found: Measurement = in_new_process(measure, case.name, index, problem, tol)
-        ours = ours or found.best
-        cells = [case.name, contender.name, f"{tol:.0e}" if tol else "", f"{found.error:.0e}"]
-        cells += [f"{found.best:.3g}", f"{found.best / ours:.2f}×" if index else ""]
-        cells += ["", ""] if index else [f"{found.first:.3g}", f"{found.default:.3g}"]
+    tols = dict(tolerances(case, problem, only))
+    with contextlib.ExitStack() as stack:
+        processes = {index: stack.enter_context(new_process()) for index in tols}
+
+        def call(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
+            time.sleep(0.3)  # the last contender's threads stop spinning
+            return processes[index].submit(function, *arguments).result()
+
+        firsts = {i: call(i, first_call, case.name, i, problem, tol) for i, tol in tols.items()}
+        # Contenders take turns, so that a drift in the machine's speed reaches them all.
+        rounds = [{i: call(i, later_call, tol) for i, tol in tols.items()} for _ in range(REPEATS)]
+        best = {index: min(each[index] for each in rounds) for index in tols}
+        default = min(call(0, later_call, None) for _ in range(REPEATS))
+    for index, tol in tols.items():
+        (error, first), name = firsts[index], case.contenders[index].name
+        cells = [case.name, name, f"{tol:.0e}" if tol else "", f"{error:.0e}", f"{best[index]:.3g}"]
+        ours = ["", f"{first:.3g}", f"{default:.3g}"]
+        cells += [f"{best[index] / best[0]:.2f}×", "", ""] if index else ours
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

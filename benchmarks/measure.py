@@ -3,20 +3,18 @@
 import importlib
 import time
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
-from benchmarks import optimizers, structured, sweeps
+from benchmarks import machines, optimizers, structured, sweeps
 from benchmarks.case import TOLERANCES, Case, Contender, Timed, Unavailable
 
-CASES = {case.name: case for module in (sweeps, optimizers, structured) for case in module.CASES}
-REPEATS = 3
+CASES = {
+    case.name: case
+    for module in (sweeps, optimizers, structured, machines)
+    for case in module.CASES
+}
 
-
-class Measurement(NamedTuple):
-    error: float
-    first: float
-    best: float
-    default: float | None  # at the default tolerance; for jaxreg only
+_kept: dict[str, Any] = {}  # by the process that serves one contender
 
 
 def _load(name: str, index: int) -> tuple[Case, Contender]:
@@ -43,13 +41,14 @@ def loosest_tolerance(name: str, index: int, problem: Any) -> float | None:
     raise Unavailable("no tolerance solves the problem")
 
 
-def measure(name: str, index: int, problem: Any, tol: float | None) -> Measurement:
+def first_call(name: str, index: int, problem: Any, tol: float | None) -> tuple[float, float]:
+    """The error and the seconds of the first run in this process, which keeps the problem."""
     case, contender = _load(name, index)
+    _kept.update(contender=contender, problem=problem)
+    output, seconds = _timed(contender, problem, tol)
+    return case.error(problem, output), seconds
 
-    def best(tol: float | None) -> float:
-        return min(_timed(contender, problem, tol).seconds for _ in range(REPEATS))
 
-    output, first = _timed(contender, problem, tol)
-    error = case.error(problem, output)
-    del output
-    return Measurement(error, first, best(tol), None if index else best(None))
+def later_call(tol: float | None) -> float:
+    """The seconds of another run."""
+    return _timed(**_kept, tol=tol).seconds

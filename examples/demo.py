@@ -55,17 +55,8 @@ def show_zeros(X, y, names, lam=5.0):
 def draw(cv, names, file):
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     paths, curve = figure.subplots(1, 2, sharex=True)
-    paths.plot(cv.lams, cv.path.coef, label=names)
-    paths.legend(ncols=2, fontsize="small", loc="lower right")
-    paths.set(title="Lasso path", ylabel="coefficient of the standardized column")
-    curve.fill_between(cv.lams, cv.mean - cv.se, cv.mean + cv.se, alpha=0.25, label="± 1 s.e.")
-    curve.plot(cv.lams, cv.mean, label="mean")
-    curve.set(title="10-fold cross-validation", ylabel="held-out squared error")
-    for axes in (paths, curve):
-        axes.axvline(cv.lam_min, color="black", linestyle="--", linewidth=1, label="lam_min")
-        axes.axvline(cv.lam_1se, color="black", linestyle=":", linewidth=1, label="lam_1se")
-        axes.set(xscale="log", xlabel="λ")
-    curve.legend(loc="upper left")
+    jr.plot.path(cv, paths, names=names).set_title("Lasso path, on standardized columns")
+    jr.plot.cross_validation(cv, curve).set_title("10-fold cross-validation")
     file.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(file, dpi=110)
 

@@ -1,6 +1,8 @@
 """Regularized learning on JAX: any loss, a certificate with every fit, and fast sweeps."""
 
-from jaxreg import losses
+from jaxreg import features, losses, plot
+from jaxreg._analysis.best_subset import BestSubset, best_subset
+from jaxreg._analysis.bias_variance import BiasVariance, bias_variance
 from jaxreg._analysis.dimension import (
     InformationCriteria,
     effective_dim,
@@ -10,6 +12,7 @@ from jaxreg._analysis.dimension import (
 from jaxreg._analysis.loo import LeaveOneOut, loo
 from jaxreg._analysis.tune import Tuning, tune
 from jaxreg._core.status import ConvergenceWarning, Status
+from jaxreg._kernels.kernel import Kernel
 from jaxreg._linear.fit import fit
 from jaxreg._linear.results import Fit, Path
 from jaxreg._linear.ridge import ridge
@@ -37,6 +40,8 @@ from jaxreg._sweep.sweeps import cross_validate, path
 __all__ = [
     "LBFGS",
     "SGD",
+    "BestSubset",
+    "BiasVariance",
     "Bootstrap",
     "ConvergenceWarning",
     "CrossValidation",
@@ -44,6 +49,7 @@ __all__ = [
     "GradientDescent",
     "History",
     "InformationCriteria",
+    "Kernel",
     "LeaveOneOut",
     "Path",
     "Penalty",
@@ -53,12 +59,15 @@ __all__ = [
     "Status",
     "Subsample",
     "Tuning",
+    "best_subset",
+    "bias_variance",
     "box",
     "cross_validate",
     "custom_constraint",
     "custom_penalty",
     "effective_dim",
     "elastic_net",
+    "features",
     "fit",
     "group_lasso",
     "information_criteria",
@@ -78,6 +87,7 @@ __all__ = [
     "on",
     "optimality_residual",
     "path",
+    "plot",
     "proximal_adagrad",
     "proximal_adam",
     "proximal_sgd",

@@ -17,12 +17,16 @@ from jaxreg._core import checks as _checks
 from jaxreg._core import module as _module
 
 __all__ = [
+    "Absolute",
     "Gamma",
+    "Hinge",
     "Huber",
     "Logistic",
     "Loss",
     "Multinomial",
+    "Perceptron",
     "Poisson",
+    "Quantile",
     "Squared",
     "SquaredHinge",
     "Tweedie",
@@ -38,10 +42,20 @@ class _Expansion(_typing.NamedTuple):
     coupling: Array | None = None
 
 
+class _Pieces(_typing.NamedTuple):
+    """A loss as the largest u·(z − knot) − ½·softness·u² over lower ≤ u ≤ upper."""
+
+    knot: Any
+    lower: Any
+    upper: Any
+    softness: float = 0.0
+
+
 class Loss(_module.Module):
     """The base class of losses. A subclass defines ``__call__``; autodiff does the rest."""
 
     _is_classifier: ClassVar[bool] = False
+    _is_of_residual: ClassVar[bool] = False  # a function of y − z
 
     def __call__(self, y: Any, z: Any) -> Array:
         """The loss of target ``y`` at the linear predictor ``z``."""
@@ -72,6 +86,10 @@ class Loss(_module.Module):
         """The infimum over z for a convex loss, which gives a duality gap; None if unknown."""
         return None
 
+    def _pieces(self, y: Any) -> _Pieces | None:
+        """The dual form of a piecewise quadratic loss; None for any other."""
+        return None
+
     def _check(self, y: Any) -> None:
         """Refuse targets outside the loss's domain."""
 
@@ -91,8 +109,13 @@ class Squared(_Likelihood):
     4.5
     """
 
+    _is_of_residual = True
+
     def __call__(self, y: Any, z: Any) -> Array:
         return jnp.square(y - z) / 2
+
+    def _pieces(self, y: Any) -> _Pieces:
+        return _Pieces(y, -jnp.inf, jnp.inf, 1.0)
 
     def _least(self, y: Array) -> Array:
         return jnp.zeros_like(y)
@@ -236,6 +259,7 @@ class Huber(Loss):
     2.5
     """
 
+    _is_of_residual = True
     delta: Any = 1.0
 
     def __post_init__(self) -> None:
@@ -244,6 +268,9 @@ class Huber(Loss):
     def __call__(self, y: Any, z: Any) -> Array:
         miss = jnp.abs(y - z)
         return jnp.where(miss <= self.delta, (y - z) ** 2 / 2, self.delta * (miss - self.delta / 2))
+
+    def _pieces(self, y: Any) -> _Pieces:
+        return _Pieces(y, -self.delta, self.delta, 1.0)
 
     def _least(self, y: Array) -> Array:
         return jnp.zeros_like(y)
@@ -261,8 +288,91 @@ class SquaredHinge(Loss):
     def __call__(self, y: Any, z: Any) -> Array:
         return jnp.square(jax.nn.relu(1 - jnp.where(y > 0, z, -z)))
 
+    def _pieces(self, y: Any) -> _Pieces:
+        sign = 2.0 * (y > 0) - 1
+        lower, upper = jnp.where(y > 0, -jnp.inf, 0), jnp.where(y > 0, 0, jnp.inf)
+        return _Pieces(sign, lower, upper, 0.5)
+
     def _least(self, y: Array) -> Array:
         return jnp.zeros_like(y)
+
+
+class _Kinked(Loss):
+    """Two straight pieces that meet at 0."""
+
+    def __call__(self, y: Any, z: Any) -> Array:
+        knot, lower, upper, _ = self._pieces(y)
+        # At the knot the steeper piece gives the slope, or the perceptron would never leave 0.
+        is_above = (z > knot) | ((z == knot) & (upper > -lower))
+        loss: Array = jnp.where(is_above, upper, lower) * (z - knot) + 0.0
+        return loss
+
+    def _pieces(self, y: Any) -> _Pieces:
+        raise NotImplementedError
+
+    def _least(self, y: Array) -> Array:
+        return jnp.zeros_like(y)
+
+
+class Hinge(_Kinked):
+    """max(0, 1 − sz), where s is 1 for y > 0 and −1 otherwise. `fit` takes any two labels.
+
+    >>> print(jr.losses.Hinge()(0.0, 1.0))
+    2.0
+    """
+
+    _is_classifier = True
+
+    def _pieces(self, y: Any) -> _Pieces:
+        positive = 1.0 * (y > 0)
+        return _Pieces(2 * positive - 1, -positive, 1 - positive)
+
+
+class Perceptron(_Kinked):
+    """max(0, −sz), with s as in `Hinge`.
+
+    Without an offset its minimizer is w = 0. The classic algorithm is `SGD` on this loss.
+
+    >>> print(jr.losses.Perceptron()(0.0, 1.0))
+    1.0
+    """
+
+    _is_classifier = True
+
+    def _pieces(self, y: Any) -> _Pieces:
+        return Hinge()._pieces(y)._replace(knot=0.0 * y)
+
+
+class Absolute(_Kinked):
+    """|y − z|, whose fit is a conditional median.
+
+    >>> print(jr.losses.Absolute()(1.0, 4.0))
+    3.0
+    """
+
+    _is_of_residual = True
+
+    def _pieces(self, y: Any) -> _Pieces:
+        return _Pieces(y, -1.0, 1.0)
+
+
+class Quantile(_Kinked):
+    """τ·(y − z) where y > z, and (1 − τ)·(z − y) elsewhere, for τ = ``quantile`` in (0, 1).
+
+    >>> print(jr.losses.Quantile(0.75)(1.0, 5.0))
+    1.0
+    """
+
+    _is_of_residual = True
+    quantile: Any = 0.5
+
+    def __post_init__(self) -> None:
+        level = _checks.number("quantile", self.quantile)
+        _checks.require("quantile", level, (level > 0) & (level < 1), "strictly between 0 and 1")
+        object.__setattr__(self, "quantile", level)
+
+    def _pieces(self, y: Any) -> _Pieces:
+        return _Pieces(y, -self.quantile, 1 - self.quantile)
 
 
 class _Custom(Loss):
@@ -288,6 +398,10 @@ _NAMED: dict[str, type[Loss]] = {
     "tweedie": Tweedie,
     "huber": Huber,
     "squared_hinge": SquaredHinge,
+    "hinge": Hinge,
+    "perceptron": Perceptron,
+    "absolute": Absolute,
+    "quantile": Quantile,
 }
 
 

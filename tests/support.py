@@ -11,9 +11,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import jaxreg as jr
+
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
 needs_reference = pytest.mark.skipif(not REFERENCE.is_dir(), reason="no reference data")
 
+QUANTILE = jr.losses.Quantile(0.8)
 N, P = 48, 6  # most tests use one shape, so that they share compiled programs
 
 
@@ -31,7 +34,7 @@ def problem(loss="squared", seed=0, n=N, p=P):
     Z = rng.normal(size=(n, p)) + 0.5 * rng.normal(size=(n, 1))
     z = Z[:, :3] @ [1.0, -0.8, 0.5]
     X = Z * rng.uniform(0.5, 2, p) + rng.normal(size=p)
-    if loss in ("logistic", "squared_hinge"):
+    if loss in ("logistic", "squared_hinge", "hinge", "perceptron"):
         return X, (z + 1.5 * rng.logistic(size=n) > 0).astype(float)
     if loss == "multinomial":
         return X, (np.c_[z, -z, Z[:, 3]] + 1.5 * rng.gumbel(size=(n, 3))).argmax(1)
@@ -73,6 +76,10 @@ def cvx_loss(loss, y, z):
         "tweedie": lambda: 2 * cp.exp(z / 2) + 2 * cp.multiply(y, cp.exp(-z / 2)),
         "huber": lambda: cp.huber(y - z, 1) / 2,
         "squared_hinge": lambda: cp.square(cp.pos(1 - cp.multiply(2 * y - 1, z))),
+        "hinge": lambda: cp.pos(1 - cp.multiply(2 * y - 1, z)),
+        "perceptron": lambda: cp.pos(-cp.multiply(2 * y - 1, z)),
+        "absolute": lambda: cp.abs(y - z),
+        QUANTILE: lambda: cp.maximum(0.8 * (y - z), 0.2 * (z - y)),
         log_cosh: lambda: cp.logistic(2 * (y - z)) - (y - z) - np.log(2),
     }[loss]()
 

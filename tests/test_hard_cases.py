@@ -14,6 +14,7 @@ CASES = {file.stem: json.loads(file.read_text()) for file in FILES}
 LOSSES = {
     "squared": lambda y, z: (y - z) ** 2 / 2,
     "logistic": lambda y, z: np.logaddexp(0, z) - y * z,
+    "hinge": lambda y, z: np.maximum(0, 1 - (2 * y - 1) * z),
     "poisson": lambda y, z: np.exp(z) - y * z,
 }
 

@@ -10,11 +10,12 @@ import jaxreg as jr
 ROOT = Path(jr.__file__).parent
 LAYERS = [
     {"_core"},
-    {"losses", "_penalties"},
-    {"_solvers"},
+    {"losses", "_penalties", "features"},
+    {"_solvers", "_kernels"},
     {"_linear"},
     {"_sweep"},
     {"_analysis"},
+    {"plot", "sklearn"},
     {"__init__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

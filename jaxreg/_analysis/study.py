@@ -45,6 +45,11 @@ class Solved(NamedTuple):
     columns: tuple[int, ...]  # its independent target, as an index into y's last axis
 
 
+def require_curvature(what: str, loss: losses.Loss) -> None:
+    if isinstance(loss, losses._Kinked):
+        raise ValueError(f"{what} needs a smooth loss, and {loss} has a kink; use cross_validate")
+
+
 @dataclasses.dataclass(frozen=True)
 class Study:
     """A fit or a path, and what is needed to look into it. That is done in float64."""
@@ -61,7 +66,10 @@ class Study:
     ) -> "Study":
         if refused := {"grid", "resamples"} & set(options):
             raise TypeError(f"{what} takes no {refused.pop()}; call it once for each point")
+        if refused := {"kernel", "start"} & set(options):
+            raise TypeError(f"{what} takes no {refused.pop()}")
         data = read_concrete(what, X, y, loss, options.get("sample_weight"), options.get("offset"))
+        require_curvature(what, data.loss)
         penalty = l1() if penalty is None and lams is not None else as_penalty(penalty)
         arguments = X, y, loss, penalty
         result = fit(*arguments, **options) if lams is None else path(*arguments, lams, **options)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxreg._analysis.search import descend
+from jaxreg._analysis.study import require_curvature
 from jaxreg._core import checks
 from jaxreg._core.arrays import Layout, lead
 from jaxreg._core.boundary import Boundary, warn
@@ -86,6 +87,7 @@ def tune(
     if isinstance(penalty, Penalty) or not callable(penalty):
         raise TypeError("penalty must be a function of the hyperparameters: lambda a: a * jr.l1()")
     data = read_concrete("tune", X, y, loss, sample_weight, offset)
+    require_curvature("tune", data.loss)
     splits, boundary = read_folds(data, folds, groups, seed), data.boundary
     tol, max_steps = checks.number("tol", tol), checks.count("max_steps", max_steps)
     space = _LogSpace.of(start, bounds, boundary.dtype)
@@ -100,7 +102,7 @@ def tune(
         held_out = _HeldOut(
             as_pytree(penalty),
             Model.of(data, fit_intercept, standardize),
-            Method.of(first),
+            Method.of(data.loss, first),
             y_by_lane,
             offset_by_lane,
             np.arange(n_targets) if n_targets else None,

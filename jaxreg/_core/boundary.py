@@ -1,6 +1,7 @@
 """The one place that decides precision, output type and warnings for every entry point."""
 
 import contextlib
+import contextvars
 import dataclasses
 import inspect
 import warnings
@@ -18,6 +19,8 @@ from jaxreg._core.module import PyTree
 from jaxreg._core.status import ADVICE, ConvergenceWarning, Status
 
 Tree = TypeVar("Tree")
+
+WARNING_CLASS = contextvars.ContextVar[type[Warning]]("warning", default=ConvergenceWarning)
 
 _PACKAGE = Path(__file__).parents[1]
 with jax.core.eval_context():
@@ -130,4 +133,4 @@ def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
     while frame is not None and Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ConvergenceWarning, stacklevel=level)
+    warnings.warn(message, WARNING_CLASS.get(), stacklevel=level)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg._core.checks import is_traced
+from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.dataset import Dataset
 from jaxreg._linear.driver import Cells
 
@@ -33,7 +34,9 @@ def within_bounds(coef: Any, bounds: tuple[Any, Any]) -> Any:
     return np.clip(coef, *map(np.asarray, bounds))
 
 
-def result_fields(data: Dataset, cells: Cells, intercept: Any) -> dict[str, Any]:
+def result_fields(
+    data: Dataset, cells: Cells, intercept: Any, basis: Basis | None = None
+) -> dict[str, Any]:
     """The fields that `Fit` and `Path` share."""
     fields = cells._asdict()
     del fields["level"]
@@ -45,4 +48,5 @@ def result_fields(data: Dataset, cells: Cells, intercept: Any) -> dict[str, Any]
         "target_names": data.target_names,
         "_classes": data.classes,
         "_has_outputs": data.y.ndim == 2,
+        "_basis": basis,
     }

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxreg._core.arrays import divide, epsilon, lead, shrink
 from jaxreg._linear.certificate import Yardstick, certify
+from jaxreg._linear.envelope import Envelope
 from jaxreg._linear.hessian import RowCurvature
 from jaxreg._linear.lanes import Lane, Model
 from jaxreg._penalties.composite import Composite
@@ -51,6 +52,8 @@ def assess(
     slope_size = jnp.sqrt(lane.mean(slope**2))
     own = curvature if coupling is None else curvature - coupling**2
     floor = 0 if model.is_quadratic else damping * divide(slope_size**2, loss_size) / outputs
+    if isinstance(model.loss, Envelope):
+        floor = damping / model.loss.width
     rows = RowCurvature.of(
         weights * (curvature + floor),
         None if coupling is None else jnp.sqrt(weights) * coupling,
@@ -65,6 +68,8 @@ def assess(
     rounding = 2 * eps * (2 * slope_size + jnp.sqrt(lane.mean((own * terms) ** 2)))
     least = model.loss._least(lane.y)
     excess = loss_size if least is None else jnp.maximum(loss - lane.mean(least), eps * loss_size)
+    if isinstance(model.loss, Envelope):  # the gap that counts is the exact problem's
+        excess = lane.mean(model.loss.exact(lane.y, z))
     order = 0 if least is None else 2 if model.is_quadratic else 1
     mean_curvature = lane.mean(own) / outputs + floor
     sizes = Yardstick(lane.norms, slope_size, rounding, mean_curvature, excess, jnp.int32(order))

@@ -1,4 +1,4 @@
-"""A start for MCP and SCAD, whose best minima lie along the path down from λmax."""
+"""A start from the path down from λmax, for problems on which a cold one does badly."""
 
 import functools
 from typing import Any
@@ -17,16 +17,22 @@ _STAGES = 20
 _ROUGH = 1e-4  # the tolerance on the way
 
 
+def needs_the_path(model: Model, lanes: Lane, is_sparse: bool) -> bool:
+    """MCP and SCAD have their best minima there. Wide fits with a kink stay sparse on it."""
+    rows, features = model.design.shape
+    is_wide_and_kinked = is_sparse and model.is_kinked and features >= rows
+    return lanes.penalty.separable.taper is not None or is_wide_and_kinked
+
+
 def along_the_path(model: Model, lanes: Lane, max_steps: int, tol: Any) -> Start:
     """Rough solutions at a geometric sequence of strengths that ends just above the lanes' own."""
     driver = Driver(model, lanes, max_steps)
-    gradient = driver.solve(1.0, tol + jnp.inf).point.gradient  # at w = 0: no step is taken
-    first = Start(jnp.zeros_like(gradient), lanes.start, jnp.zeros(len(gradient), jnp.int32))
+    cold = driver.solve(1.0, tol + jnp.inf)  # at w = 0: no step is taken
+    gradient, first = cold.point.gradient, cold.as_start()
 
     def stage(start: Start, k: Any) -> Start:
         driver = Driver(model, _strengthened(lanes, gradient, k), max_steps, start=start)
-        point = driver.solve(1.0, tol + _ROUGH).point
-        return start._replace(w=point.w, intercept=point.intercept)
+        return driver.solve(1.0, tol + _ROUGH).as_start()._replace(escapes=start.escapes)
 
     if under_transformation():
         last: Start = jax.lax.fori_loop(1, _STAGES, lambda k, start: stage(start, k), first)

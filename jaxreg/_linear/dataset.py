@@ -13,6 +13,8 @@ from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.boundary import Boundary
 
+_MEMORY = 2**29
+
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
@@ -95,6 +97,11 @@ def read_offset(offset: Any, shape: tuple[int, ...]) -> Any:
     if offset.shape[1:] not in ((), (1,), shape[1:]):
         raise ValueError(f"offset must have shape {shape} or {shape[:1]}, not {offset.shape}")
     return offset.reshape(offset.shape + (1,) * (len(shape) - offset.ndim))
+
+
+def read_memory(memory: Any) -> int:
+    """A budget in bytes."""
+    return int(checks.number("memory", _MEMORY if memory is None else memory, positive=True))
 
 
 def require_all_classes(data: Dataset, weights: np.ndarray, where: str) -> None:

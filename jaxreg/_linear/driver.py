@@ -71,6 +71,8 @@ class Driver:
         if start is None:
             zeros = np.zeros(lanes.norms.shape, self._dtype)
             start = Start(zeros, lanes.start, np.zeros(len(zeros), np.int32))  # type: ignore[arg-type]
+        if model.is_kinked and start.multipliers is None:
+            start = start._replace(multipliers=np.zeros(lanes.y.shape, self._dtype))  # type: ignore[arg-type]
         self._last = self._earlier = start
         self._lams = [0.0, 0.0]
         self._is_first = True
@@ -84,7 +86,7 @@ class Driver:
         self._may_share = (
             n_lanes > 1
             and lanes.norms.ndim == 2
-            and not lanes.penalty.smooth
+            and not (lanes.penalty.smooth or model.is_kinked)
             and rows >= (1 if model.is_quadratic else 8) * self._features
             and model.design.affords_gram(self._features, 1)
             and not (self._screens or under_transformation())
@@ -111,7 +113,7 @@ class Driver:
             )
         else:
             state = self._iterate(state, lams[2], tol)
-        solution = Start(state.point.w, state.point.intercept, state.escapes)
+        solution = state.as_start()
         self._earlier, self._last = solution if self._is_first else self._last, solution
         self._is_first = False
         return state
@@ -153,6 +155,8 @@ class Driver:
             model.design, self._lanes, state, lam, tol, forcing, shared, capacity, stored
         )
         new: Iterate = newton.advance(model, self._lanes, state, targets, lam, tol)
+        if model.is_kinked:
+            new = newton.move_envelopes(model, self._lanes, new, lam, tol)
         return new
 
     def cells(self, state: Iterate, tol: Any) -> Cells:
@@ -164,10 +168,11 @@ class Driver:
 @jax.jit
 def _finish(lanes: Lane, state: Iterate, lam: Array, tol: Array) -> Cells:
     def one(lane: Lane, state: Iterate) -> Cells:
-        status = status_of(state.point.residual, tol)
+        point = newton.exact_point(lane, lam, state)
+        status = status_of(point.residual, tol)
         status = jnp.where(state.going, jnp.int32(Status.MAX_STEPS), status)
         status = jnp.where(state.escapes >= newton.ESCAPES, jnp.int32(Status.NO_MINIMIZER), status)
-        return cells_at(lane, lane.penalty_at(lam), state.point, status, state.steps)
+        return cells_at(lane, lane.penalty_at(lam), point, status, state.steps)
 
     return jax.vmap(one)(lanes, state)
 

@@ -7,29 +7,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import under_transformation
 from jaxreg._core.module import Module, static
 from jaxreg._linear.assembly import intercepts, result_fields, within_bounds
 from jaxreg._linear.closed_form import centre_rows, factorize
-from jaxreg._linear.continuation import along_the_path
-from jaxreg._linear.dataset import read_dataset
+from jaxreg._linear.continuation import along_the_path, needs_the_path
+from jaxreg._linear.dataset import Dataset, read_dataset
 from jaxreg._linear.design import Dense
 from jaxreg._linear.driver import Cells, Driver, has_null_model
-from jaxreg._linear.lane_problem import differentiable, solve_first_order
+from jaxreg._linear.lane_problem import differentiable, solve_first_order, start_at
 from jaxreg._linear.lanes import Lane, Model, build_lanes, check_penalty, independent_targets
+from jaxreg._linear.machine import Machine, refuse_with_kernel, ridge_strength
 from jaxreg._linear.newton import Start
 from jaxreg._linear.results import Fit
-from jaxreg._penalties.elementwise import L2
+from jaxreg._penalties.elementwise import is_plain_ridge
 from jaxreg._penalties.penalty import Penalty, as_penalty, is_smooth
 from jaxreg._solvers.implicit import frozen
 from jaxreg._solvers.loop import History
 from jaxreg._solvers.minimize import checked_solver, step_budget
 from jaxreg._solvers.problem import Solver
+from jaxreg._solvers.sgd import SGD
 
 TOLERANCES = 1e-9, 1e-5  # the defaults in float64 and float32
-MAX_STEPS = 200
+_STEPS, _KINKED_STEPS = 200, 2000
 
 
 def fit(
@@ -46,6 +49,9 @@ def fit(
     tol: Any = None,
     max_steps: int | None = None,
     history: bool = False,
+    start: Any = None,
+    kernel: Any = None,
+    memory: float | None = None,
 ) -> Fit:
     """Minimize mean loss(y, X @ coef + intercept + offset) + penalty(coef).
 
@@ -65,8 +71,14 @@ def fit(
             and the bounds of a `box` stay in the data's units.
         solver: a solver of `minimize`. By default, proximal Newton steps with coordinate descent.
         tol: the residual to reach; by default 1e-9, or 1e-5 in float32.
-        max_steps: by default 200 Newton steps, or the ``solver``'s own default.
+        max_steps: by default 200 Newton steps (2,000 for a loss with a kink), or the
+            ``solver``'s own default.
         history: record each step of ``solver``.
+        start: coefficients to start from, such as an earlier fit's ``coef``.
+        kernel: a `Kernel`, its name, or a function of two matrices, for a kernel machine. The
+            penalty is then a multiple of `l2`, and ``coef`` has an entry for each row of X.
+        memory: the bytes that a kernel matrix may take, by default 512 MiB. A larger one is
+            computed in blocks.
 
     >>> X, y = 2 * np.eye(4), [4, -2, 0.2, 0]
     >>> fit = jr.fit(X, y, penalty=0.5 * jr.l1(), fit_intercept=False)
@@ -77,9 +89,18 @@ def fit(
     boundary = data.boundary
     if history and solver is None:
         raise ValueError("history=True needs a solver, such as solver=jr.ProximalGradient()")
+    if isinstance(data.loss, losses._Kinked) and not isinstance(solver, SGD | None):
+        raise ValueError(f"{data.loss} has a kink: use the default solver, or jr.SGD")
     with boundary.computing():
         tol = boundary.tolerance(tol, *TOLERANCES)
-        method, penalty = Method.of(penalty, solver, max_steps, history), boundary.cast(penalty)
+        if kernel is not None:
+            refuse_with_kernel(solver=solver, start=start, standardize=standardize or None)
+            machine = Machine.of(data, kernel, fit_intercept, tol, max_steps, memory)
+            return machine.fit(ridge_strength(penalty))
+        method, penalty = (
+            Method.of(data.loss, penalty, solver, max_steps, history),
+            boundary.cast(penalty),
+        )
         bounds = check_penalty(data, penalty, standardize)
         model = Model.of(data, fit_intercept, standardize)
         n_targets = independent_targets(data, penalty)
@@ -89,7 +110,10 @@ def fit(
             model, data, penalty, weights, np.arange(n_targets) if n_targets else None
         )
         solve = solve_traced if boundary.traced else _solve
-        cells, log = solve(model, lanes, boundary.cast(method), tol)
+        first = (
+            None if start is None else start_at(model, lanes, _read_start(start, data, n_targets))
+        )
+        cells, log = solve(model, lanes, boundary.cast(method), tol, first)
         if not boundary.traced:
             cells, log = jax.tree.map(np.array, (cells, log))
         cells, log = jax.tree.map(lambda v: v.T if n_targets else v[0], (cells, log))
@@ -101,17 +125,19 @@ def fit(
         return boundary.export(Fit(**fields, history=log))
 
 
-def newton_budget(max_steps: int | None) -> int:
-    return MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps)
+def _read_start(start: Any, data: Dataset, n_targets: int) -> Any:
+    """The coefficients to start from, with a leading axis of lanes."""
+    coef, shape = checks.numeric("start", start), (data.X.shape[1], *data.y.shape[1:])
+    if coef.shape != shape:
+        raise ValueError(f"start must have the shape of coef, {shape}, not {coef.shape}")
+    checks.finite("start", coef)
+    coef = data.boundary.as_floats(coef)
+    return coef.T if n_targets else coef[None]
 
 
-def is_plain_ridge(penalty: Penalty) -> bool:
-    """Whether the penalty is λ·½‖w‖² for some λ ≥ 0, terms of strength 0 aside."""
-    return all(
-        (isinstance(term.atom, L2) and term.atom.weights is None and not term.masks)
-        or (isinstance(term.strength, float) and term.strength == 0 and not term.atom.is_constraint)
-        for term in penalty._terms
-    )
+def newton_budget(max_steps: int | None, loss: losses.Loss) -> int:
+    default = _KINKED_STEPS if isinstance(loss, losses._Kinked) else _STEPS
+    return default if max_steps is None else checks.count("max_steps", max_steps)
 
 
 class Method(Module):
@@ -126,26 +152,39 @@ class Method(Module):
 
     @classmethod
     def of(
-        cls, penalty: Penalty, solver: Any = None, max_steps: Any = None, history: bool = False
+        cls,
+        loss: losses.Loss,
+        penalty: Penalty,
+        solver: Any = None,
+        max_steps: Any = None,
+        history: bool = False,
     ) -> "Method":
         if solver is None:
-            budget, length = newton_budget(max_steps), 0
+            budget, length = newton_budget(max_steps, loss), 0
         else:
             budget, length = step_budget(checked_solver(solver, penalty), max_steps, history)
         traits = is_plain_ridge(penalty), is_smooth(penalty), has_null_model(penalty)
         return cls(solver, budget, length, *traits)
 
 
-def _solve(model: Model, lanes: Lane, method: Method, tol: Any) -> tuple[Cells, History | None]:
+def _solve(
+    model: Model, lanes: Lane, method: Method, tol: Any, start: Start | None
+) -> tuple[Cells, History | None]:
     if method.solver is not None:
         solved: tuple[Cells, History | None] = solve_first_order(
-            model, lanes, method.solver, tol, method.max_steps, method.is_smooth, method.log_length
+            model,
+            lanes,
+            start and start.w,
+            method.solver,
+            tol,
+            method.max_steps,
+            method.is_smooth,
+            method.log_length,
         )
         return solved
-    start = None
     if method.is_ridge and model.is_quadratic and isinstance(model.design, Dense):
         start = _ridge_start(model.design.matrix, model, lanes)
-    elif lanes.penalty.separable.taper is not None:
+    elif start is None and needs_the_path(model, lanes, method.has_null_model):
         start = along_the_path(model, lanes, method.max_steps, tol)
     driver = Driver(model, lanes, method.max_steps, start=start)
     if start is None and method.has_null_model and not under_transformation():
@@ -155,10 +194,10 @@ def _solve(model: Model, lanes: Lane, method: Method, tol: Any) -> tuple[Cells, 
 
 @jax.jit
 def solve_traced(
-    model: Model, lanes: Lane, method: Method, tol: Array
+    model: Model, lanes: Lane, method: Method, tol: Array, start: Start | None = None
 ) -> tuple[Cells, History | None]:
     """Solve as one compiled program, with implicit derivatives."""
-    cells, log = frozen(lambda: _solve(model, lanes, method, tol))
+    cells, log = frozen(lambda: _solve(model, lanes, method, tol, start))
     return differentiable(model, lanes, cells, tol), log
 
 

@@ -11,6 +11,7 @@ from jaxreg._core.arrays import lead
 from jaxreg._linear.assessment import Assessment, assess
 from jaxreg._linear.driver import Cells, cells_at
 from jaxreg._linear.lanes import Lane, Model
+from jaxreg._linear.newton import Start
 from jaxreg._penalties.bounded import multiplier
 from jaxreg._penalties.composite import Composite
 from jaxreg._solvers.implicit import as_minimizer, is_solution, with_derivative
@@ -90,23 +91,34 @@ class _SparingLastRow:
 def solve_first_order(
     model: Model,
     lanes: Lane,
+    w: Array | None,
     solver: Solver,
     tol: Array,
     max_steps: Array,
     is_smooth: bool,
     log_length: int,
 ) -> tuple[Cells, History | None]:
-    """Solve each lane with ``solver``, from w = 0."""
+    """Solve each lane with ``solver``, from ``w`` or from 0."""
 
-    def one(lane: Lane) -> tuple[Cells, History | None]:
+    def one(lane: Lane, w: Array | None) -> tuple[Cells, History | None]:
         task = _LaneProblem(model, lane)
-        start = jnp.concatenate([jnp.zeros_like(lane.norms), lane.start[None]])
+        start = jnp.concatenate([jnp.zeros_like(lane.norms) if w is None else w, lane.start[None]])
         outcome = run(solver, task.problem(is_smooth), task, start, tol, max_steps, log_length)
         point = task.assess(outcome.point.x)._replace(residual=outcome.residual)
         return cells_at(lane, lane.penalty, point, outcome.status, outcome.steps), outcome.history
 
-    solved: tuple[Cells, History | None] = jax.lax.map(one, lanes)
+    solved: tuple[Cells, History | None] = jax.lax.map(lambda pair: one(*pair), (lanes, w))
     return solved
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0))
+def start_at(model: Model, lane: Lane, coef: Array) -> Start:
+    """A start at ``coef``, whose intercept keeps the mean prediction of the null model."""
+    w = lane.penalty.project(coef * lead(lane.scale, coef))
+    return Start(
+        *_LaneProblem(model, lane).split(jnp.concatenate([w, lane.start[None]])), jnp.int32(0)
+    )
 
 
 def differentiable(model: Model, lanes: Lane, cells: Cells, tol: Array) -> Cells:
@@ -116,7 +128,8 @@ def differentiable(model: Model, lanes: Lane, cells: Cells, tol: Array) -> Cells
         task, scale = _LaneProblem(model, lane), lead(lane.scale, cells.coef)
         problem = task.problem(is_smooth=False)
         x = jax.lax.stop_gradient(task.join(cells.coef * scale, cells.level - lane.level))
-        point = problem.at(as_minimizer(problem, x, is_solution(cells.status, cells.residual), tol))
+        solved = is_solution(cells.status, cells.residual) & (not model.is_kinked)
+        point = problem.at(as_minimizer(problem, x, solved, tol))
         w, intercept = task.split(point.x)
         live = cells._replace(
             coef=w / scale,

@@ -41,6 +41,14 @@ class Model(Module):
     def is_quadratic(self) -> bool:
         return type(self.loss) is losses.Squared
 
+    @property
+    def is_kinked(self) -> bool:
+        return isinstance(self.loss, losses._Kinked)
+
+    def seen_through(self, envelope: losses.Loss | None) -> "Model":
+        """The model with a lane's envelope, if it has one, as its loss."""
+        return self if envelope is None else self._replace(loss=envelope)
+
 
 class Lane(Module):
     """One problem, in the variables w = coef·scale. A batch has a leading axis in each field."""
@@ -172,7 +180,7 @@ def lanes_of(
             lower, upper = jnp.where(pinned, rest, form.lower), jnp.where(pinned, rest, form.upper)
             composite = composite._replace(separable=form._replace(lower=lower, upper=upper))
         level = jnp.zeros(y.shape[1:], y.dtype)
-        if model.is_quadratic:  # a large mean of y would round the residuals
+        if model.loss._is_of_residual:  # a large mean of y would round the residuals
             y, offset = y - offset, jnp.zeros_like(offset)
             level = jax.lax.stop_gradient(model.fit_intercept * jnp.add(*Mean.of(y, weights)))
         norms = jnp.broadcast_to(lead(sqrt(square) / scale, like), like.shape)

@@ -7,18 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._core.arrays import divide, epsilon, lead, repeat_while
+from jaxreg import losses
+from jaxreg._core.arrays import divide, epsilon, lead, select
 from jaxreg._core.status import unfinished
 from jaxreg._linear.assessment import Assessment, assess
 from jaxreg._linear.design import Design
+from jaxreg._linear.envelope import Envelope
 from jaxreg._linear.hessian import Gram, Hessian, Operator, RowCurvature
 from jaxreg._linear.lanes import Lane, Model
+from jaxreg._linear.line_search import between, exact_length, sufficient_length
 from jaxreg._linear.quadratic import Quadratic, continuation, extrapolate, minimize_quadratic
 from jaxreg._penalties.composite import Composite
 
 ESCAPES = 4  # long steps in a row, on a flat objective, that show there is no minimizer
 _FIRST_DAMPING = 1e-6
-_MAX_HALVINGS = 60
+_ROUGHLY = 1e-2  # the KKT residual at which an envelope may move
+_FIRST_WIDTHS = 1.0, 0.1  # of envelopes, as shares of the loss: from a cold start, and a warm one
 _MAX_ROUNDS = 25
 
 
@@ -29,12 +33,18 @@ class Iterate(NamedTuple):
     escapes: Array
     going: Array
     wanted: Array  # how many features a working set should hold
+    envelope: Envelope | None  # which stands in for a loss with a kink
+
+    def as_start(self) -> "Start":
+        multipliers = self.envelope.multipliers if self.envelope else None
+        return Start(self.point.w, self.point.intercept, self.escapes, multipliers)
 
 
 class Start(NamedTuple):
     w: Array
     intercept: Array
     escapes: Array
+    multipliers: Array | None = None  # of the last envelope
 
 
 def _wanted(penalty: Composite, point: Assessment) -> Array:
@@ -59,15 +69,28 @@ def begin(
         w = extrapolate(penalty, last.w, earlier.w, lams)
         intercept = last.intercept + continuation(lams) * (last.intercept - earlier.intercept)
         damping = jnp.asarray(_FIRST_DAMPING, w.dtype)
-        point = assess(
-            model, lane, penalty, w, intercept, lane.predictor(model.design, w, intercept), damping
-        )
+        z = lane.predictor(model.design, w, intercept)
+        envelope = _first_envelope(model, lane, z, last.multipliers)
+        point = assess(model.seen_through(envelope), lane, penalty, w, intercept, z, damping)
         # A direction of escape at one λ is one at every smaller λ too.
         escapes = jnp.where(last.escapes >= ESCAPES, last.escapes, 0)
-        going = unfinished(point.residual, tol)
-        return Iterate(point, damping, jnp.int32(0), escapes, going, _wanted(penalty, point))
+        wanted = _wanted(penalty, point)
+        state = Iterate(point, damping, jnp.int32(0), escapes, jnp.array(True), wanted, envelope)
+        return state._replace(going=unfinished(exact_point(lane, lams[2], state).residual, tol))
 
     return jax.vmap(one)(lanes, last, earlier)
+
+
+def _first_envelope(
+    model: Model, lane: Lane, z: Array, multipliers: Array | None
+) -> Envelope | None:
+    if not isinstance(model.loss, losses._Kinked):
+        return None
+    assert multipliers is not None
+    size = jnp.maximum(lane.loss(model, z), 1e-3 * lane.start_size)
+    cold, warm = _FIRST_WIDTHS
+    width = jnp.where(size > 0, size, 1) * jnp.where(multipliers.any(), warm, cold)
+    return Envelope(model.loss, multipliers, width.astype(z.dtype), jnp.zeros((), z.dtype))
 
 
 @jax.jit
@@ -104,7 +127,8 @@ def propose(
         hessian: Hessian = operator
         if stored:
             hessian = operator.as_gram() if shared is None else shared.rescale(1 / scale)
-        goal = jnp.maximum(forcing * point.residual, jnp.where(point.residual > tol, tol / 3, 0))
+        rough = forcing * jnp.minimum(point.residual, 1)  # it is infinite where every slope is 0
+        goal = jnp.maximum(rough, jnp.where(point.residual > tol, tol / 3, 0))
         quadratic = Quadratic(hessian, w, gradient, sizes)
         w = minimize_quadratic(quadratic, penalty, w, gradient, goal, _MAX_ROUNDS).w
         return jnp.zeros_like(point.w).at[features].set(w) if is_partial else w
@@ -140,16 +164,19 @@ def advance(
             state.going, old.rows.intercept_step(old.slopes + old.rows.times(shift)), 0
         )
         dz = shift + lift
-        length = _search(model, lane, penalty, old, target, dz)
-        w = _between(penalty, old.w, target, length)
+        smooth = model.seen_through(state.envelope)
+        search = exact_length if model.is_kinked else sufficient_length
+        length = search(smooth, lane, penalty, old, target, dz)
+        w = between(penalty, old.w, target, length)
         moved = length > 0
         z = jnp.where(moved, old.z + length * dz, old.z)
         intercept = jnp.where(moved, old.intercept + length * lift, old.intercept)
 
-        harder = jnp.clip(10 * state.damping / jnp.maximum(length, 1e-6), 1e-4, 1e12)
-        damping = jnp.where(length == 1, jnp.maximum(0.03 * state.damping, eps), harder)
-        damping = jnp.where(state.going, damping, state.damping)
-        point = assess(model, lane, penalty, w, intercept, z, damping)
+        damping = jnp.where(state.going, _next_damping(model, state.damping, length), state.damping)
+        point = assess(smooth, lane, penalty, w, intercept, z, damping)
+        steps = state.steps + state.going
+        if model.is_kinked:  # a minimizer exists, and `move_envelopes` says when to stop
+            return state._replace(point=point, damping=damping, steps=steps)
 
         # Where there is no minimizer, steps in z stay long while the objective goes flat.
         def largest(values: Array) -> Array:
@@ -167,38 +194,59 @@ def advance(
             unfinished(point.residual, tol) & ~flat,
             unfinished(point.residual, tol) | drifts | (unsettled & (not model.is_quadratic)),
         )
-        steps = state.steps + state.going
-        return Iterate(point, damping, steps, escapes, going & state.going, _wanted(penalty, point))
+        going &= state.going
+        return Iterate(point, damping, steps, escapes, going, _wanted(penalty, point), None)
 
     return jax.vmap(one)(lanes, state, targets)
 
 
-def _between(penalty: Composite, w: Array, target: Array, length: Array) -> Array:
-    form = penalty.separable
-    partway = jnp.clip(w + length * (target - w), form.lower, form.upper)
-    return jnp.where(length == 1, target, jnp.where(length == 0, w, partway))
+def _next_damping(model: Model, damping: Array, length: Array) -> Array:
+    if model.is_kinked:  # steps that end early, at a kink, are no sign of a poor model
+        harder = jnp.where(length < 1e-3, jnp.minimum(10 * damping, 1e-2), damping)
+    else:
+        harder = jnp.clip(10 * damping / jnp.maximum(length, 1e-6), 1e-4, 1e12)
+    return jnp.where(length == 1, jnp.maximum(0.03 * damping, epsilon(length)), harder)
 
 
-def _search(
-    model: Model, lane: Lane, penalty: Composite, old: Assessment, target: Array, dz: Array
-) -> Array:
-    """Armijo backtracking. A step that overflows is halved like any other; 0 if none will do."""
-    pull = jnp.sum(jax.grad(penalty.smooth_value)(old.w) * (target - old.w))
-    promised = jnp.sum(old.slopes * dz) + pull + penalty.value(target) - penalty.value(old.w)
-    # Rounding in the rows' losses, and in z, must not veto the last steps.
-    slack = 64 * epsilon(dz) * old.size + jnp.sum(jnp.abs(old.slopes * old.z)) * 8 * epsilon(dz)
+@jax.jit
+def move_envelopes(model: Model, lanes: Lane, state: Iterate, lam: Array, tol: Array) -> Iterate:
+    """Judge each lane by the exact loss, and move its envelope once that is nearly minimized."""
 
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        length = state[0] / 2
-        w = _between(penalty, old.w, target, length)
-        value = lane.loss(model, old.z + length * dz) + penalty.value(w) + penalty.smooth_value(w)
-        enough = value <= old.value + 1e-4 * length * jnp.minimum(promised, 0) + slack
-        unseen = (jnp.abs(promised) <= slack) & (value <= old.value + 1e3 * slack)
-        return length, (enough | unseen) & jnp.isfinite(value)
+    def one(lane: Lane, state: Iterate) -> Iterate:
+        old, envelope, penalty = state.point, state.envelope, lane.penalty_at(lam)
+        assert envelope is not None
+        slack = _exact(lane, penalty, envelope, old)[1]
+        residual = old.residual + slack
+        due = state.going & unfinished(residual, tol) & (old.kkt <= jnp.minimum(slack, _ROUGHLY))
+        scale = lane.mean(jnp.abs(old.z))
+        envelope = select(due, envelope.moved(lane.y, old.z, slack, scale), envelope)
+        smooth = model.seen_through(envelope)
+        point = assess(smooth, lane, penalty, old.w, old.intercept, old.z, state.damping)
+        going = state.going & unfinished(residual, tol)
+        return state._replace(
+            point=point, going=going, wanted=_wanted(penalty, point), envelope=envelope
+        )
 
-    start = (jnp.asarray(2, dz.dtype), jnp.array(False))
-    (length, accepted), _ = repeat_while(lambda state: ~state[1], attempt, start, _MAX_HALVINGS)
-    return jnp.where(accepted, length, 0)
+    return jax.vmap(one)(lanes, state)
+
+
+def exact_point(lane: Lane, lam: Array, state: Iterate) -> Assessment:
+    """A lane's point, with the value and the residual of its own loss rather than an envelope's."""
+    if state.envelope is None:
+        return state.point
+    value, slack = _exact(lane, lane.penalty_at(lam), state.envelope, state.point)
+    return state.point._replace(value=value, residual=state.point.residual + slack)
+
+
+def _exact(
+    lane: Lane, penalty: Composite, envelope: Envelope, point: Assessment
+) -> tuple[Array, Array]:
+    """The exact objective, and the share of its relative duality gap that is due to the rows."""
+    w, z = point.w, point.z
+    value = point.sizes.excess + penalty.value(w) + penalty.smooth_value(w)
+    terms = jnp.sum(lane.norms * jnp.abs(w)) + lane.mean(jnp.abs(z))
+    gap = lane.mean(envelope.row_gaps(lane.y, z)) - 4 * epsilon(z) * terms
+    return value, divide(jnp.maximum(gap, 0), value)
 
 
 def _has_free_entries(penalty: Composite) -> Array:

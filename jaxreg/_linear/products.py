@@ -10,8 +10,8 @@ from jax import Array, lax
 
 Total = TypeVar("Total")
 
-_STRIP = 512  # rows
-_PANEL = 100  # columns, at least
+_STRIP = 256  # rows
+_PANEL = 128  # columns, or a multiple of it
 _MOST_PANELS = 5
 
 
@@ -45,7 +45,7 @@ def weighted_products(
     The first is built from panels of columns, which skips most of its repeated half.
     """
     width = X.shape[1]
-    size = -(-width // min(max(width // _PANEL, 1), _MOST_PANELS))
+    size = _PANEL * -(-width // (_PANEL * _MOST_PANELS))
     spans = [slice(start, start + size) for start in range(0, width, size)]
 
     def products(weights: Array, X: Array, Y: Array | None) -> tuple[list[list[Array]], Any]:

@@ -13,6 +13,8 @@ from jaxreg._core import checks
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified
+from jaxreg._kernels.kernel import Kernel
+from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.dataset import is_sparse, read_features, read_offset, require_finite
 from jaxreg._solvers.loop import History
 
@@ -32,6 +34,12 @@ class LinearResult(Certified):
     target_names: tuple[Any, ...] | None = static()
     _classes: tuple[Any, ...] | None = static()
     _has_outputs: bool = static()
+    _basis: Basis | None = static()
+
+    @property
+    def kernel(self) -> Kernel | None:
+        """A kernel machine's `Kernel`, with its ``gamma`` worked out; else None."""
+        return self._basis.kernel if self._basis else None
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -48,13 +56,15 @@ class LinearResult(Certified):
         X, coef = read_features(X), xp.asarray(self.coef)
         require_finite(X, names)
         axis = coef.ndim - 1 - self._has_outputs
-        if X.shape[1] != coef.shape[axis]:
-            raise ValueError(f"X has {X.shape[1]} columns, but the fit has {coef.shape[axis]}")
+        width = self._basis.shape[1] if self._basis else coef.shape[axis]
+        if X.shape[1] != width:
+            raise ValueError(f"X has {X.shape[1]} columns, but the fit has {width}")
         columns = xp.moveaxis(coef, axis, 0)
         flat = columns.reshape(len(columns), -1)
         if is_sparse(X) and not isinstance(X, JAXSparse) and checks.is_traced(flat):
             X = jax.experimental.sparse.BCOO.from_scipy_sparse(X)
-        z = xp.moveaxis(xp.asarray(X @ flat).reshape(-1, *columns.shape[1:]), 0, axis)
+        z = self._basis.times(X, np.asarray(flat)).astype(coef.dtype) if self._basis else X @ flat
+        z = xp.moveaxis(xp.asarray(z).reshape(-1, *columns.shape[1:]), 0, axis)
         z = z + xp.expand_dims(xp.asarray(self.intercept), axis)
         return z if offset is None else z + read_offset(offset, z.shape[axis:]).astype(z.dtype)
 
@@ -107,7 +117,8 @@ class Fit(LinearResult):
     """A fitted linear model.
 
     Attributes:
-        coef: (features,), or (features, T) for T targets or classes, in the data's units.
+        coef: (features,), or (features, T) for T targets or classes, in the data's units. With a
+            kernel, it has an entry for each training row.
         intercept: a scalar, or (T,).
         value: the objective.
         status: a `Status` code. This and the next two have shape (T,) for independent targets.
@@ -124,8 +135,8 @@ class Fit(LinearResult):
     def _summary(self) -> dict[str, Any]:
         coef = np.asarray(self.coef)
         rows = {"loss": self.loss, "classes": self.classes, "intercept": self.intercept}
-        rows["coef"] = f"{np.count_nonzero(coef)} of {coef.size} non-zero"
-        if coef.ndim == 1 + self._has_outputs:
+        rows |= {"kernel": self.kernel, "coef": f"{np.count_nonzero(coef)} of {coef.size} non-zero"}
+        if coef.ndim == 1 + self._has_outputs and not self._basis:
             size = np.abs(coef).reshape(len(coef), -1).max(axis=1)
             shown = np.sort(np.argsort(-size, kind="stable")[:_SHOWN])
             shown = shown if len(coef) <= _SHOWN else shown[size[shown] > 0]
@@ -196,8 +207,8 @@ class Path(LinearResult):
         import xarray
 
         output = "class" if isinstance(self.loss, losses.Multinomial) else "target"
-        outputs = (output,) * self._has_outputs
-        variables = {"coef": ((*self.axes, "feature", *outputs), self.coef)}
+        outputs, entry = (output,) * self._has_outputs, "row" if self._basis else "feature"
+        variables = {"coef": ((*self.axes, entry, *outputs), self.coef)}
         for name in ("intercept", "value", "multiplier", "converged", "status", "residual"):
             if (values := getattr(self, name)) is not None:
                 variables[name] = ((*self.axes, *outputs)[: np.ndim(values)], values)
@@ -213,7 +224,7 @@ class Path(LinearResult):
         coords: dict[str, Any] = {
             name: np.fromiter(values, object) if isinstance(values[0], tuple) else list(values)
             for name, values in labels.items()
-            if values and name in ("feature", *outputs)
+            if values and name in (entry, *outputs)
         }
         coords |= {name: np.asarray(values) for name, values in self.grid.items()}
         lam_axes = self.axes[len(self.axes) - np.ndim(self.lams) :]

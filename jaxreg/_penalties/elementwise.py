@@ -137,3 +137,12 @@ def nonnegative() -> Penalty:
     array([0., 2.])
     """
     return single(Nonnegative(PerEntry.of("lower", 0.0), PerEntry.of("upper", np.inf)))
+
+
+def is_plain_ridge(penalty: Penalty) -> bool:
+    """Whether the penalty is λ·½‖w‖² for some λ ≥ 0, terms of strength 0 aside."""
+    return all(
+        (isinstance(term.atom, L2) and term.atom.weights is None and not term.masks)
+        or (isinstance(term.strength, float) and term.strength == 0 and not term.atom.is_constraint)
+        for term in penalty._terms
+    )

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import numbers
 import threading
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -13,17 +13,19 @@ import numpy as np
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._linear.assembly import intercepts, result_fields
-from jaxreg._linear.dataset import Dataset
+from jaxreg._linear.dataset import Dataset, read_memory
 from jaxreg._linear.driver import Cells
-from jaxreg._linear.fit import TOLERANCES, is_plain_ridge, newton_budget
+from jaxreg._linear.fit import TOLERANCES, newton_budget
 from jaxreg._linear.lanes import check_penalty, independent_targets
+from jaxreg._linear.machine import Machine, refuse_with_kernel, ridge_strength
 from jaxreg._linear.results import Path
 from jaxreg._linear.ridge import read_lams
 from jaxreg._penalties.atom import Elementwise
 from jaxreg._penalties.bounded import Bounded
-from jaxreg._penalties.elementwise import l1
+from jaxreg._penalties.elementwise import is_plain_ridge, l1, l2
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.gram_route import GramRoute
+from jaxreg._sweep.kernel_route import KernelRoute
 from jaxreg._sweep.lams import automatic_bounds, automatic_lams, most_bounds
 from jaxreg._sweep.newton_route import NewtonRoute
 from jaxreg._sweep.ridge_route import RidgeRoute
@@ -32,9 +34,8 @@ from jaxreg._sweep.scores import Score
 from jaxreg._sweep.splits import Split, everything, read_resamples
 from jaxreg._sweep.workers import Workers
 
-_DEFAULT_MEMORY = 2**29
 _LARGEST_GRAM = 2048
-_RESERVED = ("lam", "lams", "fold", "resample", "feature", "target", "class")
+_RESERVED = ("lam", "lams", "fold", "resample", "feature", "row", "target", "class")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Options:
     max_steps: int | None
     memory: Any
     progress: bool | None
+    kernel: Any
 
 
 class Outcome(NamedTuple):
@@ -68,7 +70,9 @@ def run_sweep(
 ) -> Outcome:
     """Solve every split × grid point × λ × target; keep the refits and score the folds."""
     boundary = data.boundary
-    grid, penalties = _read_grid(options.penalty, options.grid)
+    grid, penalties = _read_grid(
+        options.penalty, options.grid, l1 if options.kernel is None else l2
+    )
     n_targets, sweeps_bound = _shared_traits(data, penalties)
     is_ridge = all(map(is_plain_ridge, penalties))
     is_count = isinstance(options.lams, numbers.Integral)
@@ -78,7 +82,6 @@ def run_sweep(
         n_lams = min(n_lams, *(most_bounds(data, penalty) for penalty in penalties))
     ratio = options.lam_ratio
     ratio = None if ratio is None else checks.number("lam_ratio", ratio, most=1, positive=True)
-    memory = _DEFAULT_MEMORY if options.memory is None else options.memory
     kept = [everything(data), *read_resamples(data, options.resamples)]
     n_cells = (len(kept) + len(folds)) * len(penalties) * n_lams * max(n_targets, 1)
 
@@ -96,18 +99,21 @@ def run_sweep(
             fit_intercept=options.fit_intercept,
             standardize=options.standardize,
             tol=np.asarray(boundary.tolerance(options.tol, *TOLERANCES)),
-            max_steps=newton_budget(options.max_steps),
-            memory=int(checks.number("memory", memory, positive=True)),
+            max_steps=newton_budget(options.max_steps, data.loss),
+            memory=read_memory(options.memory),
             wants_squared_error=score is not None and score.is_squared_error(data.loss),
             workers=workers,
         )
-        route = _choose_route(sweep, penalties, n_lams, is_ridge)
+        route = _choose_route(sweep, options, penalties, n_lams, is_ridge)
+        basis = route.machine.matrix.basis if isinstance(route, KernelRoute) else None
         automatic = automatic_bounds if sweeps_bound else automatic_lams
         lams = np.stack(
             [automatic(route, p, n_lams, ratio) if given is None else given for p in penalties]
         )
         orders = np.argsort(lams if sweeps_bound else -lams, axis=1, kind="stable")
-        tables = _Tables(sweep, len(kept), orders, score, bounds)
+        tables = _Tables(
+            sweep, len(kept), orders, score, bounds, len(data.y) if basis else data.X.shape[1]
+        )
 
         def work(item: tuple[int, Task]) -> None:
             point, task = item
@@ -125,7 +131,7 @@ def run_sweep(
 
     def path_of(splits: int | slice, axes: tuple[str, ...], resamples: Path | None) -> Path:
         chosen = jax.tree.map(lambda values: values[splits], cells)
-        fields = result_fields(data, chosen, chosen.level)
+        fields = result_fields(data, chosen, chosen.level, basis)
         return Path(
             **fields, lams=lams.reshape(*shape, -1), grid=grid, axes=axes, resamples=resamples
         )
@@ -137,11 +143,11 @@ def run_sweep(
 
 
 def _read_grid(
-    penalty: Any, grid: Mapping[str, Any] | None
+    penalty: Any, grid: Mapping[str, Any] | None, default: Callable[[], Penalty]
 ) -> tuple[dict[str, Any], list[Penalty]]:
     """Each grid axis's values, and the penalty at every point, the last axis varying fastest."""
     if not grid:
-        return {}, [l1() if penalty is None else as_penalty(penalty)]
+        return {}, [default() if penalty is None else as_penalty(penalty)]
     if isinstance(penalty, Penalty) or not callable(penalty):
         raise TypeError(
             "with a grid, penalty must be a function of the grid's names, as in "
@@ -176,8 +182,17 @@ def _shared_traits(data: Dataset, penalties: list[Penalty]) -> tuple[int, bool]:
     return traits.pop()
 
 
-def _choose_route(sweep: Sweep, penalties: list[Penalty], n_lams: int, is_ridge: bool) -> Route:
+def _choose_route(
+    sweep: Sweep, options: Options, penalties: list[Penalty], n_lams: int, is_ridge: bool
+) -> Route:
     data = sweep.data
+    if options.kernel is not None:
+        refuse_with_kernel(standardize=sweep.standardize or None)
+        for penalty in penalties:
+            ridge_strength(penalty)
+        limits = sweep.tol, options.max_steps, sweep.memory
+        machine = Machine.of(data, options.kernel, sweep.fit_intercept, *limits)
+        return KernelRoute(sweep, n_lams, machine)
     rows, features = data.X.shape
     is_quadratic = type(data.loss) is losses.Squared and data.is_dense
     elementwise = all(isinstance(term.atom, Elementwise) for p in penalties for term in p._terms)
@@ -194,7 +209,13 @@ class _Tables:
     """A sweep's results, with the axes (split, grid point, λ, ...), filled in as blocks arrive."""
 
     def __init__(
-        self, sweep: Sweep, n_kept: int, orders: np.ndarray, score: Score | None, bounds: list[Any]
+        self,
+        sweep: Sweep,
+        n_kept: int,
+        orders: np.ndarray,
+        score: Score | None,
+        bounds: list[Any],
+        n_coef: int,
     ) -> None:
         self._sweep, self._orders, self._score, self._bounds = sweep, orders, score, bounds
         self._lock = threading.Lock()
@@ -203,7 +224,7 @@ class _Tables:
         kept, every = (n_kept, *orders.shape), (len(sweep.splits), *orders.shape, *targets)
         self.scores = np.full(every, np.nan, dtype)
         self.cells = Cells(
-            coef=np.empty((*kept, data.X.shape[1], *data.y.shape[1:]), dtype),
+            coef=np.empty((*kept, n_coef, *data.y.shape[1:]), dtype),
             level=np.empty((*kept, *data.y.shape[1:]), dtype),
             value=np.empty(every, dtype),
             residual=np.empty(every, dtype),

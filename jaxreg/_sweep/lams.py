@@ -10,12 +10,14 @@ from jax import Array, lax
 from jaxreg._core.arrays import divide, epsilon, inverse_curvature
 from jaxreg._linear.dataset import Dataset
 from jaxreg._linear.driver import overwhelming
+from jaxreg._linear.machine import ridge_strength
 from jaxreg._penalties.balls import L1Ball, L2Ball
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.elementwise import l1, l2, nonnegative
 from jaxreg._penalties.k_sparse import KSparse
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._penalties.simplex import Simplex
+from jaxreg._sweep.kernel_route import KernelRoute
 from jaxreg._sweep.newton_route import NewtonRoute
 from jaxreg._sweep.route import NullModel, Route, Task
 
@@ -27,6 +29,9 @@ def automatic_lams(route: Route, penalty: Penalty, count: int, ratio: float | No
 
     A penalty with no λmax starts where its ridge part leaves a tenth of a degree of freedom.
     """
+    if isinstance(route, KernelRoute):
+        top = route.machine.largest_lam() / ridge_strength(penalty)
+        return top * np.geomspace(1, ratio or 1e-7, count)
     scales = [np.asarray(_scales(null)) for null in route.null_models(penalty)]
     lam_max, stiff = np.max(scales, axis=0)
     rows, features = route.sweep.data.X.shape

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import jax
 import numpy as np
 
-from jaxreg._core.arrays import lead
+from jaxreg._core.arrays import divide, lead
 from jaxreg._linear.driver import Cells, Driver, has_null_model
 from jaxreg._linear.lanes import Lane, Model, build_lanes
 from jaxreg._penalties.penalty import Penalty
@@ -48,7 +48,11 @@ class NewtonRoute(Route):
         for targets in pieces(range(max(self.sweep.n_targets, 1)), self._n_lanes):
             lanes, driver = self.start(Task(range(1), targets), penalty)
             point = driver.fit_null_model(self.sweep.tol).point
-            curvature = lanes.norms**2 * lead(point.sizes.curvature, lanes.norms)
+            sizes = point.sizes  # a kink has no curvature, so take that of a parabola like it
+            bend = (
+                divide(sizes.slope**2, sizes.excess) if self._model.is_kinked else sizes.curvature
+            )
+            curvature = lanes.norms**2 * lead(bend, lanes.norms)
             yield NullModel(lanes.penalty, point.w, point.gradient, curvature)
 
     def solve(self, task: Task, penalty: Penalty, lams: np.ndarray) -> Iterator[Block]:

@@ -50,6 +50,7 @@ class Block(NamedTuple):
     cells: Cells  # with no coef or level where ``squared_error`` is all that is needed
     centre: np.ndarray  # the row of X at which ``cells.level`` is the linear predictor
     squared_error: np.ndarray | None = None
+    predictor: np.ndarray | None = None  # every row's z less its offset, where that is at hand
 
 
 class NullModel(NamedTuple):

@@ -60,8 +60,11 @@ class Score:
         parts = []
         for lams in pieces(range(len(coef)), sweep.fitting(6 * y.size, len(coef))):
             part = slice(lams.start, lams.stop)
-            z = _product(sweep, test, block.centre, coef[part]) + level[part, None] + offset
-            parts.append(self.of_rows(data, bool(sweep.n_targets), y, z, weights))
+            if block.predictor is None:
+                z = _product(sweep, test, block.centre, coef[part]) + level[part, None]
+            else:
+                z = block.predictor[part][:, test]
+            parts.append(self.of_rows(data, bool(sweep.n_targets), y, z + offset, weights))
         return np.concatenate(parts)
 
     def of_rows(

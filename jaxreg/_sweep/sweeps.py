@@ -31,15 +31,16 @@ def path(
     max_steps: int | None = None,
     memory: float | None = None,
     progress: bool | None = None,
+    kernel: Any = None,
 ) -> Path:
     """Fit mean loss + λ·penalty at every λ, each from the solutions before it.
 
     Arguments that are not listed here are those of `fit`.
 
     Args:
-        penalty: Ω, by default ``jr.l1()``. Constraints in it are not scaled, with one exception:
-            where it has constraints only, ``lams`` multiplies the bound of its norm ball,
-            `simplex` or `k_sparse`.
+        penalty: Ω, by default ``jr.l1()``, or ``jr.l2()`` with a kernel. Constraints in it are not
+            scaled, with one exception: where it has constraints only, ``lams`` multiplies the
+            bound of its norm ball, `simplex` or `k_sparse`.
         lams: the values, in any order, or a count for a geometric grid down from λmax.
         lam_ratio: that grid's smallest λ over its largest. By default 1e-4, or 1e-2 with no more
             rows than features; for ridge 1e-7 and 1e-6.
@@ -67,6 +68,7 @@ def path(
         max_steps,
         memory,
         progress,
+        kernel,
     )
     outcome = run_sweep("path", data, options, [], None)
     return outcome.path._exported(data.boundary)
@@ -94,6 +96,7 @@ def cross_validate(
     max_steps: int | None = None,
     memory: float | None = None,
     progress: bool | None = None,
+    kernel: Any = None,
 ) -> CrossValidation:
     """Fit the `path` on all the rows and on each fold, and choose λ by the held-out score.
 
@@ -129,6 +132,7 @@ def cross_validate(
         max_steps,
         memory,
         progress,
+        kernel,
     )
     outcome = run_sweep("cross_validate", data, options, splits, score)
     fold_weights = np.array([data.weights[split.test].sum() for split in splits])

@@ -1,0 +1,1 @@
+"""The figures of docs/tutorial.md. Each function draws one, and returns the numbers behind it."""

@@ -1,0 +1,1 @@
+"""Kernel functions, their matrices, and the dual problem of a kernel machine."""

@@ -1,0 +1,62 @@
+"""Solving a kernel machine's dual: steps on pairs of rows, and Newton steps once they are due."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg._kernels.dual import Dual, Verdict
+from jaxreg._kernels.face import improve_face
+from jaxreg._kernels.matrix import KernelMatrix
+from jaxreg._kernels.pairs import SIZE, improve_pairs
+
+
+class Point(NamedTuple):
+    a: np.ndarray
+    fitted: np.ndarray  # K·a
+
+
+def rescaled(point: Point, old: Dual, new: Dual, growth: float) -> Point:
+    """The best multiple of the last solution, for bounds that have grown by ``growth``."""
+    a, fitted = point
+    bend = a @ fitted + new.ridge @ a**2
+    factor = np.clip(new.knot @ a / bend, 1, growth) if bend > 0 else growth
+    scaled = np.clip(factor * a, new.lower, new.upper)
+    if factor == growth:  # rounding must not take a row off its bound
+        scaled = np.where(a == old.lower, new.lower, np.where(a == old.upper, new.upper, scaled))
+    return Point(scaled, factor * fitted)
+
+
+def ascend(
+    dual: Dual,
+    matrix: KernelMatrix,
+    point: Point,
+    tol: float,
+    max_steps: int,
+    memory: float,
+    check: Callable[[], None],
+) -> tuple[Point, Verdict, int]:
+    """Improve ``point`` until the certificate holds; also return the count of steps."""
+    (a, fitted), steps, since, is_fresh = point, 0, 0, False
+    is_unbounded = bool(np.isinf(dual.lower).any() and (dual.lower == -dual.upper).all())
+    was_free = np.zeros(len(a), bool)
+    while True:
+        check()
+        verdict = dual.certify(a, fitted, matrix.diagonal)
+        if not verdict.residual > max(tol, np.finfo(float).eps) or steps == max_steps:
+            if is_fresh:
+                return Point(a, fitted), verdict, steps
+            fitted, is_fresh = matrix.times(a), True  # the updates' rounding errors add up
+            continue
+        free, pull = (a > dual.lower) & (a < dual.upper), dual.pull(a, fitted)
+        # A Newton step is due once the free rows have settled, and the pairs have cost as much.
+        count, unsettled = np.count_nonzero(free), int(np.sum(free != was_free))
+        cost = 1 + (count / SIZE) ** 2 / 2
+        if is_unbounded or since >= cost * min(1 + unsettled, 6):
+            new, since = improve_face(dual, matrix, a, pull, memory), 0
+        else:
+            with jax.enable_x64(True):
+                new, since = improve_pairs(dual, matrix, a, pull), since + 1
+        a, fitted, was_free = new, fitted + matrix.times(new - a), free
+        steps, is_fresh = steps + 1, False

@@ -1,0 +1,176 @@
+"""What the estimators share: scikit-learn's checks of parameters and data, and prediction."""
+
+import dataclasses
+from numbers import Integral, Real
+from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
+
+import numpy as np
+import scipy.sparse
+import scipy.special
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+Class = TypeVar("Class", bound=type)
+
+NONNEGATIVE = Interval(Real, 0, None, closed="left")
+POSITIVE = Interval(Real, 0, None, closed="neither")
+SHARE = Interval(Real, 0, 1, closed="both")
+COUNT = Interval(Integral, 1, None, closed="left")
+_FLAGS = (
+    "alpha_per_target break_ties copy_X early_stopping fit_intercept positive refit shrinking "
+    "shuffle standardize store_cv_results warm_start"
+)
+RULES: dict[str, Any] = {
+    **{name: ["boolean"] for name in _FLAGS.split()},
+    "alpha": [NONNEGATIVE],
+    "C": [POSITIVE],
+    "class_weight": [dict, StrOptions({"balanced"}), None],
+    "cv": ["cv_object"],
+    "l1_ratio": [SHARE],
+    "max_iter": [COUNT, None],
+    "n_jobs": [Integral, None],
+    "random_state": ["random_state"],
+    "scoring": [str, callable, None],
+    "selection": [StrOptions({"cyclic", "random"})],
+    "tol": [NONNEGATIVE],
+    "verbose": ["verbose"],
+}
+
+
+def options(*names: str) -> Any:
+    return StrOptions(set(names))
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
+def estimator(cls: Class) -> Class:
+    """Give a class the constructor that scikit-learn expects: it only stores its arguments."""
+    dataclasses.dataclass(cls, repr=False, eq=False, kw_only=True)
+    return cls
+
+
+class Rows(NamedTuple):
+    """Checked training data. A classifier's y holds indices into its classes."""
+
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def total(self) -> float:
+        """The N by which scikit-learn's summed losses differ from means."""
+        return float(self.weights.sum(dtype=float))
+
+    def only(self, rows: np.ndarray) -> "Rows":
+        """The same shapes, with the other rows at weight 0."""
+        return self._replace(weights=self.weights * np.bincount(rows, minlength=len(self.y)))
+
+
+class Estimator(BaseEstimator):
+    _parameter_constraints: ClassVar[dict[str, Any]] = RULES
+    coef_: Any
+    intercept_: Any
+
+    def _read(self, X: Any, y: Any, sample_weight: Any, **how: Any) -> Rows:
+        self._validate_params()
+        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32], **how)
+        X = scipy.sparse.csr_array(X) if scipy.sparse.issparse(X) else X
+        y = y.toarray() if scipy.sparse.issparse(y) else y
+        weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+        return Rows(X, y, weights)
+
+    def _read_new(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return validate_data(self, X, accept_sparse="csr", reset=False)
+
+    def _linear_predictor(self, X: Any) -> Any:
+        z = self._read_new(X) @ self.coef_.T
+        return (z.toarray() if scipy.sparse.issparse(z) else np.asarray(z)) + self.intercept_
+
+    def _warm_coef(self) -> Any:
+        """The last fit's coefficients, if the next is to start from them."""
+        coef = getattr(self, "coef_", None) if self.warm_start else None
+        return coef.toarray() if coef is not None and scipy.sparse.issparse(coef) else coef
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "intercept_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class Regressor(RegressorMixin, Estimator):
+    _has_many_targets: ClassVar[bool] = True
+
+    def _read(self, X: Any, y: Any, sample_weight: Any, **how: Any) -> Rows:
+        how |= {"y_numeric": True, "multi_output": self._has_many_targets}
+        rows = super()._read(X, y, sample_weight, **how)
+        return rows._replace(y=rows.y.astype(rows.X.dtype, copy=False))
+
+    def predict(self, X: Any) -> Any:
+        """X @ coef_.T + intercept_."""
+        return self._linear_predictor(X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self._has_many_targets
+        return tags
+
+
+class Classifier(ClassifierMixin, Estimator):
+    def _read_labels(self, X: Any, y: Any, sample_weight: Any) -> Rows:
+        """The rows, with their classes' weights in their own."""
+        X, y, weights = self._read(X, y, sample_weight)
+        check_classification_targets(y)
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        self._require_classes()
+        return Rows(X, codes, weights * self._class_weights(y, weights)[codes])
+
+    def _class_weights(self, y: np.ndarray, weights: np.ndarray | None) -> Any:
+        return compute_class_weight(
+            self.class_weight, classes=self.classes_, y=y, sample_weight=weights
+        )
+
+    def _require_classes(self) -> None:
+        if len(self.classes_) < 2:
+            raise ValueError(f"y needs two classes or more, but has one class: {self.classes_[0]}")
+
+    def _one_versus_rest(self, codes: np.ndarray) -> np.ndarray:
+        """Targets of 0 and 1: a vector for two classes, else a column for each."""
+        count = len(self.classes_)
+        return (codes if count == 2 else codes[:, None] == np.arange(count)).astype(np.int8)
+
+    def decision_function(self, X: Any) -> Any:
+        """Scores of shape (rows, classes), or (rows,) for the second of two classes."""
+        z = self._linear_predictor(X)
+        return z[:, 0] if z.shape[1] == 1 else z
+
+    def predict(self, X: Any) -> Any:
+        """The label with the highest score."""
+        z = self.decision_function(X)
+        return self.classes_[(z > 0).astype(int) if z.ndim == 1 else z.argmax(axis=1)]
+
+
+class Sparsifiable:
+    coef_: Any
+
+    def sparsify(self) -> Any:
+        """Store ``coef_`` as a sparse matrix."""
+        check_is_fitted(self)
+        self.coef_ = scipy.sparse.csr_array(self.coef_)
+        return self
+
+    def densify(self) -> Any:
+        """Store ``coef_`` as an array again."""
+        check_is_fitted(self)
+        self.coef_ = self.coef_.toarray() if scipy.sparse.issparse(self.coef_) else self.coef_
+        return self
+
+
+def log_probabilities(z: np.ndarray) -> Any:
+    """The log-softmax of a decision function."""
+    return scipy.special.log_softmax(np.c_[np.zeros_like(z), z] if z.ndim == 1 else z, axis=1)

@@ -1,0 +1,199 @@
+"""Support vector classifiers."""
+
+import itertools
+from dataclasses import field
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.utils._param_validation import Interval, Options
+
+from jaxreg._kernels.kernel import Kernel
+from jaxreg._kernels.matrix import Basis
+from jaxreg._linear.fit import fit
+from jaxreg._linear.results import Fit
+from jaxreg._penalties.elementwise import l2
+from jaxreg.sklearn._base import (
+    COUNT,
+    NONNEGATIVE,
+    POSITIVE,
+    RULES,
+    Classifier,
+    Rows,
+    Sparsifiable,
+    estimator,
+    options,
+)
+from jaxreg.sklearn._solve import limits, net, sklearn_warnings, solve
+
+
+@estimator
+class LinearSVC(Sparsifiable, Classifier):
+    """Minimizes C·Σ loss + ½‖w‖² (or ‖w‖₁), one class against the rest. The intercept is free."""
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
+        "dual": ["boolean", options("auto")],
+        "intercept_scaling": [POSITIVE],
+        "loss": [options("hinge", "squared_hinge")],
+        "multi_class": [options("ovr")],
+        "penalty": [options("l1", "l2")],
+    }
+    penalty: str = field(default="l2", kw_only=False)
+    loss: str = field(default="squared_hinge", kw_only=False)
+    dual: Any = "auto"
+    tol: float = 1e-4
+    C: float = 1.0
+    multi_class: str = "ovr"
+    fit_intercept: bool = True
+    intercept_scaling: float = 1
+    class_weight: Any = None
+    verbose: Any = 0
+    random_state: Any = None
+    max_iter: int = 1000
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, codes, weighted = self._read_labels(X, y, sample_weight)
+        if self.intercept_scaling != 1:
+            raise ValueError("intercept_scaling must be 1: the intercept is not penalized")
+        targets, fits = self._one_versus_rest(codes).reshape(len(codes), -1).T, []
+        plain = np.asarray(1.0 if sample_weight is None else sample_weight)
+        for target in targets:  # against the rest, only a class's own rows take its weight
+            rows = Rows(X, target, np.where(target | (len(targets) == 1), weighted, plain))
+            penalty = net(float(self.penalty == "l1")) * (1 / (self.C * rows.total))
+            fits.append(
+                solve(rows, self.loss, penalty, fit_intercept=self.fit_intercept, **limits(self))
+            )
+        self.coef_, self.intercept_, steps, _ = map(np.array, zip(*fits, strict=True))
+        self.n_iter_ = int(steps.max())
+        return self
+
+
+@estimator
+class SVC(Classifier):
+    """The kernel SVM, which minimizes C·Σ hinge + ½‖f‖² for each pair of classes."""
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
+        "cache_size": [POSITIVE],
+        "coef0": [Real],
+        "decision_function_shape": [options("ovr", "ovo")],
+        "degree": [Interval(Integral, 0, None, closed="left")],
+        "gamma": [options("scale", "auto"), NONNEGATIVE],
+        "kernel": [options("linear", "poly", "rbf", "sigmoid", "precomputed"), callable],
+        "max_iter": [COUNT, Options(Integral, {-1})],
+        "probability": ["boolean", options("deprecated")],
+    }
+    C: float = 1.0
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    shrinking: bool = True
+    probability: Any = False
+    tol: float = 1e-3
+    cache_size: float = 200
+    class_weight: Any = None
+    verbose: Any = False
+    max_iter: int = -1
+    decision_function_shape: str = "ovr"
+    break_ties: bool = False
+    random_state: Any = None
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, codes, weights = self._read_labels(X, y, sample_weight)
+        if self.probability and self.probability != "deprecated":
+            raise ValueError("probability=True is not supported; use CalibratedClassifierCV(SVC())")
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
+        is_given = self.kernel == "precomputed"
+        if is_given and X.shape[0] != X.shape[1]:
+            raise ValueError(f"with a precomputed kernel, X must be a square matrix, not {X.shape}")
+        X, kernel, pairs = X.astype(float), self._kernel_for(X), self._pairs()
+        coef, fits = np.zeros((len(codes), len(pairs))), []
+        for k, pair in enumerate(pairs):
+            own = np.flatnonzero(np.isin(codes, pair))
+            rows = Rows(X[own][:, own] if is_given else X[own], codes[own], weights[own])
+            fits.append(self._fit_pair(rows, kernel))
+            coef[own, k] = fits[-1].coef
+        # For more than two classes, scikit-learn scores the first of each pair.
+        sign = 1 if len(pairs) == 1 else -1
+        support = np.flatnonzero(coef.any(axis=1))
+        self.support_ = support[np.argsort(codes[support], kind="stable")].astype(np.int32)
+        self.n_support_ = np.bincount(codes[support], minlength=len(self.classes_)).astype(np.int32)
+        self.support_vectors_ = np.empty((0, 0)) if is_given else X[self.support_]
+        self._basis = Basis(kernel, None if is_given else self.support_vectors_, X.shape)
+        self._coef = sign * (coef if is_given else coef[self.support_])
+        members = np.array(pairs).T[:, None] == codes[self.support_, None]
+        self.dual_coef_ = (
+            sign
+            * coef[self.support_][members.any(0)].reshape(len(support), len(self.classes_) - 1).T
+        )
+        self.intercept_ = sign * np.array([each.intercept for each in fits])
+        self.n_iter_ = np.array([max(each.steps, 1) for each in fits])
+        self.fit_status_, self.shape_fit_ = int(not all(each.converged for each in fits)), X.shape
+        self.class_weight_ = self._class_weights(self.classes_[codes], None)
+        return self
+
+    def _class_weights(self, y: np.ndarray, weights: np.ndarray | None) -> Any:
+        return super()._class_weights(y, None)  # as in scikit-learn, rows are counted, not weighed
+
+    def _pairs(self) -> list[tuple[int, int]]:
+        return list(itertools.combinations(range(len(self.classes_)), 2))
+
+    def _kernel_for(self, X: Any) -> Kernel:
+        kind = "polynomial" if self.kernel == "poly" else self.kernel
+        gamma = {"scale": None, "auto": 1 / X.shape[1]}.get(self.gamma, self.gamma)
+        kernel = Kernel(kind, gamma=gamma, degree=self.degree, coef0=self.coef0)
+        return kernel._for(X, np.full(X.shape[0], 1 / X.shape[0]))
+
+    def _fit_pair(self, rows: Rows, kernel: Kernel) -> Fit:
+        if not rows.total:
+            raise ValueError("two classes of y have no sample of positive weight")
+        with sklearn_warnings():
+            return fit(
+                rows.X,
+                self.classes_[rows.y],
+                "hinge",
+                l2() * (1 / (self.C * rows.total)),
+                sample_weight=rows.weights,
+                tol=self.tol,
+                max_steps=None if self.max_iter == -1 else self.max_iter,
+                kernel=kernel,
+                memory=self.cache_size * 2**20,
+            )
+
+    @property
+    def coef_(self) -> Any:
+        """With the linear kernel, the weights of each pair of classes."""
+        if self.kernel != "linear":
+            raise AttributeError("coef_ is only available with the linear kernel")
+        return self._coef.T @ self.support_vectors_
+
+    def _linear_predictor(self, X: Any) -> Any:
+        X = self._read_new(X)
+        return self._basis.times(X, self._coef) + self.intercept_
+
+    def _tally(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each class's wins, and its summed margins."""
+        first, second = np.eye(len(self.classes_))[np.array(self._pairs()).T]
+        return (z >= 0) @ first + (z < 0) @ second, z @ (first - second)
+
+    def decision_function(self, X: Any) -> Any:
+        """Each pair's margin; or for ``"ovr"``, each class's wins plus a share for its margins."""
+        z = super().decision_function(X)
+        if z.ndim == 1 or self.decision_function_shape == "ovo":
+            return z
+        wins, margins = self._tally(z)
+        return wins + margins / (3 * (np.abs(margins) + 1))
+
+    def predict(self, X: Any) -> Any:
+        """The class that wins the most pairs."""
+        z = self._linear_predictor(X)
+        if z.shape[1] == 1:
+            return self.classes_[(z[:, 0] > 0).astype(int)]
+        scores = self.decision_function(X) if self.break_ties else self._tally(z)[0]
+        return self.classes_[scores.argmax(axis=1)]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        return tags

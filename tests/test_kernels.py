@@ -1,0 +1,142 @@
+"""Kernel machines."""
+
+import pickle
+import tracemalloc
+
+import cvxpy as cp
+import numpy as np
+import pytest
+import scipy.sparse
+from sklearn.datasets import load_breast_cancer
+from sklearn.metrics.pairwise import laplacian_kernel, pairwise_kernels, rbf_kernel
+from sklearn.svm import SVC
+from support import QUANTILE, N, close, cvx_fit, problem
+
+import jaxreg as jr
+
+WEIGHTS = np.random.default_rng(1).integers(0, 4, N).astype(float)
+FOLDS = np.arange(N) % 3
+
+
+def cancer():
+    X, y = load_breast_cancer(return_X_y=True)
+    return (X - X.mean(0)) / X.std(0), y
+
+
+@pytest.mark.parametrize("kind", ["linear", "polynomial", "rbf", "sigmoid"])
+def test_kernels_match_scikit_learn(kind):
+    X, options = problem()[0], {"gamma": 0.1, "degree": 2, "coef0": 0.5}
+    wanted = pairwise_kernels(X[:5], X, kind, filter_params=True, **options)
+    for convert in (np.asarray, scipy.sparse.csc_matrix):
+        close(jr.Kernel(kind, **options)(convert(X[:5]), convert(X)), wanted, 1e-12)
+
+
+def test_the_rbf_kernel_loses_nothing_far_from_the_origin():
+    X = np.round(problem()[0] * 64) / 64
+    close(jr.Kernel(gamma=0.1)(X + 1e9, X + 1e9), rbf_kernel(X, gamma=0.1), 1e-12)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize(
+    "loss", ["squared", "huber", "hinge", "squared_hinge", "absolute", QUANTILE], ids=str
+)
+def test_every_loss_matches_cvxpy_on_the_kernels_root(loss, fit_intercept):
+    X, y = problem(loss)
+    offset, root = 0.1 * X[:, 5], np.linalg.cholesky(rbf_kernel(X, gamma=0.1))
+    options = {"offset": offset, "fit_intercept": fit_intercept}
+    for lam in (0.1, 1e-3):
+        ridge = lambda w, lam=lam: (lam / 2 * cp.sum_squares(w), [])  # noqa: E731
+        value, w = cvx_fit(root, y, loss, ridge, WEIGHTS, **options)
+        kernel = jr.Kernel(gamma=0.1)
+        fit = jr.fit(X, y, loss, lam * jr.l2(), sample_weight=WEIGHTS, kernel=kernel, **options)
+        assert fit.value == pytest.approx(value, rel=1e-7)
+        close(fit.linear_predictor(X) - fit.intercept, root @ w, 1e-4)
+        assert not fit.coef[WEIGHTS == 0].any()
+
+
+@pytest.mark.parametrize("kernel", ["linear", "poly", "rbf", "sigmoid", laplacian_kernel])
+def test_the_svm_matches_libsvm(kernel):
+    X, y = cancer()
+    gamma = 0.001 if kernel == "sigmoid" else None  # so small that the problem is nearly convex
+    peer = SVC(C=3, kernel=kernel, gamma=gamma or "scale", tol=1e-10).fit(X[:400], y[:400])
+    ours = jr.Kernel({"poly": "polynomial"}.get(kernel, kernel), gamma=gamma)
+    fit = jr.fit(X[:400], y[:400], "hinge", 1 / 1200 * jr.l2(), kernel=ours)
+    close(fit.linear_predictor(X), peer.decision_function(X), 1e-4)
+    assert np.flatnonzero(fit.coef).tolist() == sorted(peer.support_)
+    assert fit.steps <= 100
+
+
+def test_kernel_ridge_is_the_closed_form_however_the_kernel_is_held():
+    X, y = problem(n=300)
+    Y, K = np.c_[y, y**2], rbf_kernel(X, gamma=0.2)
+    wanted, rbf = np.linalg.solve(K + 300 * 0.01 * np.eye(300), Y), jr.Kernel(gamma=0.2)
+    for rows, options in [
+        (X, {"kernel": rbf}),
+        (X, {"kernel": rbf, "memory": 1000}),
+        (scipy.sparse.csr_array(X), {"kernel": rbf}),
+        (K, {"kernel": "precomputed"}),
+    ]:
+        fit = jr.fit(rows, Y, penalty=0.01 * jr.l2(), fit_intercept=False, **options)
+        close(fit.coef, wanted)
+        close(pickle.loads(pickle.dumps(fit)).predict(rows[:7]), K[:7] @ wanted)
+
+
+def test_past_the_budget_the_matrix_is_never_formed():
+    X, y = problem("hinge", n=3000)
+    stored = jr.fit(X, y, "hinge", 1e-3 * jr.l2(), kernel="rbf")
+    tracemalloc.start()
+    blocked = jr.fit(X, y, "hinge", 1e-3 * jr.l2(), kernel="rbf", memory=2**22)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 3000**2 / 4
+    close(blocked.linear_predictor(X), stored.linear_predictor(X), 1e-6)
+
+
+def test_a_sweep_shares_one_matrix_and_equals_lone_fits():
+    (X, y), entries = problem("hinge"), []
+
+    def kernel(A, B):
+        entries.append(len(A) * len(B))
+        return rbf_kernel(A, B, gamma=0.1)
+
+    cv = jr.cross_validate(X, y, "hinge", lams=8, folds=FOLDS, kernel=kernel)
+    assert sum(entries) == N**2
+    assert cv.to_xarray()["coef"].dims == ("lam", "row")
+    for i, lam in enumerate(cv.lams):
+        whole = jr.fit(X, y, "hinge", lam * jr.l2(), kernel=kernel)
+        close(cv.path.predict(X)[i], whole.predict(X))
+        part = jr.fit(X[FOLDS > 0], y[FOLDS > 0], "hinge", lam * jr.l2(), kernel=kernel)
+        losses = np.maximum(1 - (2 * y - 1) * part.linear_predictor(X), 0)
+        assert cv.scores[0, i] == pytest.approx(losses[FOLDS == 0].mean(), rel=1e-6)
+
+
+def test_targets_get_their_own_lambda_and_weights_equal_repeats():
+    X, y = problem()
+    Y, repeats = np.c_[y, X[:, 0] ** 2], np.repeat(np.arange(N), WEIGHTS.astype(int))
+    cv = jr.cross_validate(X, Y, lams=8, folds=FOLDS, kernel="rbf", sample_weight=WEIGHTS)
+    for t, lam in enumerate(cv.lam_min):
+        lone = jr.fit(X[repeats], Y[repeats, t], penalty=lam * jr.l2(), kernel="rbf")
+        close(cv.best.predict(X)[:, t], lone.predict(X))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"penalty": jr.l1()}, "penalty must be"),
+        ({"penalty": None}, "penalty must be"),
+        ({"loss": "logistic"}, "loss must be"),
+        ({"standardize": True}, "standardize"),
+        ({"kernel": "cubic"}, "kernel must be"),
+        ({"kernel": "precomputed"}, "square"),
+        ({"kernel": lambda A, B: A[:, :1] + 0 * B[:, 0]}, "symmetric"),
+        ({"kernel": lambda A, B: np.ones(3)}, "must have shape"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(ValueError, match=message):
+        jr.fit(*problem("hinge"), **{"penalty": jr.l2(), "kernel": "rbf"} | options)
+
+
+def test_a_spent_budget_warns():
+    with pytest.warns(jr.ConvergenceWarning, match="step budget"):
+        jr.fit(*cancer(), "hinge", 1e-3 * jr.l2(), kernel="rbf", max_steps=1)
