@@ -4,7 +4,7 @@ VENV ?= .venv
 WITH ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,12 @@ lint: $(VENV)/.ready
 benchmark: $(VENV)/.ready
 	$(BIN)/python -m pip install -q -e ".[benchmark]"
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: WITH = "jax[cuda13]"
+gpu: $(VENV)/.ready
+	$(BIN)/python -m pip install -q $(WITH)
+	$(BIN)/python -m benchmarks.accelerator $(ARGS)
+	$(BIN)/python -m pytest -q tests/test_products.py tests/test_hard_cases.py -k products
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_diabetes
 
 import jaxreg as jr
+from jaxreg._core import resources
 
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # skglm takes far longer to compile than to solve
 
@@ -29,6 +30,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--products", action="store_true", help="solve as on an accelerator")
+
+
+def pytest_configure(config):
+    if config.getoption("--products"):
+        resources.is_cpu = lambda *_: False
 
 
 @pytest.fixture(autouse=True, scope="session")

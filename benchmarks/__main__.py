@@ -3,29 +3,18 @@
 import argparse
 import contextlib
 import importlib.metadata
-import multiprocessing
 import platform
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
 
 from benchmarks.case import CORES, Case, Unavailable
 from benchmarks.measure import CASES, first_call, later_call, loosest_tolerance
+from benchmarks.process import in_new_process, new_process, resident
 
 REPEATS = 3
-
-
-def new_process() -> ProcessPoolExecutor:
-    """No contender inherits another's compiled code, threads or memory."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with new_process() as process:
-        return process.submit(function, *arguments).result()
 
 
 def tolerances(case: Case, problem: Any, only: str) -> Iterator[tuple[int, float | None]]:
@@ -56,12 +45,13 @@ def run(case: Case, only: str) -> None:
         # Contenders take turns, so that a drift in the machine's speed reaches them all.
         rounds = [{i: call(i, later_call, tol) for i, tol in tols.items()} for _ in range(REPEATS)]
         best = {index: min(each[index] for each in rounds) for index in tols}
+        peak = call(0, resident)
         default = min(call(0, later_call, None) for _ in range(REPEATS))
     for index, tol in tols.items():
         (error, first), name = firsts[index], case.contenders[index].name
         cells = [case.name, name, f"{tol:.0e}" if tol else "", f"{error:.0e}", f"{best[index]:.3g}"]
-        ours = ["", f"{first:.3g}", f"{default:.3g}"]
-        cells += [f"{best[index] / best[0]:.2f}×", "", ""] if index else ours
+        ours = ["", f"{first:.3g}", f"{default:.3g}", f"{peak:.0f}"]
+        cells += [f"{best[index] / best[0]:.2f}×", "", "", ""] if index else ours
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -76,8 +66,8 @@ def main() -> None:
     packages = [name for name in ("jax", "scikit-learn", "jaxopt", "skglm") if name in installed]
     print(", ".join(f"{name} {installed[name]}" for name in packages))
     print(f"{CORES} cores, {platform.machine()}; JAX runs on {in_new_process(jax.default_backend)}")
-    print("\n| Problem | Contender | tol | Error | Seconds | Ratio | First call | Default tol |")
-    print("| --- " * 8 + "|")
+    columns = "tol | Error | Seconds | Ratio | First call | Default tol | Peak MB"
+    print(f"\n| Problem | Contender | {columns} |\n{'| --- ' * 9}|")
     for name in arguments.cases or CASES:
         run(CASES[name], arguments.peer)
 

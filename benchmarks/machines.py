@@ -10,6 +10,8 @@ import jaxreg as jr
 from benchmarks.case import CORES, Case, Contender, Timed
 from benchmarks.problems import ACCURACY, correlated_design
 
+KERNEL_ACCURACY = 1e-4  # SVC keeps its kernel in float32, and reaches 1e-6 at no tolerance
+
 
 class Labelled(NamedTuple):
     X: np.ndarray
@@ -98,7 +100,7 @@ CASES = [
         name + "-cv" * is_grid,
         functools.partial(make, name == "svc", is_grid),
         excess,
-        ACCURACY,
+        KERNEL_ACCURACY if name == "svc" else ACCURACY,
         (
             Contender("jaxreg", ours),
             Contender(

@@ -25,7 +25,7 @@ def _load(name: str, index: int) -> tuple[Case, Contender]:
     return CASES[name], contender
 
 
-def _timed(contender: Contender, problem: Any, tol: float | None) -> Timed:
+def timed(contender: Contender, problem: Any, tol: float | None) -> Timed:
     start = time.perf_counter()
     output = contender.run(problem, tol)
     return output if isinstance(output, Timed) else Timed(output, time.perf_counter() - start)
@@ -35,7 +35,7 @@ def loosest_tolerance(name: str, index: int, problem: Any) -> float | None:
     case, contender = _load(name, index)
     trials = [case.rehearsal(problem), problem] if case.rehearsal else [problem]
     for tol in TOLERANCES if contender.has_tolerance else [None]:
-        errors = (case.error(trial, _timed(contender, trial, tol).output) for trial in trials)
+        errors = (case.error(trial, timed(contender, trial, tol).output) for trial in trials)
         if all(error <= case.accuracy for error in errors):
             return tol
     raise Unavailable("no tolerance solves the problem")
@@ -45,10 +45,10 @@ def first_call(name: str, index: int, problem: Any, tol: float | None) -> tuple[
     """The error and the seconds of the first run in this process, which keeps the problem."""
     case, contender = _load(name, index)
     _kept.update(contender=contender, problem=problem)
-    output, seconds = _timed(contender, problem, tol)
+    output, seconds = timed(contender, problem, tol)
     return case.error(problem, output), seconds
 
 
 def later_call(tol: float | None) -> float:
     """The seconds of another run."""
-    return _timed(**_kept, tol=tol).seconds
+    return timed(**_kept, tol=tol).seconds

@@ -15,12 +15,13 @@ from benchmarks.glmnet import glmnet
 from benchmarks.problems import JUDGED_TARGETS, Problem
 
 
-def jaxreg(problem: Problem, tol: float | None) -> Any:
+def jaxreg(problem: Problem, tol: float | None, **options: Any) -> Any:
+    options |= {"tol": tol, "progress": False}
     arguments = problem.X, problem.y, problem.loss, jr.elastic_net(problem.l1_ratio), problem.lams
     if problem.folds is None:
-        path = jr.path(*arguments, tol=tol, progress=False)
+        path = jr.path(*arguments, **options)
     else:
-        path = jr.cross_validate(*arguments, problem.folds, tol=tol, progress=False).path
+        path = jr.cross_validate(*arguments, problem.folds, **options).path
     return path.coef, path.intercept
 
 
@@ -74,7 +75,7 @@ _LASSO_CV = [
     Contender(f"scikit-learn LassoCV, n_jobs={n}", functools.partial(lasso_cv, jobs=n), _SKLEARN)
     for n in sorted({1, CORES})
 ]
-_PEERS = {
+PEERS = {
     "tall-cv": [*_LASSO_CV, _GLMNET],
     "logistic-cv": [_GLMNET],
     "many-lasso": [_LASSO_PATH, _GLMNET],
@@ -85,7 +86,7 @@ _PEERS = {
 }
 
 
-def _path_alone(problem: Problem) -> Problem:
+def path_alone(problem: Problem) -> Problem:
     y = problem.y[:, :JUDGED_TARGETS] if problem.y.ndim == 2 else problem.y
     return dataclasses.replace(problem, y=y, folds=None)
 
@@ -97,7 +98,7 @@ CASES = [
         lambda problem, output: problems.excess(problem, *output),
         problems.ACCURACY,
         (Contender("jaxreg", jaxreg), *peers),
-        _path_alone,
+        path_alone,
     )
-    for name, peers in _PEERS.items()
+    for name, peers in PEERS.items()
 ]

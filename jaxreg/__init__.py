@@ -10,6 +10,7 @@ from jaxreg._analysis.dimension import (
     ridge_lam,
 )
 from jaxreg._analysis.loo import LeaveOneOut, loo
+from jaxreg._analysis.storage import load, save
 from jaxreg._analysis.tune import Tuning, tune
 from jaxreg._core.status import ConvergenceWarning, Status
 from jaxreg._kernels.kernel import Kernel
@@ -27,10 +28,11 @@ from jaxreg._penalties.penalty import Penalty, on
 from jaxreg._penalties.simplex import simplex
 from jaxreg._penalties.slope import slope
 from jaxreg._penalties.tikhonov import tikhonov
+from jaxreg._solvers.entry import Solution
 from jaxreg._solvers.gradient import GradientDescent, ProjectedGradient, ProximalGradient
 from jaxreg._solvers.lbfgs import LBFGS
 from jaxreg._solvers.loop import History
-from jaxreg._solvers.minimize import Solution, minimize, objective, optimality_residual
+from jaxreg._solvers.minimize import minimize, objective, optimality_residual
 from jaxreg._solvers.sgd import SGD
 from jaxreg._solvers.transformations import proximal_adagrad, proximal_adam, proximal_sgd
 from jaxreg._sweep.selection import CrossValidation
@@ -76,6 +78,7 @@ __all__ = [
     "l1_ball",
     "l2",
     "l2_ball",
+    "load",
     "loo",
     "losses",
     "mcp",
@@ -93,6 +96,7 @@ __all__ = [
     "proximal_sgd",
     "ridge",
     "ridge_lam",
+    "save",
     "scad",
     "simplex",
     "slope",

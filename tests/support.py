@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 
 import cvxpy as cp
@@ -124,3 +125,13 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def child_environment():
+    """For a Python process that imports from here, and shares the compiled programs."""
+    direct = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    return direct | {
+        "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[:2])),
+        "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
+    }

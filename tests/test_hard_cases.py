@@ -19,7 +19,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("how", ["fit", "path", "sparse"])
+@pytest.mark.parametrize("how", ["fit", "path", "sparse", "products"])
 @pytest.mark.parametrize("name", CASES)
 def test_hard_case(name, how):
     case = CASES[name]
@@ -30,7 +30,8 @@ def test_hard_case(name, how):
     options = {
         key: case[key] for key in ("sample_weight", "offset", "fit_intercept") if key in case
     }
-    if how == "path":
+    if how in ("path", "products"):
+        options["method"] = "products" if how == "products" else "coordinates"
         fit = jr.path(X, y, case["loss"], penalty, [case["lam"]], **options)[0]
     else:
         rows = scipy.sparse.csr_array(X) if how == "sparse" else X

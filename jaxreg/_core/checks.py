@@ -18,6 +18,12 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_sharded(array: Any) -> bool:
+    """Whether ``array`` lies on several devices."""
+    is_concrete = isinstance(array, jax.Array) and not is_traced(array)
+    return is_concrete and len(array.sharding.device_set) > 1
+
+
 def listing(names: Sequence[Any]) -> str:
     """The first few names, quoted, and a count of the rest."""
     more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
@@ -127,6 +133,11 @@ def _parse_objects(name: str, array: np.ndarray, names: tuple[Any, ...] | None) 
 def finite(name: str, array: Any, names: Sequence[Any] | None = None) -> None:
     """Raise, naming the columns and the first row, if ``array`` holds NaN or infinity."""
     if is_traced(array):
+        return
+    if is_sharded(array):  # it is not gathered, so no place can be named
+        with jax.core.eval_context():
+            if not jax.numpy.isfinite(array).all():
+                raise ValueError(f"{name} must be free of NaN (missing values) and infinity")
         return
     array = np.asarray(array)
     with np.errstate(all="ignore"):

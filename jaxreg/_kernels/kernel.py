@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxreg._core import checks
+from jaxreg._core.resources import require_room
 
 _KINDS = ("linear", "polynomial", "rbf", "sigmoid", "precomputed")
 
@@ -46,6 +47,8 @@ class Kernel:
 
     def __call__(self, A: Any, B: Any) -> Any:
         A, B = _in_float64(A), _in_float64(B)
+        remedy = "pass kernel= to fit, which computes it in blocks"
+        require_room("the kernel matrix", A.shape[0] * B.shape[0], float, remedy)
         if callable(self.kind):
             values = _dense(self.kind(A, B))
             if values.shape != (shape := (A.shape[0], B.shape[0])):

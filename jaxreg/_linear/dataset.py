@@ -12,15 +12,14 @@ from jax.experimental.sparse import JAXSparse
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.boundary import Boundary
-
-_MEMORY = 2**29
+from jaxreg._core.processes import SharedRows, from_each, own_rows
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Arrays are NumPy's unless they are traced."""
 
-    X: Any  # (rows, features): dense in its own dtype, or CSR, or a traced BCOO
+    X: Any  # (rows, features): dense in its own dtype, CSR, a traced BCOO, or `SharedRows`
     y: Any  # (rows,) or (rows, columns), with class labels encoded
     offset: Any  # broadcast to the shape of y
     weights: Any  # (rows,), summing to 1
@@ -29,14 +28,28 @@ class Dataset:
     feature_names: tuple[Any, ...] | None
     target_names: tuple[Any, ...] | None
     classes: tuple[Any, ...] | None
+    is_mapped: bool  # whether X is a file's memory map
 
     @property
     def is_dense(self) -> bool:
         return not is_sparse(self.X)
 
+    @property
+    def is_shared(self) -> bool:
+        return isinstance(self.X, SharedRows)
+
+    @property
+    def own_rows(self) -> tuple[Any, int]:
+        """The rows of X that this process holds, and the index of the first."""
+        return (self.X.own, self.X.span.start) if self.is_shared else (self.X, 0)
+
+    def streams(self, memory: int) -> bool:
+        """Whether X is to stay on disk, given a budget of ``memory`` bytes."""
+        return self.is_mapped and self.X.nbytes > memory and not self.boundary.traced
+
     def require_finite(self) -> None:
         """Check X. That takes a pass over it, so it is left to whatever reads X first."""
-        require_finite(self.X, self.feature_names)
+        require_finite(self.own_rows[0], self.feature_names)
 
 
 def is_sparse(X: Any) -> bool:
@@ -48,7 +61,7 @@ def read_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> 
     loss = losses._as_loss(loss)
     names, target_names = checks.column_names(X), checks.column_names(y)
     given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
-    X = read_features(X)
+    X, is_mapped = read_features(X), isinstance(X, np.memmap)
     boundary = Boundary.of(X.data if is_sparse(X) else X, given)
     if y is None:
         raise TypeError("y is required, and is None")
@@ -59,10 +72,33 @@ def read_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> 
     weights = _read_weights(sample_weight, X.shape[0], boundary)
     offset = _as_float(read_offset(offset, y.shape), boundary)
     offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, y.shape)
-    data = Dataset(X, y, offset, weights, loss, boundary, names, target_names, classes)
+    data = Dataset(X, y, offset, weights, loss, boundary, names, target_names, classes, is_mapped)
     if not checks.is_traced((y, weights)):
         require_all_classes(data, weights, "the rows of positive weight")
     return data
+
+
+def read_shared_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:
+    """`read_dataset`, where each process gives its own rows. All but X are then joined."""
+    own: Any = None
+
+    def read() -> tuple[int, Any]:
+        nonlocal own
+        own, names = read_features(own_rows(X)), checks.column_names(X)
+        if is_sparse(own):
+            raise ValueError("X must be dense when devices span several processes")
+        require_finite(own, names)
+        return len(own), (own.shape[1], own.dtype, names)
+
+    counts, kinds = zip(*from_each(read), strict=True)
+    if len(set(kinds)) > 1:
+        raise ValueError("X must have the same columns, and the same type, in every process")
+    shared = SharedRows(own, np.cumsum([0, *counts]))
+    given = {"y": y, "sample_weight": sample_weight, "offset": offset}
+    joined = {name: shared.join(name, values) for name, values in given.items()}
+    data = read_dataset(np.broadcast_to(own[0], shared.shape), loss=loss, **joined)
+    names, target_names = checks.column_names(X), checks.column_names(y)
+    return dataclasses.replace(data, X=shared, feature_names=names, target_names=target_names)
 
 
 def read_features(X: Any) -> Any:
@@ -97,11 +133,6 @@ def read_offset(offset: Any, shape: tuple[int, ...]) -> Any:
     if offset.shape[1:] not in ((), (1,), shape[1:]):
         raise ValueError(f"offset must have shape {shape} or {shape[:1]}, not {offset.shape}")
     return offset.reshape(offset.shape + (1,) * (len(shape) - offset.ndim))
-
-
-def read_memory(memory: Any) -> int:
-    """A budget in bytes."""
-    return int(checks.number("memory", _MEMORY if memory is None else memory, positive=True))
 
 
 def require_all_classes(data: Dataset, weights: np.ndarray, where: str) -> None:

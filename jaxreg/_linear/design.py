@@ -10,7 +10,9 @@ from jax import Array
 
 from jaxreg._core.arrays import bucket, lead
 from jaxreg._core.module import Module, static
+from jaxreg._core.processes import over_rows
 from jaxreg._linear.dataset import Dataset
+from jaxreg._linear.products import weighted_products
 
 _SAMPLE = 27  # rows whose median of medians gives each column's centre
 
@@ -33,6 +35,10 @@ class Design(Module):
     def squared_tdot(self, r: Array) -> Array:
         """(X∘X)ᵀ·r."""
         raise NotImplementedError
+
+    def gram(self, weights: Array, inverse: Array) -> Array | None:
+        """Σ weight·xxᵀ, for x a row less inverse·Σ weight·row; None if it takes many products."""
+        return None
 
     def rows_dot(self, rows: Array, w: Array) -> Array:
         """X[rows]·w."""
@@ -63,11 +69,14 @@ class Dense(Design):
     def squared_tdot(self, r: Array) -> Array:
         return (r.T @ self.matrix**2).T
 
+    def gram(self, weights: Array, inverse: Array) -> Array:
+        return weighted_products(weights, self.matrix, (self.tdot(weights) * inverse,), None)[0]
+
     def rows_dot(self, rows: Array, w: Array) -> Array:
         return self.matrix[rows] @ w
 
-    def take(self, features: Array) -> "Dense":
-        return Dense(self.matrix[:, features])
+    def take(self, features: Array) -> Self:
+        return self._replace(matrix=self.matrix[:, features])
 
     def affords_gram(self, features: int, outputs: int) -> bool:
         return features * outputs <= (2048 if outputs == 1 else 512)
@@ -208,13 +217,30 @@ def _from_traced(X: Any, dtype: Any) -> Sparse:
     return Sparse(by_row, _Strips(values, rows[None], columns, X.shape[1]), None, 0)
 
 
+def centre_on_host(data: Dataset, centred: bool) -> np.ndarray:
+    """The centre of `build_design`, for a dense X that no one device is to hold."""
+    data.require_finite()
+    rows = np.asarray(_sampled_rows(data.boundary.cast(data.weights)))
+    sample = data.boundary.as_floats(over_rows(data.X, rows, lambda X, rows: X[rows]))
+    return np.asarray(_centre(sample, centred))
+
+
 @jax.jit
 def _recentre(X: Array, weights: Array, centred: Array) -> tuple[Array, Array]:
+    centre = _centre(jax.lax.stop_gradient(X[_sampled_rows(weights)]), centred)
+    return X - centre, centre
+
+
+@jax.jit
+def _sampled_rows(weights: Array) -> Array:
     running = jnp.cumsum(weights)
-    quantiles = running[-1] * (jnp.arange(_SAMPLE, dtype=X.dtype) + 0.5) / _SAMPLE
-    sample = jax.lax.stop_gradient(X[jnp.sum(running < quantiles[:, None], axis=1)])
+    quantiles = running[-1] * (jnp.arange(_SAMPLE, dtype=weights.dtype) + 0.5) / _SAMPLE
+    return jnp.sum(running < quantiles[:, None], axis=1)
+
+
+@jax.jit
+def _centre(sample: Array, centred: Any) -> Array:
     while len(sample) > 1:
         a, b, c = jnp.split(sample, 3)
         sample = jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
-    centre = jnp.where(centred, sample[0], 0)
-    return X - centre, centre
+    return jnp.where(centred, sample[0], 0)

@@ -54,8 +54,9 @@ def has_null_model(penalty: Penalty) -> bool:
 class Driver:
     """Solves a batch of lanes at one λ after another, each from the last two solutions.
 
-    Outside a JAX transformation it looks at each step's outcome to size the working sets. Inside
-    one, sizes must be fixed, so it uses all the features.
+    It looks at each step's outcome to size the working sets and to share Hessians. Inside a JAX
+    transformation sizes must be fixed, so all the features are used, in one compiled loop. The same
+    loop spares an accelerator those trips to the host, where it needs no working set.
     """
 
     def __init__(
@@ -78,9 +79,8 @@ class Driver:
         self._is_first = True
         self._shared: Gram | None = None
         n_lanes, self._features = lanes.scale.shape
-        self._outputs = math.prod(lanes.norms.shape[2:])
-        rows = model.design.shape[0]
-        is_narrow = self._features <= 128 or self._features * self._outputs <= min(rows, 512)
+        rows, outputs = model.design.shape[0], math.prod(lanes.norms.shape[2:])
+        is_narrow = self._features <= 128 or self._features * outputs <= min(rows, 512)
         self._screens = lanes.penalty.selects and not is_narrow and not under_transformation()
         self._capacity = _SMALLEST_WORKING_SET if self._screens else self._features
         self._may_share = (
@@ -104,13 +104,8 @@ class Driver:
         state: Iterate = newton.begin(
             self._model, self._lanes, self._last, self._earlier, lams, tol
         )
-        if under_transformation():
-            state, _ = repeat_while(
-                lambda state: state.going.any(),
-                lambda state: self._step(state, lams[2], tol, None),
-                state,
-                self._max_steps,
-            )
+        if under_transformation() or (self._model.by_products and not self._screens):
+            state = _settle(self._model, self._lanes, state, lams[2], tol, self._max_steps)
         else:
             state = self._iterate(state, lams[2], tol)
         solution = state.as_start()
@@ -134,7 +129,8 @@ class Driver:
                     model.design, self._lanes, state.point, model.fit_intercept
                 )
             before = np.asarray(state.point.kkt)[going]
-            state = self._step(state, lam, tol, self._shared if sharing else None)
+            shared = self._shared if sharing else None
+            state = _step(model, self._lanes, state, lam, tol, shared, self._capacity)
             # A borrowed Hessian is kept while it cuts the error sharply, across λ too. If even a
             # fresh one does not halve it, the lanes use their own for the rest of this λ.
             after = np.asarray(state.point.kkt)[going]
@@ -142,27 +138,42 @@ class Driver:
                 self._shared, sharing = None, not (is_fresh and np.any(after > 0.5 * before))
         return state
 
-    def _step(self, state: Iterate, lam: Any, tol: Any, shared: Gram | None) -> Iterate:
-        model, capacity = self._model, self._capacity
-        rows = model.design.shape[0]
-        stored = model.design.affords_gram(capacity, self._outputs)
-        stored &= capacity <= max(4 * rows, 256)  # never a large matrix of low rank
-        if not stored:
-            capacity = self._features
-        # How far to solve the model: as far as it can be trusted, or as is cheap.
-        forcing = self._dtype.type(0.1 if not stored else 0.0 if model.is_quadratic else 0.02)
-        targets = newton.propose(
-            model.design, self._lanes, state, lam, tol, forcing, shared, capacity, stored
-        )
-        new: Iterate = newton.advance(model, self._lanes, state, targets, lam, tol)
-        if model.is_kinked:
-            new = newton.move_envelopes(model, self._lanes, new, lam, tol)
-        return new
-
     def cells(self, state: Iterate, tol: Any) -> Cells:
         """The results at the λ that was solved last."""
         cells: Cells = _finish(self._lanes, state, np.asarray(self._lams[-1], self._dtype), tol)
         return cells
+
+
+def _step(
+    model: Model,
+    lanes: Lane,
+    state: Iterate,
+    lam: Any,
+    tol: Any,
+    shared: Gram | None,
+    capacity: int,
+) -> Iterate:
+    rows, features = model.design.shape
+    stored = model.design.affords_gram(capacity, math.prod(lanes.norms.shape[2:]))
+    stored &= capacity <= max(4 * rows, 256)  # never a large matrix of low rank
+    # How far to solve the model: as far as it can be trusted, or as is cheap.
+    forcing = lanes.scale.dtype.type(0.1 if not stored else 0.0 if model.is_quadratic else 0.02)
+    settings = capacity if stored else features, stored, model.by_products
+    targets = newton.propose(model.design, lanes, state, lam, tol, forcing, shared, *settings)
+    new: Iterate = newton.advance(model, lanes, state, targets, lam, tol)
+    if model.is_kinked:
+        new = newton.move_envelopes(model, lanes, new, lam, tol)
+    return new
+
+
+@jax.jit
+def _settle(
+    model: Model, lanes: Lane, state: Iterate, lam: Array, tol: Array, max_steps: Array
+) -> Iterate:
+    def step(state: Iterate) -> Iterate:
+        return _step(model, lanes, state, lam, tol, None, model.design.shape[1])
+
+    return repeat_while(lambda state: state.going.any(), step, state, max_steps)[0]
 
 
 @jax.jit

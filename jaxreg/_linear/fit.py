@@ -12,6 +12,7 @@ from jaxreg._core import checks
 from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import under_transformation
 from jaxreg._core.module import Module, static
+from jaxreg._core.resources import Resources
 from jaxreg._linear.assembly import intercepts, result_fields, within_bounds
 from jaxreg._linear.closed_form import centre_rows, factorize
 from jaxreg._linear.continuation import along_the_path, needs_the_path
@@ -52,6 +53,7 @@ def fit(
     start: Any = None,
     kernel: Any = None,
     memory: float | None = None,
+    method: str = "auto",
 ) -> Fit:
     """Minimize mean loss(y, X @ coef + intercept + offset) + penalty(coef).
 
@@ -77,8 +79,10 @@ def fit(
         start: coefficients to start from, such as an earlier fit's ``coef``.
         kernel: a `Kernel`, its name, or a function of two matrices, for a kernel machine. The
             penalty is then a multiple of `l2`, and ``coef`` has an entry for each row of X.
-        memory: the bytes that a kernel matrix may take, by default 512 MiB. A larger one is
-            computed in blocks.
+        memory: a budget in bytes, by default 512 MiB. A larger kernel matrix is computed in blocks,
+            and a larger memory-mapped X is read in blocks.
+        method: how a Newton step is solved: by ``"coordinates"``, which ``"auto"`` picks on a CPU,
+            or by matrix ``"products"``, which it picks on an accelerator.
 
     >>> X, y = 2 * np.eye(4), [4, -2, 0.2, 0]
     >>> fit = jr.fit(X, y, penalty=0.5 * jr.l1(), fit_intercept=False)
@@ -86,7 +90,12 @@ def fit(
     [ 1.5 -0.5  0.   0. ] True
     """
     data, penalty = read_dataset(X, y, loss, sample_weight, offset), as_penalty(penalty)
-    boundary = data.boundary
+    boundary, resources = data.boundary, Resources.of(None, memory, method)
+    if solver is not None and data.streams(resources.memory):
+        raise ValueError(
+            f"a solver needs all {data.X.nbytes:,} bytes of X in memory; raise memory to that, "
+            "use the default solver, or give jr.minimize batches"
+        )
     if history and solver is None:
         raise ValueError("history=True needs a solver, such as solver=jr.ProximalGradient()")
     if isinstance(data.loss, losses._Kinked) and not isinstance(solver, SGD | None):
@@ -95,14 +104,12 @@ def fit(
         tol = boundary.tolerance(tol, *TOLERANCES)
         if kernel is not None:
             refuse_with_kernel(solver=solver, start=start, standardize=standardize or None)
-            machine = Machine.of(data, kernel, fit_intercept, tol, max_steps, memory)
+            machine = Machine.of(data, kernel, fit_intercept, tol, max_steps, resources.memory)
             return machine.fit(ridge_strength(penalty))
-        method, penalty = (
-            Method.of(data.loss, penalty, solver, max_steps, history),
-            boundary.cast(penalty),
-        )
+        plan = Method.of(data.loss, penalty, solver, max_steps, history)
+        penalty = boundary.cast(penalty)
         bounds = check_penalty(data, penalty, standardize)
-        model = Model.of(data, fit_intercept, standardize)
+        model = Model.of(data, fit_intercept, standardize, resources)
         n_targets = independent_targets(data, penalty)
         xp: Any = jnp if checks.is_traced(data.weights) else np
         weights = xp.broadcast_to(data.weights, (n_targets or 1, len(data.y)))
@@ -113,7 +120,7 @@ def fit(
         first = (
             None if start is None else start_at(model, lanes, _read_start(start, data, n_targets))
         )
-        cells, log = solve(model, lanes, boundary.cast(method), tol, first)
+        cells, log = solve(model, lanes, boundary.cast(plan), tol, first)
         if not boundary.traced:
             cells, log = jax.tree.map(np.array, (cells, log))
         cells, log = jax.tree.map(lambda v: v.T if n_targets else v[0], (cells, log))

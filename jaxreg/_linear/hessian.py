@@ -9,8 +9,7 @@ from jax import Array, lax
 
 from jaxreg._core.arrays import divide, epsilon, lead, repeat_while
 from jaxreg._core.module import Module
-from jaxreg._linear.design import Dense, Design
-from jaxreg._linear.products import weighted_products
+from jaxreg._linear.design import Design
 from jaxreg._penalties.composite import Composite
 
 _MAX_CG_STEPS = 250
@@ -59,8 +58,34 @@ class Hessian(Module):
         raise NotImplementedError
 
     def solve(self, free: Array, ridge: Array, rhs: Array) -> Array:
-        """Solve (H + diag(ridge))·x = rhs over the ``free`` entries. The others are 0."""
-        raise NotImplementedError
+        """Solve (H + diag(ridge))·x = rhs over the ``free`` entries. The others are 0.
+
+        By default roughly, by conjugate gradients: the free set may well change afterwards.
+        """
+        scaling = jnp.where(free, divide(1, self.diagonal + ridge), 0)
+
+        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            x, residual, direction, size = state
+            image = self.dot(direction) + ridge * direction
+            length = jnp.maximum(divide(size, jnp.sum(direction * image)), 0)
+            residual -= length * image
+            new_size = jnp.where(length > 0, jnp.sum(scaling * residual**2), 0)
+            following = scaling * residual + new_size / size * direction
+            return x + length * direction, residual, following, new_size
+
+        size = jnp.sum(scaling * rhs**2)
+        start: tuple[Array, ...] = (jnp.zeros_like(rhs), rhs, scaling * rhs, size)
+        end, _ = repeat_while(lambda s: s[3] > _CG_REDUCTION**2 * size, step, start, _MAX_CG_STEPS)
+        return end[0]
+
+
+class Unfactored(Hessian):
+    """A matrix that a large batch of problems shares, so that only products with it are cheap."""
+
+    matrix: Array
+
+    def dot(self, v: Array) -> Array:
+        return self.matrix @ v
 
 
 class Gram(Hessian):
@@ -119,31 +144,14 @@ class Operator(Hessian):
             product += jax.jvp(jax.grad(self.penalty.smooth_value), (self.anchor,), (v,))[1]
         return product
 
-    def solve(self, free: Array, ridge: Array, rhs: Array) -> Array:
-        """A rough solve, by conjugate gradients: the free set may well change afterwards."""
-        scaling = jnp.where(free, divide(1, self.diagonal + ridge), 0)
-
-        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            x, residual, direction, size = state
-            image = self.dot(direction) + ridge * direction
-            length = jnp.maximum(divide(size, jnp.sum(direction * image)), 0)
-            residual -= length * image
-            new_size = jnp.where(length > 0, jnp.sum(scaling * residual**2), 0)
-            following = scaling * residual + new_size / size * direction
-            return x + length * direction, residual, following, new_size
-
-        size = jnp.sum(scaling * rhs**2)
-        start: tuple[Array, ...] = (jnp.zeros_like(rhs), rhs, scaling * rhs, size)
-        end, _ = repeat_while(lambda s: s[3] > _CG_REDUCTION**2 * size, step, start, _MAX_CG_STEPS)
-        return end[0]
-
     def as_gram(self) -> Gram:
         shape = self.anchor.shape
-        if isinstance(self.design, Dense) and len(shape) == 1 and self.penalty is None:
-            weights = self.rows.diagonal
-            mean = self.design.tdot(weights) * self.rows.inverse
-            matrix, _ = weighted_products(weights, self.design.matrix, (mean,), None)
-            return Gram.of(matrix, shape).rescale(self.factors)
+        own = self.design.gram(self.rows.diagonal, self.rows.inverse) if len(shape) == 1 else None
+        if own is not None:
+            gram = Gram.of(own, shape).rescale(self.factors)
+            if self.penalty is None:
+                return gram
+            return Gram.of(gram.matrix + jax.hessian(self.penalty.smooth_value)(self.anchor), shape)
         size = math.prod(shape)
         batch = max(1, min(size, 2**20 // self.rows.diagonal.size))
         batch = max(k for k in range(1, batch + 1) if size % k == 0)  # a remainder compiles twice

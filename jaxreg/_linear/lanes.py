@@ -11,9 +11,12 @@ from jax import Array
 from jaxreg import losses
 from jaxreg._core.arrays import epsilon, lead, sqrt
 from jaxreg._core.module import Module, static
+from jaxreg._core.resources import Resources
 from jaxreg._linear.dataset import Dataset
-from jaxreg._linear.design import Design, build_design
+from jaxreg._linear.design import Design, build_design, centre_on_host
 from jaxreg._linear.moments import Mean
+from jaxreg._linear.sharded import Shards
+from jaxreg._linear.streamed import Streamed
 from jaxreg._penalties.atom import Elementwise
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.composite import Composite, resolve
@@ -30,12 +33,26 @@ class Model(Module):
     loss: losses.Loss
     fit_intercept: Any
     standardize: Any
+    by_products: bool = static(default=False)
 
     @classmethod
-    def of(cls, data: Dataset, fit_intercept: bool, standardize: bool) -> "Model":
-        design, centre = build_design(data, fit_intercept)
-        loss = data.boundary.cast(data.loss)
-        return cls(design, centre, loss, np.bool_(fit_intercept), np.bool_(standardize))
+    def of(
+        cls,
+        data: Dataset,
+        fit_intercept: bool,
+        standardize: bool,
+        resources: Resources | None = None,
+        shards: Shards | None = None,
+    ) -> "Model":
+        design: Design
+        if shards or (resources and data.streams(resources.memory)):
+            centre = centre_on_host(data, fit_intercept)
+            design = shards.design(data, centre) if shards else Streamed.of(data.X, centre)
+        else:
+            design, centre = build_design(data, fit_intercept)
+        flags = np.bool_(fit_intercept), np.bool_(standardize)
+        by_products = (resources or Resources.of()).by_products
+        return cls(design, centre, data.boundary.cast(data.loss), *flags, by_products)
 
     @property
     def is_quadratic(self) -> bool:

@@ -14,7 +14,7 @@ from jaxreg._kernels.dual import Dual
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import KernelMatrix
 from jaxreg._linear.assembly import result_fields
-from jaxreg._linear.dataset import Dataset, read_memory
+from jaxreg._linear.dataset import Dataset
 from jaxreg._linear.driver import Cells
 from jaxreg._linear.results import Fit
 from jaxreg._penalties.elementwise import is_plain_ridge
@@ -50,7 +50,7 @@ class Machine:
 
     @classmethod
     def of(
-        cls, data: Dataset, kernel: Any, fit_intercept: bool, tol: Any, max_steps: Any, memory: Any
+        cls, data: Dataset, kernel: Any, fit_intercept: bool, tol: Any, max_steps: Any, memory: int
     ) -> "Machine":
         if data.boundary.traced:
             raise TypeError("a fit with a kernel cannot run under jit, grad or vmap")
@@ -60,10 +60,7 @@ class Machine:
                 f"absolute or quantile, not {data.loss}"
             )
         data.require_finite()
-        kernel, memory = (
-            kernel if isinstance(kernel, Kernel) else Kernel(kernel),
-            read_memory(memory),
-        )
+        kernel = kernel if isinstance(kernel, Kernel) else Kernel(kernel)
         budget = _STEPS if max_steps is None else checks.count("max_steps", max_steps)
         with jax.enable_x64(True):  # for a user's kernel
             matrix = KernelMatrix(kernel._for(data.X, data.weights), data.X, memory)

@@ -101,7 +101,7 @@ def shared_gram(design: Design, lanes: Lane, point: Assessment, has_intercept: A
     return Operator.of(design, rows, jnp.ones_like(lanes.scale[0]), penalty, point.w[0]).as_gram()
 
 
-@functools.partial(jax.jit, static_argnames=("capacity", "stored"))
+@functools.partial(jax.jit, static_argnames=("capacity", "stored", "by_products"))
 def propose(
     design: Design,
     lanes: Lane,
@@ -112,6 +112,7 @@ def propose(
     shared: Gram | None,
     capacity: int,
     stored: bool,
+    by_products: bool,
 ) -> Array:
     """Minimize each lane's quadratic model over its ``capacity`` most promising features."""
 
@@ -130,14 +131,16 @@ def propose(
         rough = forcing * jnp.minimum(point.residual, 1)  # it is infinite where every slope is 0
         goal = jnp.maximum(rough, jnp.where(point.residual > tol, tol / 3, 0))
         quadratic = Quadratic(hessian, w, gradient, sizes)
-        w = minimize_quadratic(quadratic, penalty, w, gradient, goal, _MAX_ROUNDS).w
+        w = minimize_quadratic(quadratic, penalty, w, gradient, goal, _MAX_ROUNDS, by_products).w
         return jnp.zeros_like(point.w).at[features].set(w) if is_partial else w
 
-    # Lanes take turns, so that each stops as soon as it is done.
-    targets: Array = lax.map(
-        lambda item: lax.cond(item[0], solve, lambda _, point: point.w, *item[1:]),
-        (state.going, lanes, state.point),
-    )
+    def if_going(item: tuple[Array, Lane, Assessment]) -> Array:
+        target: Array = lax.cond(item[0], solve, lambda _, point: point.w, *item[1:])
+        return target
+
+    # On coordinates the lanes take turns, so that each stops as soon as it is done.
+    items = state.going, lanes, state.point
+    targets: Array = jax.vmap(if_going)(items) if by_products else lax.map(if_going, items)
     return targets
 
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreg._core.resources import is_cpu
+
 Total = TypeVar("Total")
 
 _STRIP = 256  # rows
@@ -18,7 +20,7 @@ _MOST_PANELS = 5
 def sum_over_rows(function: Callable[..., Total], weights: Array, *arrays: Any) -> Total:
     """function(weights, *arrays), for a function that is a weighted sum over the rows."""
     n_rows = len(weights)
-    if n_rows <= _STRIP:
+    if n_rows <= _STRIP or not is_cpu():
         return function(weights, *arrays)
     n_strips = -(-n_rows // _STRIP)
     size = -(-n_rows // n_strips)

@@ -66,18 +66,19 @@ def minimize_quadratic(
     gradient: Array,
     tol: Array,
     max_rounds: Array | int,
+    by_products: bool,
 ) -> Minimum:
     """From ``w``, alternate first-order passes with Newton steps until the certificate holds.
 
-    The passes are coordinate descent for an elementwise penalty on a stored Hessian, and FISTA
-    otherwise.
+    The passes are coordinate descent for an elementwise penalty on a stored Hessian. Otherwise, or
+    ``by_products``, they are FISTA, which ``vmap`` turns into matrix products.
     """
     hessian, form = quadratic.hessian, penalty.separable
     is_stored = isinstance(hessian, Gram)
 
     def descend(state: _State) -> _State:
         w, gradient, done = state.w, state.gradient, state.rounds
-        if isinstance(hessian, Gram) and not penalty.blocks:
+        if isinstance(hessian, Gram) and not (penalty.blocks or by_products):
             noise = quadratic.sizes.rounding * quadratic.sizes.norms
             moving = (w != 0) | (jnp.abs(form.violation(w, gradient)) > noise)
             sweeps = jnp.array(_SWEEPS, jnp.int32)[jnp.where(state.spent < 1, done, 0)]

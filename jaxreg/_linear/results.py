@@ -109,6 +109,11 @@ class LinearResult(Certified):
         raise ValueError(f"the columns of X differ from those that were fitted ({listed})")
 
 
+def _are_plain(labels: tuple[Any, ...]) -> bool:
+    """Whether NumPy would keep the labels as they are."""
+    return len(set(map(type, labels))) == 1 and not isinstance(labels[0], tuple)
+
+
 def _arrays(*values: Any) -> list[Any]:
     return [value for value in values if isinstance(value, jax.Array | JAXSparse)]
 
@@ -222,7 +227,7 @@ class Path(LinearResult):
             "class": self._classes,
         }
         coords: dict[str, Any] = {
-            name: np.fromiter(values, object) if isinstance(values[0], tuple) else list(values)
+            name: list(values) if _are_plain(values) else np.fromiter(values, object)
             for name, values in labels.items()
             if values and name in (entry, *outputs)
         }

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxreg._core import checks
 from jaxreg._core.arrays import epsilon, sqrt
+from jaxreg._core.resources import require_room
 from jaxreg._core.status import Status, status_of
 from jaxreg._linear.assembly import result_fields
 from jaxreg._linear.certificate import Yardstick, certify
@@ -21,6 +22,8 @@ from jaxreg._linear.results import Fit, Path
 from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.elementwise import l2
 from jaxreg._solvers.implicit import as_root, is_solution, with_derivative
+
+_COPIES = 3  # of X, at least, while it is factored
 
 
 def ridge(
@@ -50,8 +53,11 @@ def ridge(
     data = read_dataset(X, y, "squared", sample_weight, offset)
     if not data.is_dense:
         raise TypeError("ridge needs a dense X; for a sparse one use jr.fit with lam * jr.l2()")
-    data.require_finite()
     lams, boundary = read_lams("lam", lam), data.boundary
+    entries = _COPIES * data.X.size + np.size(lams) * data.X.shape[1] * data.y[0].size
+    remedy = "ask for fewer λ or targets, or use jr.path with jr.l2(), which reads X in blocks"
+    require_room("ridge's factors and result", entries, boundary.dtype, remedy)
+    data.require_finite()
     with boundary.computing():
         tol = boundary.tolerance(None, *TOLERANCES)
         Y = (data.y - data.offset).reshape(len(data.y), -1)

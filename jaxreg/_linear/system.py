@@ -42,7 +42,7 @@ class System(NamedTuple):
     rest: Array  # the training mean less ``centre``, in scaled units
     level: Array  # the training mean of each target
 
-    def of_targets(self, targets: Array) -> "System":
+    def of_targets(self, targets: ArrayLike) -> "System":
         def chosen(products: Products) -> Products:
             return products._replace(yx=products.yx[targets], yy=products.yy[targets])
 

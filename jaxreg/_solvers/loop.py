@@ -95,9 +95,12 @@ def run(
     # A first stage of no steps calibrates, so that the probes are compiled only once.
     state, _, _ = lax.while_loop(going, stage, (state, jnp.zeros_like(start), jnp.int32(-1)))
 
-    status = status_of(state.residual, tol)
-    before = problem.objective(first)
-    blew_up = problem.objective(state.point) - before > 100 * jnp.abs(before)
-    status = jnp.where((status == Status.MAX_STEPS) & blew_up, jnp.int32(Status.DIVERGED), status)
+    status = ending(state.residual, tol, problem.objective(first), problem.objective(state.point))
     history = History(*state.log.T) if log_length else None
     return Outcome(state.point, state.residual, status, state.steps, history)
+
+
+def ending(residual: Array, tol: Array, before: Array, after: Array) -> Array:
+    """The status of a solve that took the objective from ``before`` to ``after``."""
+    status, blew_up = status_of(residual, tol), after - before > 100 * jnp.abs(before)
+    return jnp.where((status == Status.MAX_STEPS) & blew_up, jnp.int32(Status.DIVERGED), status)

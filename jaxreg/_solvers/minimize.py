@@ -1,7 +1,6 @@
 """`objective` and `minimize`: any loss, over any pytree."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,42 +10,17 @@ from jax import Array
 
 from jaxreg._core import checks
 from jaxreg._core.arrays import Layout, flat
-from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import Module, PyTree, as_pytree
-from jaxreg._core.result import Certified
 from jaxreg._penalties.bounded import multiplier
-from jaxreg._penalties.composite import Composite, resolve
+from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.penalty import Penalty, as_penalty, is_smooth, restore
+from jaxreg._solvers.batches import Stream, descend_on_batches, is_stream
+from jaxreg._solvers.entry import LossFunction, Solution, enter, problem_of, require_finite
 from jaxreg._solvers.gradient import ProximalGradient
 from jaxreg._solvers.implicit import as_minimizer, frozen, is_solution, with_derivative
-from jaxreg._solvers.loop import History, run
-from jaxreg._solvers.problem import Problem, Solver
+from jaxreg._solvers.loop import run
+from jaxreg._solvers.problem import Solver
 from jaxreg._solvers.stationarity import Stationarity
-
-LossFunction = Callable[[Any, Any], Any]
-
-
-class Solution(Certified):
-    """The result of `minimize`.
-
-    Attributes:
-        params: the last iterate, shaped like the start. It is an answer only if ``converged``.
-        value: loss + penalty there.
-        status: a `Status` code.
-        residual: the KKT residual, relative to the local scale of each parameter.
-        steps: the steps taken (epochs, for `SGD`).
-        multiplier: under a norm ball, the λ of the equivalent `l2` or `l1` penalty; else None.
-        history: a `History` if one was asked for; else None.
-    """
-
-    params: PyTree
-    value: Any
-    steps: Any
-    multiplier: Any
-    history: History | None
-
-    def _summary(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("params", "value", "multiplier", "steps")}
 
 
 class Objective(Module):
@@ -54,7 +28,7 @@ class Objective(Module):
     penalty: Penalty
 
     def __call__(self, params: PyTree, data: PyTree = None) -> Any:
-        boundary, params, data = _enter(params, data)
+        boundary, params, data = enter(params, data)
         with boundary.computing():
             params, data = jax.tree.map(jnp.asarray, (params, data))
             return boundary.export(self.loss(params, data) + self.penalty(params))
@@ -91,7 +65,9 @@ def minimize(
         loss: a pure, differentiable function that returns a scalar. It is compiled once per
             function object, so pass whatever changes through ``data``.
         params: a pytree of arrays.
-        data: a pytree of arrays, handed to ``loss``.
+        data: a pytree of arrays, handed to ``loss``; they may be sharded. For `SGD` it may also be
+            an iterator of such batches, or, to be read anew in each epoch, an iterable that is no
+            list or tuple, or a function that returns an iterator.
         penalty: penalties and constraints, such as ``0.1 * jr.l1() + jr.nonnegative()``.
         solver: by default `ProximalGradient`.
         tol: the residual to reach; by default 1e-8, or 1e-5 in float32. With 0 the solver runs
@@ -112,16 +88,18 @@ def minimize(
     penalty = as_penalty(penalty)
     solver = checked_solver(ProximalGradient() if solver is None else solver, penalty)
     max_steps, log_length = step_budget(solver, max_steps, history)
-    boundary, start, data = _enter(params, data)
-    for name, tree in (("params", start), ("data", data)):
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            if jnp.issubdtype(leaf.dtype, jnp.floating):
-                checks.finite(name + jax.tree_util.keystr(path), leaf)
+    stream = Stream(data, solver, max_steps) if is_stream(data) else None
+    boundary, start, data = enter(params, stream.first if stream else data)
+    require_finite("params", start)
+    require_finite("data", data)
     with boundary.computing():
         tol = boundary.tolerance(tol, 1e-8, 1e-5)
         loss, penalty, solver = boundary.cast((as_pytree(loss), penalty, solver))
-        solution: Solution = _minimize(
-            loss, start, data, penalty, solver, tol, max_steps, log_length, boundary.traced
+        settings = penalty, solver, tol, max_steps, log_length
+        solution: Solution = (
+            descend_on_batches(loss, start, stream, *settings)
+            if stream
+            else _minimize(loss, start, data, *settings, boundary.traced)
         )
         solution = solution._replace(params=restore(solution.params, params))
         if solution.history is not None and not boundary.traced:
@@ -143,7 +121,7 @@ def optimality_residual(
     >>> print(jr.optimality_residual(loss, np.array([2.0, 0.0]), target, penalty=jr.l1()) < 1e-15)
     True
     """
-    boundary, params, data = _enter(params, data)
+    boundary, params, data = enter(params, data)
     with boundary.computing():
         loss, penalty = boundary.cast((as_pytree(loss), as_penalty(penalty)))
         return boundary.export(_residual(loss, params, data, penalty))
@@ -168,49 +146,10 @@ def step_budget(solver: Solver, max_steps: Any, history: bool) -> tuple[Any, int
     return cap.astype(jnp.int32), 0
 
 
-def _enter(params: PyTree, data: PyTree) -> tuple[Boundary, PyTree, PyTree]:
-    """The call's boundary, and its arrays in one precision. Integer data stays integer."""
-
-    def as_array(name: str, leaf: Any) -> Any:
-        return leaf if isinstance(leaf, int | float | jax.Array) else checks.numeric(name, leaf)
-
-    if not jax.tree.leaves(params):
-        raise ValueError("params holds no arrays")
-    params = jax.tree.map(functools.partial(as_array, "params"), params)
-    data = jax.tree.map(functools.partial(as_array, "data"), data)
-    boundary = Boundary.of((params, data))
-    data = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int) else x, boundary.cast(data))
-    return boundary, boundary.as_floats(params), data
-
-
-def _problem(
-    loss: LossFunction, params: PyTree, data: PyTree, penalty: Composite, smooth: bool
-) -> Problem:
-    layout = Layout.of(params)
-
-    def packed_loss(x: Array, rows: Array | None) -> Array:
-        batch = data if rows is None else jax.tree.map(lambda leaf: leaf[rows], data)
-        value = loss(layout.unpack(x), batch)
-        if jnp.shape(value) != ():
-            raise ValueError(f"loss must return a scalar, not shape {jnp.shape(value)}; average it")
-        return jnp.asarray(value, x.dtype)
-
-    def count_rows() -> int:
-        shapes = [leaf.shape for leaf in jax.tree.leaves(data)]
-        lengths = {shape[0] if shape else 0 for shape in shapes}
-        if len(lengths) != 1 or 0 in lengths:
-            raise ValueError(
-                f"SGD needs data whose leaves share a first axis of rows, but they have {shapes}"
-            )
-        return int(lengths.pop())
-
-    return Problem(packed_loss, penalty, count_rows, smooth)
-
-
 @jax.jit
 def _residual(loss: LossFunction, params: PyTree, data: PyTree, penalty: Penalty) -> Array:
     composite, x = resolve(penalty._terms, params), flat(params)
-    problem = _problem(loss, params, data, composite, is_smooth(penalty))
+    problem = problem_of(loss, params, data, composite, is_smooth(penalty))
     measure, point = Stationarity(problem, composite, x), problem.at(x)
     value = problem.objective(point)
     return jnp.where(
@@ -231,7 +170,7 @@ def _minimize(
     traced: bool,
 ) -> Solution:
     layout, composite = Layout.of(params), resolve(penalty._terms, params)
-    problem = _problem(loss, params, data, composite, is_smooth(penalty))
+    problem = problem_of(loss, params, data, composite, is_smooth(penalty))
     start = layout.pack(params)
     measure = Stationarity(problem, composite, start)
     solve = functools.partial(run, solver, problem, measure, start, tol, max_steps, log_length)

@@ -62,17 +62,23 @@ class SGD(Solver):
     def _init(self, problem: Problem, point: Point) -> _Memory:
         return _Memory(point.x, point.x, jnp.int32(0))
 
+    def _update(self, problem: Problem, memory: _Memory, rows: Array | None) -> _Memory:
+        step = step_size_at(self.step_size, memory.updates, memory.x)
+        x = problem.prox(memory.x - step * jax.grad(problem.smooth)(memory.x, rows), step)
+        mean = memory.mean
+        if self.average:
+            seen = (memory.updates + 1 - self.burn_in).astype(x.dtype)
+            mean = jnp.where(seen > 1, mean + (x - mean) / jnp.maximum(seen, 1), x)
+        return _Memory(x, mean, memory.updates + 1)
+
+    def _answer(self, memory: _Memory) -> Array:
+        return memory.mean if self.average else memory.x
+
     def _step(
         self, problem: Problem, point: Point, memory: _Memory, count: Array
     ) -> tuple[Point, _Memory]:
         def update(memory: _Memory, rows: Array) -> tuple[_Memory, None]:
-            step = step_size_at(self.step_size, memory.updates, memory.x)
-            x = problem.prox(memory.x - step * jax.grad(problem.smooth)(memory.x, rows), step)
-            mean = memory.mean
-            if self.average:
-                seen = (memory.updates + 1 - self.burn_in).astype(x.dtype)
-                mean = jnp.where(seen > 1, mean + (x - mean) / jnp.maximum(seen, 1), x)
-            return _Memory(x, mean, memory.updates + 1), None
+            return self._update(problem, memory, rows), None
 
         n_rows = problem.count_rows()
         order = jnp.arange(n_rows, dtype=jnp.int32)
@@ -83,4 +89,4 @@ class SGD(Solver):
             memory, _ = lax.scan(update, memory, order[:whole].reshape(-1, self.batch_size))
         if whole < n_rows:
             memory, _ = update(memory, order[whole:])
-        return problem.at(memory.mean if self.average else memory.x), memory
+        return problem.at(self._answer(memory)), memory

@@ -27,17 +27,18 @@ class Stationarity:
     start: Array
 
     def calibrate(self, point: Point) -> Array:
-        """Estimate |H||x| from a few finite differences in fixed, patternless directions."""
-        x = point.x
-        nudge = epsilon(x) ** (1 / 3)
-        reach = nudge * (jnp.abs(x) + _ORIGIN * jnp.abs(self.start))
+        return self.calibration(point, lax.map(jax.grad(self.problem.smooth), self.probes(point.x)))
 
-        def probe(k: Array) -> Array:
-            change = jax.grad(self.problem.smooth)(x + reach * scatter(x, k)) - point.gradient
-            return jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
+    def probes(self, x: Array) -> Array:
+        """A few points near x, in fixed, patternless directions."""
+        reach = _nudge(x) * (jnp.abs(x) + _ORIGIN * jnp.abs(self.start))
+        seeds = jnp.arange(1, _PROBES + 1, dtype=x.dtype)
+        return jax.vmap(lambda seed: x + reach * scatter(x, seed))(seeds)
 
-        changes = lax.map(probe, jnp.arange(1, _PROBES + 1, dtype=x.dtype))
-        return jnp.max(changes / nudge, axis=0)
+    def calibration(self, point: Point, gradients: Array) -> Array:
+        """Estimate |H||x| by finite differences, from the gradients at the probes."""
+        changes = jnp.abs(gradients - point.gradient)
+        return jnp.max(jnp.where(jnp.isfinite(changes), changes, 0), axis=0) / _nudge(point.x)
 
     def residual(self, point: Point, calibration: Array) -> Array:
         eps = epsilon(point.x)
@@ -48,3 +49,7 @@ class Stationarity:
             violation = self.penalty.violation(point.x, point.gradient, step)
         beyond_rounding = jnp.abs(violation) - 4 * eps * scale.max()
         return jnp.maximum(jnp.max(beyond_rounding / scale), eps)
+
+
+def _nudge(x: Array) -> float:
+    return float(epsilon(x) ** (1 / 3))

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import numbers
-import threading
 from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -12,9 +11,9 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg._core import checks
-from jaxreg._linear.assembly import intercepts, result_fields
-from jaxreg._linear.dataset import Dataset, read_memory
-from jaxreg._linear.driver import Cells
+from jaxreg._core.resources import Resources, require_room
+from jaxreg._linear.assembly import result_fields
+from jaxreg._linear.dataset import Dataset
 from jaxreg._linear.fit import TOLERANCES, newton_budget
 from jaxreg._linear.lanes import check_penalty, independent_targets
 from jaxreg._linear.machine import Machine, refuse_with_kernel, ridge_strength
@@ -24,17 +23,21 @@ from jaxreg._penalties.atom import Elementwise
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.elementwise import is_plain_ridge, l1, l2
 from jaxreg._penalties.penalty import Penalty, as_penalty
+from jaxreg._sweep.batch_route import BatchRoute
+from jaxreg._sweep.checkpoint import Checkpoint, fingerprints
 from jaxreg._sweep.gram_route import GramRoute
 from jaxreg._sweep.kernel_route import KernelRoute
 from jaxreg._sweep.lams import automatic_bounds, automatic_lams, most_bounds
 from jaxreg._sweep.newton_route import NewtonRoute
 from jaxreg._sweep.ridge_route import RidgeRoute
-from jaxreg._sweep.route import Block, Route, Sweep, Task
+from jaxreg._sweep.route import Route, Sweep, Task
 from jaxreg._sweep.scores import Score
 from jaxreg._sweep.splits import Split, everything, read_resamples
+from jaxreg._sweep.tables import Tables
 from jaxreg._sweep.workers import Workers
 
 _LARGEST_GRAM = 2048
+_SHARES_TO_SAVE = 4  # tasks for each worker, so that a checkpoint has some before the end
 _RESERVED = ("lam", "lams", "fold", "resample", "feature", "row", "target", "class")
 
 
@@ -51,9 +54,14 @@ class Options:
     standardize: bool
     tol: Any
     max_steps: int | None
-    memory: Any
     progress: bool | None
     kernel: Any
+    checkpoint: Any
+    resources: Resources
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
 
 
 class Outcome(NamedTuple):
@@ -85,7 +93,16 @@ def run_sweep(
     kept = [everything(data), *read_resamples(data, options.resamples)]
     n_cells = (len(kept) + len(folds)) * len(penalties) * n_lams * max(n_targets, 1)
 
-    with boundary.computing(), Workers(boundary, n_cells, options.progress) as workers:
+    n_coef, resources = data.X.shape[options.kernel is None], options.resources
+    entries = len(kept) * len(penalties) * n_lams * n_coef * data.y[0].size + 5 * n_cells
+    remedy = "ask for fewer λ, targets, grid points or resamples in one call"
+    require_room(f"the result of {what}", entries, boundary.dtype, remedy)
+
+    with (
+        boundary.computing(),
+        Workers(boundary, resources.own_devices, n_cells, options.progress) as workers,
+        jax.default_device(workers.devices[0]),
+    ):
         penalties = boundary.cast(penalties)
         bounds = [
             jax.tree.map(np.asarray, check_penalty(data, penalty, options.standardize))
@@ -100,10 +117,16 @@ def run_sweep(
             standardize=options.standardize,
             tol=np.asarray(boundary.tolerance(options.tol, *TOLERANCES)),
             max_steps=newton_budget(options.max_steps, data.loss),
-            memory=read_memory(options.memory),
+            resources=resources,
             wants_squared_error=score is not None and score.is_squared_error(data.loss),
             workers=workers,
+            shares=workers.count * (1 if options.checkpoint is None else _SHARES_TO_SAVE),
         )
+        checkpoint = None
+        if options.checkpoint is not None:
+            asked = (n_lams, ratio) if given is None else given
+            marks = fingerprints(sweep, penalties, asked, score, options.kernel)
+            checkpoint = Checkpoint(options.checkpoint, marks, data.is_shared)
         route = _choose_route(sweep, options, penalties, n_lams, is_ridge)
         basis = route.machine.matrix.basis if isinstance(route, KernelRoute) else None
         automatic = automatic_bounds if sweeps_bound else automatic_lams
@@ -111,16 +134,20 @@ def run_sweep(
             [automatic(route, p, n_lams, ratio) if given is None else given for p in penalties]
         )
         orders = np.argsort(lams if sweeps_bound else -lams, axis=1, kind="stable")
-        tables = _Tables(
-            sweep, len(kept), orders, score, bounds, len(data.y) if basis else data.X.shape[1]
-        )
+        tables = Tables(sweep, len(kept), orders, score, bounds, n_coef)
+        chunks = list(itertools.product(range(len(penalties)), route.tasks()))
+        if checkpoint:
+            chunks = checkpoint.resume(tables, chunks)
+            workers.advance(n_cells - n_lams * sum(len(s) * len(t) for _, (s, t) in chunks))
 
-        def work(item: tuple[int, Task]) -> None:
-            point, task = item
+        def work(chunk: tuple[int, Task]) -> None:
+            point, task = chunk
             for block in route.solve(task, penalties[point], lams[point, orders[point]]):
                 tables.record(point, block)
+            if checkpoint:
+                checkpoint.keep(tables, point, task)
 
-        list(workers.map(work, itertools.product(range(len(penalties)), route.tasks())))
+        list(map(work, chunks) if route.is_collective else workers.map(work, chunks))
         boundary.report(what, tables.cells.status, tables.cells.residual, sweep.tol)
 
     shape = tuple(map(len, grid.values()))
@@ -188,9 +215,11 @@ def _choose_route(
     data = sweep.data
     if options.kernel is not None:
         refuse_with_kernel(standardize=sweep.standardize or None)
+        if data.is_shared:
+            raise ValueError("a kernel needs all the rows in one process; use jax.local_devices()")
         for penalty in penalties:
             ridge_strength(penalty)
-        limits = sweep.tol, options.max_steps, sweep.memory
+        limits = sweep.tol, options.max_steps, sweep.resources.memory
         machine = Machine.of(data, options.kernel, sweep.fit_intercept, *limits)
         return KernelRoute(sweep, n_lams, machine)
     rows, features = data.X.shape
@@ -200,55 +229,10 @@ def _choose_route(
     has_gram = (
         is_quadratic and elementwise and is_tall and features <= _LARGEST_GRAM * (1 + is_ridge)
     )
-    route = GramRoute(sweep, n_lams) if has_gram else NewtonRoute(sweep, n_lams)
-    has_spectrum = has_gram or (is_quadratic and not is_tall and rows <= 2 * _LARGEST_GRAM)
-    return RidgeRoute(route) if is_ridge and has_spectrum else route
-
-
-class _Tables:
-    """A sweep's results, with the axes (split, grid point, λ, ...), filled in as blocks arrive."""
-
-    def __init__(
-        self,
-        sweep: Sweep,
-        n_kept: int,
-        orders: np.ndarray,
-        score: Score | None,
-        bounds: list[Any],
-        n_coef: int,
-    ) -> None:
-        self._sweep, self._orders, self._score, self._bounds = sweep, orders, score, bounds
-        self._lock = threading.Lock()
-        data, dtype = sweep.data, sweep.data.boundary.dtype
-        targets = (sweep.n_targets,) if sweep.n_targets else ()
-        kept, every = (n_kept, *orders.shape), (len(sweep.splits), *orders.shape, *targets)
-        self.scores = np.full(every, np.nan, dtype)
-        self.cells = Cells(
-            coef=np.empty((*kept, n_coef, *data.y.shape[1:]), dtype),
-            level=np.empty((*kept, *data.y.shape[1:]), dtype),
-            value=np.empty(every, dtype),
-            residual=np.empty(every, dtype),
-            status=np.empty(every, np.int32),
-            steps=np.empty(every, np.int32),
-        )
-
-    def record(self, point: int, block: Block) -> None:
-        sweep, cells = self._sweep, block.cells
-        columns = (slice(block.targets.start, block.targets.stop),) if sweep.n_targets else ()
-        place = (block.split, point, self._orders[point], ..., *columns)
-        with self._lock:
-            if cells.multiplier is not None and self.cells.multiplier is None:
-                shape = self.cells.value.shape + cells.multiplier.shape[1:]
-                self.cells = self.cells._replace(multiplier=np.zeros(shape, cells.multiplier.dtype))
-        if sweep.splits[block.split].test is None:
-            lower, upper = (bound[..., *columns] for bound in self._bounds[point])
-            if np.isfinite(lower).any() or np.isfinite(upper).any():
-                cells = cells._replace(coef=np.clip(cells.coef, lower, upper))
-            cells = cells._replace(level=intercepts(sweep.data, cells, block.centre, 1))
-        else:
-            assert self._score is not None
-            self.scores[place] = self._score.of(sweep, block)
-            cells = cells._replace(coef=None, level=None)
-        for table, values in zip(self.cells, cells, strict=True):
-            if values is not None:
-                table[place] = values
+    if has_gram:
+        route = (BatchRoute if sweep.resources.by_products else GramRoute)(sweep, n_lams)
+        return RidgeRoute(route) if is_ridge else route
+    general = NewtonRoute(sweep, n_lams)
+    is_held = not (general.is_collective or data.streams(sweep.resources.memory))
+    has_spectrum = is_quadratic and is_held and not is_tall and rows <= 2 * _LARGEST_GRAM
+    return RidgeRoute(general) if is_ridge and has_spectrum else general

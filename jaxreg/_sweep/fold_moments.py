@@ -1,12 +1,14 @@
 """The moments of every split's rows, from one pass over X where the splits allow it."""
 
 import functools
-import itertools
 from collections.abc import Iterable
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreg._core.arrays import aligned_empty, bucket
+from jaxreg._core.processes import from_each
 from jaxreg._linear.moments import Moments, block_moments, pool
 from jaxreg._sweep.route import Sweep, padded, pieces
 
@@ -25,36 +27,25 @@ class FoldMoments:
         self._sweep, data = sweep, sweep.data
         features, targets = data.X.shape[1], data.y[0].size
         self._most_rows = sweep.fitting(4 * (features + targets), _MOST_ROWS)
-        room = sweep.memory // (features * (features + targets) * data.boundary.dtype.itemsize)
+        room = sweep.resources.memory // (
+            features * (features + targets) * data.boundary.dtype.itemsize
+        )
         self._members = _blocks(sweep, min(_MOST_BLOCKS, max(room, 1)))
-        self._blocks: list[Moments] = []
-        if self._members:
-            parts = [
-                (k, rows) for k, members in enumerate(self._members) for rows in self._cut(members)
-            ]
-            size = max(len(rows) for _, rows in parts)
-            read = sweep.workers.map(
-                lambda part: (part[0], self._read(part[1], data.weights, size)), parts
-            )
-            groups = itertools.groupby(read, key=lambda pair: pair[0])
-            self._blocks = [self._total(moments for _, moments in group) for _, group in groups]
+        self._blocks = self._gather(self._members, data.weights, sweep.workers.map)
 
     def train(self, split: int) -> tuple[list[Moments], np.ndarray]:
         """Blocks, and how often the training rows hold each."""
         repeats, dtype = self._sweep.splits[split].repeats, self._sweep.data.boundary.dtype
         if self._blocks:
             return self._blocks, self._in_blocks(repeats)
-        parts, weights = self._cut(np.flatnonzero(repeats)), self._sweep.data.weights * repeats
-        total = self._total(self._read(rows, weights, len(parts[0])) for rows in parts)
-        return [total], np.ones(1, dtype)
+        weights = self._sweep.data.weights * repeats
+        return self._gather([np.flatnonzero(repeats)], weights, map), np.ones(1, dtype)
 
     def test(self, split: int) -> Moments | None:
         """The held-out rows' moments, if they come for free."""
         if not self._blocks:
             return None
-        if (
-            self._sweep.splits[split].test is None
-        ):  # any will do: they only let every split run the same programs
+        if self._sweep.splits[split].test is None:  # any will let all splits share programs
             return self._blocks[0]
         each = self._in_blocks(self._sweep.splits[split].test_repeats)
         return (
@@ -63,6 +54,20 @@ class FoldMoments:
 
     def _in_blocks(self, repeats: np.ndarray) -> np.ndarray:
         return repeats[[rows[0] for rows in self._members]].astype(self._sweep.data.boundary.dtype)
+
+    def _gather(self, groups: list[np.ndarray], weights: np.ndarray, each: Any) -> list[Moments]:
+        """The moments of each group of rows. ``each`` maps the reading over parts of them."""
+        data = self._sweep.data
+        X, first = data.own_rows
+        own = [rows[(rows >= first) & (rows < first + len(X))] for rows in groups]
+        parts = [(k, part) for k, rows in enumerate(own) for part in self._cut(rows)]
+        parts.sort(key=lambda pair: pair[1][0])  # a file is read from start to end, once
+        size = max((len(rows) for _, rows in parts), default=0)
+        totals: dict[int, Moments] = {}
+        for k, moments in each(lambda part: (part[0], self._read(part[1], weights, size)), parts):
+            totals[k] = self._total([totals[k], moments]) if k in totals else moments
+        everyone = from_each(lambda: jax.device_get(totals)) if data.is_shared else [totals]
+        return [self._total(t[k] for t in everyone if k in t) for k in range(len(groups))]
 
     def _cut(self, rows: np.ndarray) -> list[np.ndarray]:
         return [rows[part.start : part.stop] for part in pieces(range(len(rows)), self._most_rows)]
@@ -73,8 +78,9 @@ class FoldMoments:
         index = padded(rows, bucket(size, 64, bits=4))
         shares = weights[index] * (np.arange(len(index)) < len(rows))
         Y = (data.y[index] - data.offset[index]).reshape(len(index), -1)
-        X = aligned_empty((len(index), data.X.shape[1]), data.X.dtype)
-        X = data.X.take(index, 0, X, "clip") if data.X.flags.c_contiguous else data.X[index]
+        own, first = data.own_rows
+        X = aligned_empty((len(index), own.shape[1]), own.dtype)
+        X = own.take(index - first, 0, X, "clip") if own.flags.c_contiguous else own[index - first]
         moments: Moments = block_moments(*data.boundary.as_floats((X, Y, shares)))
         if not np.isfinite(np.asarray(moments.x.rest)).all():  # saves a pass over X to check it
             data.require_finite()

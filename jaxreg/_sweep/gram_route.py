@@ -15,9 +15,9 @@ from jaxreg._core.status import status_of
 from jaxreg._linear.certificate import Yardstick
 from jaxreg._linear.descent import sparse_product
 from jaxreg._linear.driver import Cells, null_tolerance, overwhelming
-from jaxreg._linear.hessian import Gram
+from jaxreg._linear.hessian import Gram, Hessian
 from jaxreg._linear.lanes import scaled_penalty
-from jaxreg._linear.quadratic import Quadratic, extrapolate, minimize_quadratic
+from jaxreg._linear.quadratic import Minimum, Quadratic, extrapolate, minimize_quadratic
 from jaxreg._linear.system import System, build_system
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
@@ -42,14 +42,14 @@ class GramRoute(Route):
         super().__init__(sweep, n_lams)
         self._moments = FoldMoments(sweep)
         features = sweep.data.X.shape[1]
-        self._targets = range(max(sweep.n_targets, 1))
+        self._targets, self._by_products = sweep.targets, sweep.resources.by_products
         brief = int(np.clip(2**21 // features**2, 1, 64))  # keeps one compiled call short
         most = sweep.fitting(4 * max(n_lams, _SEGMENT) * features, brief)
         self._width = len(pieces(self._targets, most)[0])
 
     def tasks(self) -> list[Task]:
         n_splits = len(self.sweep.splits)
-        shares = -(-4 * self.sweep.workers.count // n_splits)
+        shares = -(-4 * self.sweep.shares // n_splits)
         chunks = -(-len(self._targets) // (self._width * shares))
         size = chunks * self._width
         targets = [self._targets[i : i + size] for i in range(0, len(self._targets), size)]
@@ -63,14 +63,14 @@ class GramRoute(Route):
 
     def _null_fits(
         self, system: System, whole: range, penalty: Penalty
-    ) -> Iterator[tuple[range, "_Walkers"]]:
+    ) -> Iterator[tuple[range, "Walkers"]]:
         dtype = self.sweep.data.boundary.dtype
         for start in range(0, len(whole), self._width):
             targets = whole[start : start + self._width]
             walkers = _prepare(system, penalty, padded(targets, self._width))
             lams = np.full(_SEGMENT + 2, overwhelming(dtype), dtype)
             tol, cap = null_tolerance(self.sweep.tol), np.int32(self.sweep.max_steps)
-            w = _walk(system.train.xx, walkers, lams, np.int32(1), tol, cap)[0].w
+            w = _walk(system.train.xx, walkers, lams, np.int32(1), tol, cap, self._by_products)[0].w
             yield targets, walkers._replace(w=w, earlier=w)
 
     def null_models(self, penalty: Penalty) -> Iterable[NullModel]:
@@ -91,17 +91,23 @@ class GramRoute(Route):
                 count = min(_SEGMENT, len(lams) - first)
                 segment = padded(history[first:], _SEGMENT + 2)
                 walkers, log = _walk(
-                    system.train.xx, walkers, segment, np.int32(count), sweep.tol, cap
+                    system.train.xx,
+                    walkers,
+                    segment,
+                    np.int32(count),
+                    sweep.tol,
+                    cap,
+                    self._by_products,
                 )
                 parts.append(jax.tree.map(lambda values, n=count: np.asarray(values)[:, :n], log))
                 sweep.workers.advance(count * len(targets))
             log = jax.tree.map(lambda *values: np.concatenate(values, axis=1), *parts)
             index = padded(targets, self._width)
-            cells, error = _finish(system, index, walkers.penalty, history[2:], log, sweep.tol)
+            cells, error = finish(system, index, walkers.penalty, history[2:], log, sweep.tol)
             yield as_block(sweep, split, targets, cells, system.centre, error)
 
 
-class _Walkers(NamedTuple):
+class Walkers(NamedTuple):
     """Targets on their way along the path. Every field has a leading axis of targets."""
 
     yx: Array
@@ -110,66 +116,71 @@ class _Walkers(NamedTuple):
     w: Array
     earlier: Array
 
-
-class _Log(NamedTuple):
-    w: Array
-    loss: Array
-    residual: Array
-    rounds: Array
+    def quadratic(self, hessian: Hessian) -> Quadratic:
+        """One target's loss."""
+        norms, slope, one = sqrt(hessian.diagonal), sqrt(self.yy), jnp.ones_like(self.yy)
+        sizes = Yardstick(norms, slope, 4 * epsilon(one) * slope, one, self.yy / 2, jnp.int32(2))
+        return Quadratic(hessian, jnp.zeros_like(norms), -self.yx, sizes)
 
 
 @jax.jit
-def _prepare(system: System, penalty: Penalty, targets: Array) -> _Walkers:
+def _prepare(system: System, penalty: Penalty, targets: Array) -> Walkers:
     _, yx, yy = system.of_targets(targets).train
     composite = jax.vmap(functools.partial(scaled_penalty, penalty), (0, None, 0))(
         targets, system.scale, yx
     )
-    return _Walkers(yx, yy, composite, jnp.zeros_like(yx), jnp.zeros_like(yx))
+    return Walkers(yx, yy, composite, jnp.zeros_like(yx), jnp.zeros_like(yx))
 
 
 @jax.jit
-def _gradient(xx: Array, walkers: _Walkers) -> Array:
+def _gradient(xx: Array, walkers: Walkers) -> Array:
     return walkers.w @ xx - walkers.yx
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="by_products")
 def _walk(
-    xx: Array, walkers: _Walkers, lams: Array, count: Array, tol: Array, max_rounds: Array
-) -> tuple[_Walkers, _Log]:
+    xx: Array,
+    walkers: Walkers,
+    lams: Array,
+    count: Array,
+    tol: Array,
+    max_rounds: Array,
+    by_products: bool,
+) -> tuple[Walkers, Minimum]:
     """Solve at ``lams[2 : 2 + count]``. The first two are where the walkers come from."""
     gram, one = Gram.of(xx, xx.shape[:1]), jnp.ones((), xx.dtype)
-    norms = sqrt(gram.diagonal)
 
-    def walk(walker: _Walkers) -> tuple[_Walkers, _Log]:
-        slope = sqrt(walker.yy)
-        sizes = Yardstick(norms, slope, 4 * epsilon(xx) * slope, one, walker.yy / 2, jnp.int32(2))
-        quadratic = Quadratic(gram, jnp.zeros_like(norms), -walker.yx, sizes)
+    def walk(walker: Walkers) -> tuple[Walkers, Minimum]:
+        quadratic = walker.quadratic(gram)
 
-        def solve(k: Array, carry: tuple[Array, Array, _Log]) -> tuple[Array, Array, _Log]:
+        def solve(k: Array, carry: tuple[Array, Array, Minimum]) -> tuple[Array, Array, Minimum]:
             w, earlier, log = carry
             recent = lax.dynamic_slice_in_dim(lams, k, 3)
             penalty = walker.penalty.times(recent[2])
             start = extrapolate(penalty, w, earlier, recent)
-            gradient = sparse_product(gram, start) - walker.yx
-            best = minimize_quadratic(quadratic, penalty, start, gradient, tol, max_rounds)
-            entry = _Log(best.w, best.excess, best.residual, best.rounds)
-            return best.w, w, jax.tree.map(lambda rows, row: rows.at[k].set(row), log, entry)
+            gradient = (gram.dot(start) if by_products else sparse_product(gram, start)) - walker.yx
+            best = minimize_quadratic(
+                quadratic, penalty, start, gradient, tol, max_rounds, by_products
+            )
+            return best.w, w, jax.tree.map(lambda rows, row: rows.at[k].set(row), log, best)
 
-        blank = _Log(norms, one, one, jnp.int32(0))
+        blank = Minimum(walker.w, one, one, jnp.int32(0))
         log = jax.tree.map(lambda row: jnp.zeros((_SEGMENT, *row.shape), row.dtype), blank)
         w, earlier, log = lax.fori_loop(0, count, solve, (walker.w, walker.earlier, log))
         return walker._replace(w=w, earlier=earlier), log
 
-    walked: tuple[_Walkers, _Log] = lax.map(walk, walkers)
+    walked: tuple[Walkers, Minimum] = (
+        jax.vmap(walk)(walkers) if by_products else lax.map(walk, walkers)
+    )
     return walked
 
 
 @jax.jit
-def _finish(
-    system: System, targets: Array, penalty: Composite, lams: Array, log: _Log, tol: Array
+def finish(
+    system: System, targets: Array, penalty: Composite, lams: Array, log: Minimum, tol: Array
 ) -> tuple[Cells, Array | None]:
     system = system.of_targets(targets)
-    W, loss, residual, rounds = (jnp.swapaxes(values, 0, 1) for values in log)
+    W, residual, loss, rounds = (jnp.swapaxes(values, 0, 1) for values in log)
     value = loss + penalty.separable.times(lams[:, None, None]).entries(W).sum(axis=-1)
     coef, level = W / system.scale, system.level - W @ system.rest
     error = system.test and system.test.squared_error(coef)

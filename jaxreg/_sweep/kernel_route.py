@@ -17,7 +17,7 @@ class KernelRoute(Route):
         self.machine = machine
 
     def tasks(self) -> list[Task]:
-        pairs = itertools.product(range(len(self.sweep.splits)), range(self.sweep.n_targets or 1))
+        pairs = itertools.product(range(len(self.sweep.splits)), self.sweep.targets)
         return [Task(range(s, s + 1), range(t, t + 1)) for s, t in pairs]
 
     def solve(self, task: Task, penalty: Penalty, lams: np.ndarray) -> Iterator[Block]:

@@ -1,7 +1,8 @@
 """The general route: any loss, design and penalty, by Newton steps on batches of lanes."""
 
+import dataclasses
+import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jaxreg._core.arrays import divide, lead
 from jaxreg._linear.driver import Cells, Driver, has_null_model
 from jaxreg._linear.lanes import Lane, Model, build_lanes
+from jaxreg._linear.sharded import Shards
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.route import Block, NullModel, Route, Sweep, Task, padded, pieces
 
@@ -20,14 +22,26 @@ _ARRAYS_PER_LANE = 24  # alive during a step, along the rows and along the featu
 class NewtonRoute(Route):
     def __init__(self, sweep: Sweep, n_lams: int) -> None:
         super().__init__(sweep, n_lams)
-        self._model = Model.of(sweep.data, sweep.fit_intercept, sweep.standardize)
-        (rows, features), n_targets = sweep.data.X.shape, max(sweep.n_targets, 1)
-        outputs = math.prod(sweep.data.y.shape[1:]) // n_targets
+        data, devices = sweep.data, sweep.resources.devices
+        (rows, features), n_problems = data.X.shape, len(sweep.splits) * len(sweep.targets)
+        # Splitting rows costs a sum over the devices in each product, and splitting problems
+        # costs a copy of X on each.
+        is_tall = len(devices) > 1 and data.is_dense and rows > features
+        is_large = rows * features * data.boundary.dtype.itemsize > sweep.resources.memory
+        self.is_collective |= is_tall and (is_large or n_problems < len(devices))
+        self._shards = Shards.of(data.X, devices) if self.is_collective else None
+        options = sweep.fit_intercept, sweep.standardize, sweep.resources, self._shards
+        self._model = Model.of(data, *options)
+        self._copy_on = functools.cache(functools.partial(jax.device_put, self._model))
+
+        outputs = data.y[0].size // len(sweep.targets)
         entries = outputs * (n_lams * features + _ARRAYS_PER_LANE * (rows + features))
-        fair = -(-len(sweep.splits) * n_targets // sweep.workers.count)
+        # Lanes that take turns on all the devices, or at one file, had better go together.
+        is_joint = self.is_collective or data.streams(sweep.resources.memory)
+        fair = -(-n_problems // (sweep.shares // sweep.workers.count if is_joint else sweep.shares))
         most = sweep.fitting(entries, min(fair, _MOST_LANES))
         self._splits = pieces(range(len(sweep.splits)), most)
-        self._targets = pieces(range(n_targets), most // len(self._splits[0]))
+        self._targets = pieces(sweep.targets, most // len(self._splits[0]))
         self._n_lanes = len(self._splits[0]) * len(self._targets[0])
 
     def tasks(self) -> list[Task]:
@@ -37,15 +51,22 @@ class NewtonRoute(Route):
         self, task: Task, penalty: Penalty, sweeps_bound: bool = False
     ) -> tuple[Lane, Driver]:
         """The lanes of a task, and their driver."""
-        sweep = self.sweep
+        sweep, data, model, shards = self.sweep, self.sweep.data, self._model, self._shards
         splits, targets = padded(list(itertools.product(*task)), self._n_lanes).T
-        weights = np.stack([sweep.splits[s].weights(sweep.data) for s in splits])
+        weights = [sweep.splits[s].weights(data) for s in splits]
+        if shards:
+            weights = [shards.spread(each, is_weight=True) for each in weights]
+            data = dataclasses.replace(
+                data, y=shards.spread(data.y), offset=shards.spread(data.offset)
+            )
+        elif len(sweep.workers.devices) > 1:
+            model = self._copy_on(jax.config.jax_default_device)
         targets = targets if sweep.n_targets else None
-        lanes = build_lanes(self._model, sweep.data, penalty, weights, targets, sweeps_bound)
-        return lanes, Driver(self._model, lanes, sweep.max_steps, sweep.workers.check)
+        lanes = build_lanes(model, data, penalty, np.stack(weights), targets, sweeps_bound)
+        return lanes, Driver(model, lanes, sweep.max_steps, sweep.workers.check)
 
     def null_models(self, penalty: Penalty) -> Iterable[NullModel]:
-        for targets in pieces(range(max(self.sweep.n_targets, 1)), self._n_lanes):
+        for targets in pieces(self.sweep.targets, self._n_lanes):
             lanes, driver = self.start(Task(range(1), targets), penalty)
             point = driver.fit_null_model(self.sweep.tol).point
             sizes = point.sizes  # a kink has no curvature, so take that of a parabola like it

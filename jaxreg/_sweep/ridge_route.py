@@ -39,8 +39,12 @@ class RidgeRoute(Route):
         self._fallback = fallback
 
     def tasks(self) -> list[Task]:
-        targets = range(max(self.sweep.n_targets, 1))
-        return [Task(range(s, s + 1), targets) for s in range(len(self.sweep.splits))]
+        sweep, n_splits = self.sweep, len(self.sweep.splits)
+        # Each share of the targets repeats the decomposition, so only large ones are worth it.
+        share = max(-(-len(sweep.targets) // -(-sweep.shares // n_splits)), _MOST_TARGETS)
+        return [
+            Task(range(s, s + 1), t) for s in range(n_splits) for t in pieces(sweep.targets, share)
+        ]
 
     def null_models(self, penalty: Penalty) -> Iterable[NullModel]:
         return self._fallback.null_models(penalty)

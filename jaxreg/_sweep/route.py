@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxreg._core.resources import Resources
 from jaxreg._linear.dataset import Dataset
 from jaxreg._linear.driver import Cells
 from jaxreg._penalties.composite import Composite
@@ -25,14 +26,19 @@ class Sweep:
     standardize: bool
     tol: Any
     max_steps: int
-    memory: int
+    resources: Resources
     wants_squared_error: bool  # the score, which the held-out rows' moments can then give
     workers: Workers
+    shares: int  # the tasks to make, where there are problems enough
+
+    @property
+    def targets(self) -> range:
+        return range(max(self.n_targets, 1))
 
     def fitting(self, entries: int, most: int) -> int:
         """How many items of ``entries`` numbers fit one worker's share of the memory budget."""
         size = entries * self.data.boundary.dtype.itemsize
-        return int(np.clip(self.memory // self.workers.count // size, 1, most))
+        return int(np.clip(self.resources.memory // self.workers.count // size, 1, most))
 
 
 class Task(NamedTuple):
@@ -67,6 +73,8 @@ class Route:
 
     def __init__(self, sweep: Sweep, n_lams: int) -> None:
         self.sweep, self.n_lams = sweep, n_lams
+        # Tasks that use every device or process must take turns, in one order.
+        self.is_collective = sweep.data.is_shared
 
     def tasks(self) -> list[Task]:
         raise NotImplementedError
@@ -81,7 +89,7 @@ class Route:
 
 def pieces(whole: range, most: int) -> list[range]:
     """Cut ``whole`` into the fewest pieces of at most ``most``, as even as can be."""
-    size = -(-len(whole) // -(-len(whole) // most))
+    size = -(-len(whole) // -(-len(whole) // most)) if whole else 1
     return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 

@@ -13,9 +13,12 @@ from jax import Array
 
 from jaxreg import losses
 from jaxreg._core.arrays import bucket, lead
+from jaxreg._core.processes import over_rows
 from jaxreg._linear.dataset import Dataset
 from jaxreg._sweep.route import Block, Sweep, padded, pieces
 from jaxreg._sweep.splits import Split
+
+_MOST_ROWS = 4096  # read at once
 
 
 def _misclassified(loss: losses.Loss, y: Array, z: Array) -> Array:
@@ -113,13 +116,16 @@ def _product(sweep: Sweep, rows: np.ndarray, centre: np.ndarray, coef: np.ndarra
     X, columns = sweep.data.X, np.moveaxis(coef, 1, 0)
     used = np.flatnonzero(coef.any(axis=(0, *range(2, coef.ndim))))
     flat, centre = columns[used].reshape(len(used), columns[0].size), centre[used]
+
+    def dense(X: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        z = np.empty((len(rows), flat.shape[1]), coef.dtype)
+        for part in pieces(range(len(rows)), sweep.fitting(3 * X.shape[1], _MOST_ROWS)):
+            block = X[rows[part.start : part.stop]][:, used].astype(coef.dtype, copy=False)
+            z[part.start : part.stop] = (block - centre) @ flat
+        return z
+
     if sweep.data.is_dense:
-        parts = pieces(range(len(rows)), sweep.fitting(3 * X.shape[1], len(rows)))
-        blocks = (
-            X[rows[part.start : part.stop]][:, used].astype(coef.dtype, copy=False)
-            for part in parts
-        )
-        z = np.concatenate([(block - centre) @ flat for block in blocks])
+        z: np.ndarray = over_rows(X, rows, dense)
     else:  # in float64, since the two terms may cancel
         wide = flat.astype(np.float64)
         z = (X[rows][:, used] @ wide - centre @ wide).astype(coef.dtype)

@@ -67,13 +67,16 @@ def _pairs(data: Dataset, folds: Any, groups: Any, seed: int) -> Iterable[tuple[
     n_rows = len(data.y)
     if hasattr(folds, "get_n_splits"):
         target = data.y if data.classes is None else _strata(data)
-        return folds.split(data.X, target, *(() if groups is None else (groups,)))  # type: ignore[no-any-return]
+        X = np.empty((n_rows, 0)) if data.is_shared else data.X
+        groups = data.X.join("groups", groups) if data.is_shared else groups
+        return folds.split(X, target, *(() if groups is None else (groups,)))  # type: ignore[no-any-return]
     if isinstance(folds, numbers.Number | str) or folds is None:
         ids = _deal(data, checks.count("folds", folds, 2), seed)
     else:
         folds = list(folds) if isinstance(folds, Iterator) else folds
         if isinstance(folds, list | tuple) and folds and isinstance(folds[0], list | tuple):
             return folds
+        folds = data.X.join("folds", folds) if data.is_shared else folds
         _, labels, ids = checks.labels("folds", folds)
         if ids.shape != (n_rows,):
             raise ValueError(f"folds must have one id for each of {n_rows} rows, not {ids.shape}")

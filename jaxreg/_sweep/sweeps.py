@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg._linear.dataset import Dataset, read_dataset
+from jaxreg._core.resources import Resources
+from jaxreg._linear.dataset import Dataset, read_dataset, read_shared_dataset
 from jaxreg._linear.results import Path
 from jaxreg._sweep.engine import Options, run_sweep
 from jaxreg._sweep.scores import read_score
@@ -32,6 +33,9 @@ def path(
     memory: float | None = None,
     progress: bool | None = None,
     kernel: Any = None,
+    devices: Any = None,
+    method: str = "auto",
+    checkpoint: Any = None,
 ) -> Path:
     """Fit mean loss + λ·penalty at every λ, each from the solutions before it.
 
@@ -48,28 +52,19 @@ def path(
             names, such as ``jr.elastic_net`` for ``{"l1_ratio": [0.5, 1]}``.
         resamples: `Bootstrap`, `Subsample` or arrays of row indices, to refit the path on.
         memory: bytes of working memory for the chunks of work, by default 512 MiB. The input, one
-            centred copy of it, and the result come on top.
+            centred copy of it, and the result come on top. A larger memory-mapped X is not copied.
         progress: whether to show a bar; by default, for long sweeps on a terminal or in a notebook.
+        devices: a list of JAX devices, or a mesh, to spread the work over. If they are those of
+            several processes, each process passes only its own rows.
+        checkpoint: a folder in which to keep finished chunks. The same call resumes from it.
 
     >>> path = jr.path(X, y, lams=[2.0, 0.5, 0.01])
     >>> (path.coef != 0).sum(axis=1)
     array([ 2,  4, 10])
     """
-    data = read_concrete("path", X, y, loss, sample_weight, offset)
-    options = Options(
-        penalty,
-        lams,
-        lam_ratio,
-        grid,
-        resamples,
-        fit_intercept,
-        standardize,
-        tol,
-        max_steps,
-        memory,
-        progress,
-        kernel,
-    )
+    resources = Resources.of(devices, memory, method, X)
+    data = read_concrete("path", X, y, loss, sample_weight, offset, resources.spans_processes)
+    options = Options.among(locals())
     outcome = run_sweep("path", data, options, [], None)
     return outcome.path._exported(data.boundary)
 
@@ -97,6 +92,9 @@ def cross_validate(
     memory: float | None = None,
     progress: bool | None = None,
     kernel: Any = None,
+    devices: Any = None,
+    method: str = "auto",
+    checkpoint: Any = None,
 ) -> CrossValidation:
     """Fit the `path` on all the rows and on each fold, and choose λ by the held-out score.
 
@@ -117,31 +115,23 @@ def cross_validate(
     >>> print(cv.lam_min < cv.lam_1se, cv.mean.shape, cv.best.coef.shape)
     True (100,) (10,)
     """
-    data = read_concrete("cross_validate", X, y, loss, sample_weight, offset)
+    resources = Resources.of(devices, memory, method, X)
+    data = read_concrete(
+        "cross_validate", X, y, loss, sample_weight, offset, resources.spans_processes
+    )
     splits = read_folds(data, folds, groups, seed)
     score = read_score(score, data, splits)
-    options = Options(
-        penalty,
-        lams,
-        lam_ratio,
-        grid,
-        resamples,
-        fit_intercept,
-        standardize,
-        tol,
-        max_steps,
-        memory,
-        progress,
-        kernel,
-    )
+    options = Options.among(locals())
     outcome = run_sweep("cross_validate", data, options, splits, score)
     fold_weights = np.array([data.weights[split.test].sum() for split in splits])
     return select(outcome, fold_weights, score, data.boundary)
 
 
-def read_concrete(what: str, X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:
+def read_concrete(
+    what: str, X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any, is_shared: bool = False
+) -> Dataset:
     """`read_dataset`, for an entry point that cannot be traced."""
-    data = read_dataset(X, y, loss, sample_weight, offset)
+    data = (read_shared_dataset if is_shared else read_dataset)(X, y, loss, sample_weight, offset)
     if data.boundary.traced:
         raise TypeError(f"{what} cannot run under jit, grad or vmap; jr.fit and jr.ridge can")
     return data

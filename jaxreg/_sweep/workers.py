@@ -1,6 +1,7 @@
-"""Spreading a sweep's tasks over the cores, with a progress bar and a prompt Ctrl-C."""
+"""Spreading a sweep's tasks over cores or devices, with a progress bar and a prompt Ctrl-C."""
 
 import concurrent.futures
+import itertools
 import os
 import sys
 import threading
@@ -10,6 +11,7 @@ from typing import Any, Self, TypeVar
 import jax
 
 from jaxreg._core.boundary import Boundary
+from jaxreg._core.resources import is_cpu
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,12 +22,20 @@ _BAR_DELAY = 2.0  # seconds; a sweep that ends sooner shows nothing
 class Workers:
     """A pool of threads. One compiled loop uses one core, and releases the interpreter's lock."""
 
-    def __init__(self, boundary: Boundary, cells: int, progress: bool | None) -> None:
-        self.count = (
-            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    def __init__(
+        self, boundary: Boundary, devices: tuple[Any, ...], cells: int, progress: bool | None
+    ) -> None:
+        self.devices = devices or (jax.config.jax_default_device,)
+        is_one_cpu = len(self.devices) == 1 and is_cpu(self.devices[0])
+        self.count = _cores() if is_one_cpu else len(self.devices)
+        self._boundary, self._thread, turns = (
+            boundary,
+            threading.local(),
+            itertools.cycle(self.devices),
         )
-        self._boundary, self._device = boundary, jax.config.jax_default_device
-        self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "jaxreg")
+        self._pool = concurrent.futures.ThreadPoolExecutor(
+            self.count, "jaxreg", lambda: setattr(self._thread, "device", next(turns))
+        )
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self._bar: Any = None
         if progress or (progress is None and _is_watched()):
@@ -47,7 +57,8 @@ class Workers:
         """Apply ``function`` in the threads. Results come in order."""
 
         def call(item: Item) -> Result:
-            with self._boundary.computing(), jax.default_device(self._device):  # both per thread
+            # Both settings hold for one thread only.
+            with self._boundary.computing(), jax.default_device(self._thread.device):
                 return function(item)
 
         return self._pool.map(call, items)
@@ -62,6 +73,10 @@ class Workers:
         if self._bar is not None:
             with self._lock:
                 self._bar.update(cells)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _is_watched() -> bool:

@@ -1,0 +1,25 @@
+"""Fresh processes, and their memory."""
+
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+
+def new_process() -> ProcessPoolExecutor:
+    """No contender inherits another's compiled code, threads or memory."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with new_process() as process:
+        return process.submit(function, *arguments).result()
+
+
+def resident(kind: str = "VmHWM") -> float:
+    """This process's peak resident MB, or another entry of its status. It needs Linux."""
+    if not (status := Path("/proc/self/status")).exists():
+        return float("nan")
+    entries = dict(line.split(":", 1) for line in status.read_text().splitlines())
+    return int(entries[kind].split()[0]) * 1024 / 1e6

@@ -1,0 +1,83 @@
+"""What a call may use: devices, memory, and the kernel that suits them."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from jaxreg._core import checks
+
+_MEMORY = 2**29
+_METHODS = ("auto", "coordinates", "products")
+
+
+@dataclasses.dataclass(frozen=True)
+class Resources:
+    devices: tuple[Any, ...]  # in the order of their processes; empty for JAX's default device
+    memory: int  # the budget, in bytes
+    by_products: bool  # whether quadratics are solved by matrix products, not coordinates
+
+    @classmethod
+    def of(
+        cls, devices: Any = None, memory: Any = None, method: Any = "auto", X: Any = None
+    ) -> "Resources":
+        """Check those arguments. A sharded ``X`` brings its own devices."""
+        if not (isinstance(method, str) and method in _METHODS):
+            raise ValueError(f"method must be one of {_METHODS}, not {method!r}")
+        if devices is None and checks.is_sharded(X):
+            devices = X.sharding.device_set
+        devices = () if devices is None else _read_devices(devices)
+        budget = checks.number("memory", _MEMORY if memory is None else memory, positive=True)
+        by_products = method == "products" or (method == "auto" and not is_cpu(*devices[:1]))
+        return cls(devices, int(budget), by_products)
+
+    @property
+    def own_devices(self) -> tuple[Any, ...]:
+        """Those of this process."""
+        return tuple(d for d in self.devices if d.process_index == jax.process_index())
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.own_devices != self.devices
+
+
+def _read_devices(devices: Any) -> tuple[Any, ...]:
+    listed = devices.devices.flat if isinstance(devices, Mesh) else devices
+    listed = list(listed) if isinstance(listed, Iterable) else [listed]
+    if not listed or not all(isinstance(device, jax.Device) for device in listed):
+        raise TypeError(f"devices must be a mesh, or a list such as jax.devices(), not {devices!r}")
+    processes = {device.process_index for device in listed}
+    if processes not in ({jax.process_index()}, set(range(jax.process_count()))):
+        raise ValueError("devices must be this process's own, or include some of every process")
+    return tuple(sorted(set(listed), key=lambda device: (device.process_index, device.id)))
+
+
+def is_cpu(device: Any = None) -> bool:
+    """Whether ``device``, or else JAX's default one, is a CPU."""
+    device = device or jax.config.jax_default_device or jax.default_backend()
+    return bool(getattr(device, "platform", device) == "cpu")
+
+
+def with_automatic_axes(array: Any) -> Any:
+    """The same shards, on a mesh that leaves sums over them to the compiler."""
+    if not (checks.is_sharded(array) and isinstance(array.sharding, NamedSharding)):
+        return array
+    mesh = array.sharding.mesh
+    sharding = array.sharding.update(mesh=Mesh(mesh.devices, mesh.axis_names))
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+
+
+def require_room(what: str, entries: float, dtype: Any, remedy: str) -> None:
+    """Refuse arrays larger than the machine's memory, before any is made."""
+    size = entries * np.dtype(dtype).itemsize
+    room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else size
+    if size > room:
+        raise MemoryError(
+            f"{what} would take {size / 2**30:,.1f} GiB, and this machine has "
+            f"{room / 2**30:,.1f} GiB; {remedy}"
+        )

@@ -1,0 +1,62 @@
+"""A dense design whose rows are split between devices. The compiler sums products over them."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxreg._core.processes import SharedRows
+from jaxreg._linear.dataset import Dataset
+from jaxreg._linear.design import Dense
+
+
+class Sharded(Dense):
+    def gram(self, weights: Array, inverse: Array) -> Array:
+        centred = self.matrix - self.tdot(weights) * inverse  # strips would cut across the shards
+        return (centred.T * weights) @ centred
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """Which rows each device holds. Shards are padded to one length, with rows of weight 0."""
+
+    runs: dict[Any, range]
+
+    @classmethod
+    def of(cls, X: Any, devices: tuple[Any, ...]) -> "Shards":
+        starts = X.starts if isinstance(X, SharedRows) else (0, len(X))
+        groups = itertools.groupby(devices, lambda device: device.process_index)
+        runs: dict[Any, range] = {}
+        for (_, group), ends in zip(groups, itertools.pairwise(starts), strict=True):
+            own = list(group)
+            cuts = itertools.pairwise(np.linspace(*ends, len(own) + 1).round().astype(int))
+            runs |= {device: range(*cut) for device, cut in zip(own, cuts, strict=True)}
+        return cls(runs)
+
+    @property
+    def length(self) -> int:
+        return max(map(len, self.runs.values()))
+
+    def spread(self, values: np.ndarray, is_weight: bool = False) -> np.ndarray:
+        """Values along the rows, padded as the design is."""
+        index = np.concatenate(
+            [np.pad(np.asarray(run, int), (0, self.length - len(run)), constant_values=-1)
+             for run in self.runs.values()]
+        )  # fmt: skip
+        return np.where(index < 0, 0, values[index]) if is_weight else values[index]
+
+    def design(self, data: Dataset, centre: np.ndarray) -> Sharded:
+        X, first = data.own_rows
+        mesh = Mesh(np.array(list(self.runs)), ("rows",))
+        shards = []
+        for device in mesh.local_devices:
+            run, shard = self.runs[device], np.zeros((self.length, len(centre)), centre.dtype)
+            shard[: len(run)] = X[run.start - first : run.stop - first] - centre
+            shards.append(jax.device_put(shard, device))
+        shape = len(self.runs) * self.length, len(centre)
+        sharding = NamedSharding(mesh, PartitionSpec("rows"))
+        return Sharded(jax.make_array_from_single_device_arrays(shape, sharding, shards))

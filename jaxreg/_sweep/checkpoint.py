@@ -1,0 +1,138 @@
+"""A folder of a sweep's finished chunks, from which it can resume."""
+
+import functools
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg._core.archive import read_archive, write_archive
+from jaxreg._core.processes import from_each
+from jaxreg._kernels.kernel import Kernel
+from jaxreg._penalties.custom import CustomProx, CustomSet
+from jaxreg._penalties.penalty import Penalty
+from jaxreg._sweep.route import Sweep, Task
+from jaxreg._sweep.scores import Score
+from jaxreg._sweep.tables import Tables
+
+Chunk = tuple[int, Task]  # at a grid point
+
+_BLOCK = 2**20  # entries hashed at once
+_PROBED_ROWS = 64
+
+
+class Checkpoint:
+    def __init__(self, folder: Any, marks: dict[str, str], is_shared: bool) -> None:
+        """Begin a folder, or check that it belongs to the sweep with these ``marks``."""
+        self._folder = Path(folder, f"process-{jax.process_index()}" if is_shared else "")
+        self._everyone: Any = from_each if is_shared else lambda function: [function()]
+        self._everyone(functools.partial(self._claim, marks))
+
+    def _claim(self, marks: dict[str, str]) -> None:
+        folder, file = self._folder, self._folder / "sweep.npz"
+        if not file.exists():
+            if folder.is_file() or any(folder.glob("[!.]*")):
+                raise ValueError(f"{folder} holds something else; give checkpoint a new folder")
+            folder.mkdir(parents=True, exist_ok=True)
+            write_archive(file, {"checkpoint": marks}, {})
+        found, _ = read_archive(file, "checkpoint")
+        if changed := [name for name in marks if found.get(name) != marks[name]]:
+            raise ValueError(
+                f"the checkpoint {folder} is of a sweep with other {', '.join(changed)}; "
+                "give checkpoint a new folder"
+            )
+
+    def keep(self, tables: Tables, point: int, task: Task) -> None:
+        place = [point, *(end for span in task for end in (span.start, span.stop))]
+        file = self._folder / f"chunk-{'-'.join(map(str, place))}.npz"
+        write_archive(file, {"chunk": place}, tables.part(point, task))
+
+    def resume(self, tables: Tables, chunks: list[Chunk]) -> list[Chunk]:
+        """Fill in what is finished, however it was cut up then; return the chunks that are not."""
+
+        def restore() -> np.ndarray:
+            done = np.zeros_like(tables.scores[:, :, 0], bool).reshape(*tables.scores.shape[:2], -1)
+            for file in sorted(self._folder.glob("chunk-*.npz")):
+                (point, *ends), part = read_archive(file, "chunk")
+                tables.restore(point, Task(range(*ends[:2]), range(*ends[2:])), part)
+                done[slice(*ends[:2]), point, slice(*ends[2:])] = True
+            return done
+
+        done = np.all(self._everyone(restore), axis=0)
+        return [(point, task) for point, task in chunks if not done[:, point][np.ix_(*task)].all()]
+
+
+def fingerprints(
+    sweep: Sweep, penalties: list[Penalty], lams: Any, score: Score | None, kernel: Any
+) -> dict[str, str]:
+    """A digest of each argument that bears on the answer.
+
+    A function is known by its name, and by its values at probes of many sizes.
+    """
+    data, X = sweep.data, sweep.data.own_rows[0]
+    rows = np.linspace(0, len(data.y) - 1, _PROBED_ROWS).astype(int)
+    y, coef = data.y[rows], np.empty((X.shape[1], *data.y.shape[1:]), data.y.dtype)
+    losses = [np.asarray(data.loss._rows(y, z)) for z in _probes(y)]
+    values = [[_probed(penalty, w) for w in _probes(coef)] for penalty in penalties]
+    if score and score.function:
+        test = next(
+            s.test for s in sweep.splits if s.test is not None and data.weights[s.test].any()
+        )
+        arguments = data, bool(sweep.n_targets), data.y[test], _probes(data.y[test])[2:4]
+        score = score.name, score.of_rows(*arguments, data.weights[test])  # type: ignore[assignment]
+    function = kernel.kind if isinstance(kernel, Kernel) else kernel
+    sample = X[:_PROBED_ROWS]
+    arguments_by_name = {
+        "X": X if data.is_dense else (X.shape, X.data, X.indices, X.indptr),
+        "y": data.y,
+        "offset": data.offset,
+        "sample_weight": data.weights,
+        "loss": (data.loss, _rounded(losses)),
+        "penalty or grid": (penalties, _rounded(values)),
+        "lams": lams,
+        "folds or resamples": [(split.repeats, split.test) for split in sweep.splits],
+        "score": _rounded(score),
+        "kernel": (kernel, _rounded(Kernel(function)(sample, sample)) if callable(function) else 0),
+        "fit_intercept or standardize": (bool(sweep.fit_intercept), bool(sweep.standardize)),
+        "tol or max_steps": (sweep.tol, sweep.max_steps),
+    }
+    return {name: _digest(value) for name, value in arguments_by_name.items()}
+
+
+def _probed(penalty: Penalty, w: np.ndarray) -> list[Any]:
+    """Each term's value, and the prox of those that are the user's own."""
+    terms = [
+        (Penalty((term,)), isinstance(term.atom, CustomProx | CustomSet)) for term in penalty._terms
+    ]
+    return [(term(w), term.prox(w, 1.0) if is_own else None) for term, is_own in terms]
+
+
+def _probes(like: np.ndarray) -> np.ndarray:
+    pattern = np.cos(np.arange(like.size) ** 2).reshape(like.shape)
+    return np.multiply.outer([1e-4, 1e-2, 1, 10, 1e3, 1e6], pattern).astype(like.dtype)
+
+
+def _rounded(tree: Any) -> Any:
+    """Computed values, without the last digits in which processors differ."""
+
+    def text(leaf: Any) -> Any:
+        return np.char.mod("%.5g", leaf) if hasattr(leaf, "dtype") else leaf
+
+    return jax.tree.map(text, tree)
+
+
+def _digest(tree: Any) -> str:
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = [
+        np.atleast_1d(v) for v in leaves if isinstance(v, np.ndarray | np.generic | jax.Array)
+    ]
+    described = [(v.shape, str(v.dtype)) if hasattr(v, "dtype") else v for v in leaves]
+    digest = hashlib.blake2b(re.sub(r" at 0x\w+", "", repr((structure, described))).encode())
+    for array in arrays:
+        rows = max(_BLOCK * len(array) // max(array.size, 1), 1)
+        for start in range(0, len(array), rows):
+            digest.update(array[start : start + rows].tobytes())
+    return digest.hexdigest()

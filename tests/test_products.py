@@ -1,0 +1,64 @@
+"""The accelerators' kernel, on the CPU."""
+
+import jax
+import numpy as np
+import pytest
+from support import N, close, problem
+
+import jaxreg as jr
+from jaxreg._linear import driver
+from jaxreg._sweep import gram_route
+
+X, Y = problem()
+WEIGHTS = np.random.default_rng(0).integers(0, 4, N)
+
+
+@pytest.mark.parametrize(
+    ("loss", "penalty"),
+    [
+        ("squared", jr.elastic_net(0.7, [0, 1, 1, 2, 1, 1]) + jr.box(-0.3)),
+        ("squared", jr.mcp()),
+        ("logistic", jr.l1()),
+    ],
+    ids=["net", "mcp", "logistic"],
+)
+def test_both_kernels_cross_validate_alike(loss, penalty):
+    X, y = problem(loss)
+    options = {"y": np.c_[y, y[::-1]], "sample_weight": WEIGHTS, "standardize": True}
+    one, other = (
+        jr.cross_validate(X, loss=loss, penalty=penalty, lams=8, folds=3, method=method, **options)
+        for method in ("coordinates", "products")
+    )
+    close(other.lams, one.lams)
+    close(other.path.coef, one.path.coef, 1e-6)
+    close(other.scores, one.scores, 1e-6)
+    np.testing.assert_array_equal(other.path.coef == 0, one.path.coef == 0)
+
+
+def test_all_folds_and_lams_are_solved_in_one_batch(monkeypatch):
+    counts, walk = [], gram_route._walk
+    monkeypatch.setattr(gram_route, "_walk", lambda *a: counts.append(a[3]) or walk(*a))
+    cv = jr.cross_validate(X, Y, lams=8, folds=3, method="products")
+    assert cv.converged.all()
+    assert set(map(int, counts)) == {1}  # the null models only
+
+
+def test_newton_steps_make_no_trip_to_the_host(monkeypatch):
+    monkeypatch.delattr(driver.Driver, "_iterate")
+    assert jr.fit(*problem("logistic"), "logistic", 0.01 * jr.l1(), method="products").converged
+
+
+def test_certificates_ask_for_full_precision_products():
+    def solve(X):
+        return jr.fit(X, Y, penalty=0.1 * jr.l1(), method="products").coef
+
+    products = [
+        line for line in jax.jit(solve).lower(X).as_text().splitlines() if "dot_general" in line
+    ]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
+def test_an_unknown_method_is_refused():
+    with pytest.raises(ValueError, match="method must be one of"):
+        jr.path(X, Y, method="gpu")

@@ -1,0 +1,139 @@
+"""Data beyond memory."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import N, P, close, least_squares, normal_equations, problem
+
+import jaxreg as jr
+from jaxreg._linear import streamed
+from jaxreg._sweep.fold_moments import FoldMoments
+
+X, Y = problem()
+SMALL = 2000  # bytes, fewer than X has
+
+
+def mapped(folder, X):
+    np.save(folder / "X.npy", X)
+    return np.load(folder / "X.npy", mmap_mode="r")
+
+
+@pytest.mark.parametrize(
+    ("loss", "penalty", "dtype", "order"),
+    [
+        ("squared", jr.l1(), np.float32, "F"),
+        ("logistic", jr.l1(), np.int16, "C"),
+        ("multinomial", jr.l2(), np.float64, "F"),
+    ],
+)
+def test_a_mapped_file_gives_what_memory_does(tmp_path, monkeypatch, loss, penalty, dtype, order):
+    monkeypatch.setattr(streamed, "_BLOCK", 100)
+    X, y = problem(loss)
+    X = np.asarray(10 * X + 1000, dtype, order)
+    options = {"lams": [0.1, 0.02], "folds": 3, "standardize": True, "memory": 500}
+    held, read = (
+        jr.cross_validate(A, y, loss, penalty, **options) for A in (X, mapped(tmp_path, X))
+    )
+    close(read.path.coef, held.path.coef, 1e-6)
+    close(read.scores, held.scores, 1e-6)
+
+
+def test_a_wide_file_streams_its_working_sets(tmp_path):
+    X, y = problem(p=200)
+    read = jr.fit(mapped(tmp_path, X), y, penalty=0.1 * jr.l1(), memory=SMALL)
+    close(read.coef, jr.fit(X, y, penalty=0.1 * jr.l1()).coef, 1e-6)
+
+
+def test_the_squared_loss_reads_each_row_once_and_holds_few(tmp_path, monkeypatch):
+    X, y = problem(n=40_000, p=100)
+    file, read, seen = mapped(tmp_path, X), FoldMoments._read, []
+    monkeypatch.setattr(FoldMoments, "_read", lambda *a: seen.append(a[1]) or read(*a))
+    jr.cross_validate(file, y, lams=5, folds=3, memory=2**22)
+    np.testing.assert_array_equal(np.sort(np.concatenate(seen)), np.arange(len(X)))
+    tracemalloc.start()
+    jr.cross_validate(file, y, lams=5, folds=3, memory=2**22)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < X.nbytes / 4
+
+
+def test_a_newton_step_takes_three_passes(tmp_path, monkeypatch):
+    (X, y), blocks, passes = problem("logistic"), streamed._blocks, []
+    monkeypatch.setattr(streamed, "_blocks", lambda *a: passes.append(1) or blocks(*a))
+    fit = jr.fit(mapped(tmp_path, X), y, "logistic", 0.01 * jr.l2(), memory=SMALL)
+    close(fit.coef, jr.fit(X, y, "logistic", 0.01 * jr.l2()).coef)
+    assert 0 < len(passes) <= 4 + 3 * fit.steps
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber"])
+def test_a_gap_in_a_file_is_named(tmp_path, loss):
+    file = mapped(tmp_path, np.where(np.arange(N * P).reshape(N, P) == 20, np.nan, X))
+    with pytest.raises(ValueError, match="column 2, first at row 3"):
+        jr.path(file, Y, loss, memory=SMALL)
+
+
+def test_what_cannot_fit_is_refused_with_its_size_and_a_remedy(tmp_path):
+    tall, wide = np.broadcast_to(1.0, (10**6, 10**6)), np.broadcast_to(1.0, (N, 10**7))
+    with pytest.raises(MemoryError, match=r"7,450.6 GiB.*fewer λ"):
+        jr.path(wide, Y, lams=10**5)
+    with pytest.raises(MemoryError, match=r"GiB.*jr.path"):
+        jr.ridge(tall, tall[0], 1.0)
+    with pytest.raises(MemoryError, match=r"7,450.6 GiB.*in blocks"):
+        jr.Kernel(gamma=1)(tall[:, :1], tall[:, :1])
+    with pytest.raises(ValueError, match=r"2,304 bytes.*raise memory"):
+        jr.fit(mapped(tmp_path, X), Y, solver=jr.LBFGS(), memory=SMALL)
+
+
+def batches():
+    return ((X[i : i + 10], Y[i : i + 10]) for i in range(0, N, 10))
+
+
+def descend(data, penalty, history=False, **settings):
+    solver = jr.SGD(0.02, **settings)
+    options = {"penalty": penalty, "solver": solver, "tol": 0, "history": history}
+    return jr.minimize(least_squares, np.zeros(P), data, **options)
+
+
+@pytest.mark.parametrize("penalty", [0.1 * jr.l1(), jr.l2_ball(radius=0.3)], ids=["l1", "ball"])
+def test_sgd_on_batches_is_sgd_on_the_array(penalty):
+    settings = {"epochs": 3, "average": True, "history": True}
+    read, held = (
+        descend(batches, penalty, **settings),
+        descend((X, Y), penalty, batch_size=10, **settings),
+    )
+    close(read.params, held.params, 1e-12)
+    close(read.history.objective, held.history.objective, 1e-12)
+    close(read.residual, held.residual, 1e-6)
+    assert read.multiplier == pytest.approx(held.multiplier)
+
+
+def test_an_iterator_is_read_once_and_proves_nothing():
+    once = descend(batches(), jr.l2())
+    close(once.params, descend((X, Y), jr.l2(), batch_size=10).params, 1e-12)
+    assert not once.converged
+    assert once.residual == np.inf
+
+
+def test_batches_can_converge_and_diverge():
+    def solve(step):
+        options = {"penalty": jr.l2(), "solver": jr.SGD(step, epochs=500)}
+        return jr.minimize(least_squares, np.zeros(P), lambda: [(X, Y)], **options)
+
+    close(solve(0.1).params, normal_equations(X, Y, 1, fit_intercept=False)[0], 1e-6)
+    with pytest.warns(jr.ConvergenceWarning, match="diverged"):
+        solve(10.0)
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "message"),
+    [
+        (batches(), {"epochs": 2}, "lasts one epoch"),
+        (batches, {"batch_size": 4}, "no batch_size or key"),
+        (iter([]), {}, "no batch"),
+        (iter([(X, Y), (X, np.nan * Y)]), {}, r"batch 1 of data\[1\]"),
+    ],
+)
+def test_bad_batches_are_refused(data, settings, message):
+    with pytest.raises(ValueError, match=message):
+        descend(data, None, **settings)
