@@ -56,8 +56,9 @@ def weighted_products(
         # Products of transposed copies run up to twice as fast on a CPU.
         panels = [lax.optimization_barrier((x * root).T) for x in centred]
         lower = [[a @ b.T for b in panels[: i + 1]] for i, a in enumerate(panels)]
-        return lower, None if Y is None else [panel @ (Y * root) for panel in panels]
+        targets = None if Y is None else lax.optimization_barrier((Y * root).T)
+        return lower, None if targets is None else [targets @ panel.T for panel in panels]
 
     lower, cross = sum_over_rows(products, weights, X, Y)
     xx = jnp.block([row + [later[i].T for later in lower[i + 1 :]] for i, row in enumerate(lower)])
-    return xx, None if cross is None else jnp.concatenate(cross).T
+    return xx, None if cross is None else jnp.concatenate(cross, axis=1)
