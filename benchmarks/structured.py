@@ -93,7 +93,11 @@ def jaxreg_solve(lams: Any, data: Any, tol: Any) -> Any:
 def jaxopt_solve(lams: Any, data: Any, tol: Any) -> Any:
     import jaxopt
 
-    solver = jaxopt.ProximalGradient(least_squares, jaxopt.prox.prox_lasso, maxiter=10**5, tol=tol)
+    # The fastest of its backward solvers. The default one has a fixed tolerance that is too loose.
+    backward = functools.partial(jaxopt.linear_solve.solve_gmres, tol=tol)
+    solver = jaxopt.ProximalGradient(
+        least_squares, jaxopt.prox.prox_lasso, maxiter=10**5, tol=tol, implicit_diff_solve=backward
+    )
     return solver.run(jnp.zeros_like(lams), lams, data).params
 
 
