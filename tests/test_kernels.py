@@ -66,6 +66,17 @@ def test_the_svm_matches_libsvm(kernel):
     assert fit.steps <= 100
 
 
+def test_many_free_rows_take_few_steps():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(900, 10))
+    y = X[:, 0] * X[:, 1] + rng.normal(size=900) > 0
+    peer = SVC(C=100, gamma=0.1, tol=1e-10).fit(X, y)
+    assert np.sum(np.abs(peer.dual_coef_) < 100) > 400
+    fit = jr.fit(X, y, "hinge", 1 / 90_000 * jr.l2(), kernel=jr.Kernel(gamma=0.1))
+    close(fit.linear_predictor(X), peer.decision_function(X), 1e-4)
+    assert fit.steps <= 30
+
+
 def test_kernel_ridge_is_the_closed_form_however_the_kernel_is_held():
     X, y = problem(n=300)
     Y, K = np.c_[y, y**2], rbf_kernel(X, gamma=0.2)

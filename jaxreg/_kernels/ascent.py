@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg._kernels.dual import Dual, Verdict
 from jaxreg._kernels.face import improve_face
 from jaxreg._kernels.matrix import KernelMatrix
-from jaxreg._kernels.pairs import SIZE, improve_pairs
+from jaxreg._kernels.pairs import SMALLEST, improve_pairs, working_size
 
 
 class Point(NamedTuple):
@@ -51,12 +51,13 @@ def ascend(
             continue
         free, pull = (a > dual.lower) & (a < dual.upper), dual.pull(a, fitted)
         # A Newton step is due once the free rows have settled, and the pairs have cost as much.
-        count, unsettled = np.count_nonzero(free), int(np.sum(free != was_free))
-        cost = 1 + (count / SIZE) ** 2 / 2
+        count, unsettled = int(free.sum()), int(np.sum(free != was_free))
+        size = working_size(count, memory)
+        cost = 1 + count / SMALLEST * (count / size) ** 2 / 2
         if is_unbounded or since >= cost * min(1 + unsettled, 6):
             new, since = improve_face(dual, matrix, a, pull, memory), 0
         else:
             with jax.enable_x64(True):
-                new, since = improve_pairs(dual, matrix, a, pull), since + 1
+                new, since = improve_pairs(dual, matrix, a, pull, size), since + 1
         a, fitted, was_free = new, fitted + matrix.times(new - a), free
         steps, is_fresh = steps + 1, False
