@@ -11,5 +11,6 @@ folder = Path(sys.argv[1] if len(sys.argv) > 1 else "docs/figures")
 folder.mkdir(parents=True, exist_ok=True)
 for draw in (*capacity.FIGURES, *geometry.FIGURES, *units.FIGURES):
     figure = Figure(figsize=(11, 3.5), layout="constrained")
-    print(draw.__name__, draw(figure))
-    figure.savefig(folder / f"{draw.__name__}.png", dpi=85)
+    draw(figure)
+    figure.savefig(file := folder / f"{draw.__name__}.png", dpi=85)
+    print(file)
