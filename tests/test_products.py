@@ -7,7 +7,7 @@ from support import N, close, problem
 
 import jaxreg as jr
 from jaxreg._linear import driver
-from jaxreg._sweep import gram_route
+from jaxreg._sweep import batch_route, gram_route
 
 X, Y = problem()
 WEIGHTS = np.random.default_rng(0).integers(0, 4, N)
@@ -41,6 +41,32 @@ def test_all_folds_and_lams_are_solved_in_one_batch(monkeypatch):
     cv = jr.cross_validate(X, Y, lams=8, folds=3, method="products")
     assert cv.converged.all()
     assert set(map(int, counts)) == {1}  # the null models only
+
+
+def test_a_batch_keeps_to_its_memory_budget(monkeypatch):
+    sizes, solve = [], batch_route._solve_all
+
+    def measured(*arguments):
+        sizes.append(solve.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+        return solve(*arguments)
+
+    monkeypatch.setattr(batch_route, "_solve_all", measured)
+    rng = np.random.default_rng(0)
+    X, Y = rng.normal(size=(400, 100)), rng.normal(size=(400, 12))
+    assert jr.path(X, Y, lams=20, method="products", memory=2**22).converged.all()
+    assert 0 < max(sizes) <= 2**22
+
+
+@pytest.mark.parametrize("method", ["coordinates", "products", "ridge"])
+def test_vmap_over_lam_does_not_copy_x_for_each(method):
+    def solve(lam, X, y):
+        if method == "ridge":
+            return jr.ridge(X, y, lam).coef
+        return jr.fit(X, y, "logistic", lam * jr.l1(), method=method).coef
+
+    X, y, lams = np.ones((4000, 100), "f"), np.ones(4000, "f"), np.ones(64, "f")
+    program = jax.jit(jax.vmap(solve, (0, None, None))).lower(lams, X, y).compile()
+    assert program.memory_analysis().temp_size_in_bytes < len(lams) / 2 * X.nbytes
 
 
 def test_newton_steps_make_no_trip_to_the_host(monkeypatch):

@@ -85,6 +85,22 @@ def repeat_while(
     )
 
 
+def apply_if(flag: Array, function: Callable[[State], State], state: State) -> State:
+    """``function(state)`` where ``flag`` holds, else ``state``.
+
+    Under vmap, `lax.cond` on a batched flag copies all that ``function`` reads for each member.
+    """
+    return select(flag, lax.cond(_in_any_member(flag), function, lambda same: same, state), state)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_member(flag: Array) -> Array:
+    return flag
+
+
+_in_any_member.def_vmap(lambda _size, _batched, flags: (_in_any_member(flags.any()), False))
+
+
 def bucket(size: int, smallest: int = 8, bits: int = 1) -> int:
     """Round up to ``bits`` significant bits, which bounds the number of compilations."""
     grain = 1 << max(int(size).bit_length() - bits, 0)

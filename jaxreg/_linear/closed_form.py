@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxreg._core.arrays import divide, epsilon
+from jaxreg._core.arrays import apply_if, divide, epsilon
 from jaxreg._linear.moments import Mean
 
 
@@ -41,7 +41,7 @@ class Factorization(NamedTuple):
         W = self.V @ (gain * (self.U.T @ projected))
         if self.Q is not None:  # back substitution ignores the columns' units
             exact = (lam == 0) & (self.s[-1] > 0)
-            W = lax.cond(exact, lambda: solve_triangular(self.R, projected), lambda: W)
+            W = apply_if(exact, lambda _: solve_triangular(self.R, projected), W)
         return W[jnp.argsort(self.order)]
 
     def invert(self, B: Array, lam: Array) -> Array:

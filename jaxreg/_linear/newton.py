@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg import losses
-from jaxreg._core.arrays import divide, epsilon, lead, select
+from jaxreg._core.arrays import apply_if, divide, epsilon, lead, select
 from jaxreg._core.status import unfinished
 from jaxreg._linear.assessment import Assessment, assess
 from jaxreg._linear.design import Design
@@ -135,8 +135,8 @@ def propose(
         return jnp.zeros_like(point.w).at[features].set(w) if is_partial else w
 
     def if_going(item: tuple[Array, Lane, Assessment]) -> Array:
-        target: Array = lax.cond(item[0], solve, lambda _, point: point.w, *item[1:])
-        return target
+        going, lane, point = item
+        return apply_if(going, lambda _: solve(lane, point), point.w)
 
     # On coordinates the lanes take turns, so that each stops as soon as it is done.
     items = state.going, lanes, state.point

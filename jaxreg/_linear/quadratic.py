@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxreg._core.arrays import divide, epsilon, repeat_while, totals
+from jaxreg._core.arrays import apply_if, divide, epsilon, repeat_while, totals
 from jaxreg._core.module import Module
 from jaxreg._core.status import unfinished
 from jaxreg._linear.certificate import Yardstick, certify
@@ -101,8 +101,9 @@ def minimize_quadratic(
 
     def advance(state: _State) -> _State:
         state = descend(state)
-        arguments = state.w, state.gradient, state.stiffness
-        w, gradient = lax.cond(state.spent >= 1, polish, lambda *same: same[:2], *arguments)
+        w, gradient = apply_if(
+            state.spent >= 1, lambda at: polish(*at, state.stiffness), (state.w, state.gradient)
+        )
         sizes = quadratic.sizes_at(w, gradient)
         residual = certify(penalty, w, gradient, sizes).residual
         return _State(

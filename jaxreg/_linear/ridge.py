@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import epsilon, sqrt
+from jaxreg._core.arrays import apply_if, epsilon, sqrt
 from jaxreg._core.resources import require_room
 from jaxreg._core.status import Status, status_of
 from jaxreg._linear.assembly import result_fields
@@ -105,7 +105,7 @@ def _solve(
         W = factors.solve(projected, lam)
         intercept = subtract_product(level[None], centre[None], W)[0]
         value, residual = _certify(factors, B, projected, W, lam)
-        W, intercept = jax.lax.cond(lam == 0, refine, lambda *same: same, W, intercept)
+        W, intercept = apply_if(lam == 0, lambda fit: refine(*fit), (W, intercept))
         status = status_of(residual, tol)
         status = jnp.where(status == Status.MAX_STEPS, jnp.int32(Status.STALLED), status)
         return Cells(W, intercept, value, residual, status, jnp.zeros_like(status))

@@ -17,7 +17,7 @@ from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.gram_route import GramRoute, Walkers, as_block, finish
 from jaxreg._sweep.route import Block, Sweep, Task, padded, pieces
 
-_ARRAYS_PER_CELL = 24  # alive during a step
+_ARRAYS_PER_CELL = 32  # alive during a step
 _ROUNDS = 40
 
 
