@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from benchmarks import problems, sweeps
-from benchmarks.case import TOLERANCES, Contender, Unavailable
-from benchmarks.measure import timed
+from benchmarks.case import Contender, Unavailable
+from benchmarks.measure import loosest, timed
 from benchmarks.problems import ACCURACY, Problem
 
 NAMES = "many-lasso", "many-ridge", "logistic-cv", "tall-cv"
@@ -38,31 +38,27 @@ def least_operations(problem: Problem) -> float:
     return float(rows * features * (features + 2 * targets) + 2 * features**2 * fits)
 
 
-def loosest(
-    contender: Contender, problem: Problem, judge: Problem, best: np.ndarray
-) -> float | None:
-    for tol in TOLERANCES if contender.has_tolerance else [None]:
-        found = problems.objectives(
-            judge, *timed(contender, sweeps.path_alone(problem), tol).output
-        )
-        if np.max((found - best) / best[0]) <= ACCURACY:
-            return tol
-    raise Unavailable("no tolerance solves the problem")
-
-
 def run(name: str, scale: int, method: str, rates: dict[type, float]) -> None:
     problem = problems.make(name, scale=scale)
     ours = Contender("jaxreg", functools.partial(sweeps.jaxreg, method=method, memory=MEMORY))
     best = problems.objectives(problem, *ours.run(sweeps.path_alone(problem), 1e-10))
+
+    def tolerance(contender: Contender, given: Problem) -> float | None:
+        def solves(tol: float | None) -> bool:
+            output = timed(contender, sweeps.path_alone(given), tol).output
+            return problems.excess(problem, *output, best) <= ACCURACY
+
+        return loosest(contender, solves)
+
     peers = {}
     for peer in sweeps.PEERS[name]:
         try:
-            peers[peer.name] = timed(peer, problem, loosest(peer, problem, problem, best)).seconds
+            peers[peer.name] = timed(peer, problem, tolerance(peer, problem)).seconds
         except (ImportError, Unavailable) as reason:
             print(f"| {name} | {peer.name} | skipped: {reason} |", flush=True)
     for dtype, rate in rates.items():
         own = dataclasses.replace(problem, X=problem.X.astype(dtype), y=problem.y.astype(dtype))
-        tol = loosest(ours, own, problem, best)
+        tol = tolerance(ours, own)
         seconds = min(timed(ours, own, tol).seconds for _ in range(3))
         fastest = min(peers, key=peers.__getitem__, default=None)
         ratio = f"{peers[fastest] / seconds:.1f}× {fastest}" if fastest else ""

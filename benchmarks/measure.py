@@ -3,6 +3,7 @@
 import importlib
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from benchmarks import machines, optimizers, structured, sweeps
@@ -31,14 +32,22 @@ def timed(contender: Contender, problem: Any, tol: float | None) -> Timed:
     return output if isinstance(output, Timed) else Timed(output, time.perf_counter() - start)
 
 
+def loosest(contender: Contender, solves: Callable[[float | None], bool]) -> float | None:
+    for tol in TOLERANCES if contender.has_tolerance else [None]:
+        if solves(tol):
+            return tol
+    raise Unavailable("no tolerance solves the problem")
+
+
 def loosest_tolerance(name: str, index: int, problem: Any) -> float | None:
     case, contender = _load(name, index)
     trials = [case.rehearsal(problem), problem] if case.rehearsal else [problem]
-    for tol in TOLERANCES if contender.has_tolerance else [None]:
+
+    def solves(tol: float | None) -> bool:
         errors = (case.error(trial, timed(contender, trial, tol).output) for trial in trials)
-        if all(error <= case.accuracy for error in errors):
-            return tol
-    raise Unavailable("no tolerance solves the problem")
+        return all(error <= case.accuracy for error in errors)
+
+    return loosest(contender, solves)
 
 
 def first_call(name: str, index: int, problem: Any, tol: float | None) -> tuple[float, float]:

@@ -49,7 +49,8 @@ class Dataset:
 
     def require_finite(self) -> None:
         """Check X. That takes a pass over it, so it is left to whatever reads X first."""
-        require_finite(self.own_rows[0], self.feature_names)
+        if not self.is_shared:  # checked on entry, so that every process hears of an error
+            require_finite(self.X, self.feature_names)
 
 
 def is_sparse(X: Any) -> bool:

@@ -1,6 +1,7 @@
 """A dense design whose rows are split between devices. The compiler sums products over them."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -41,13 +42,18 @@ class Shards:
     def length(self) -> int:
         return max(map(len, self.runs.values()))
 
+    @functools.cached_property
+    def _rows(self) -> np.ndarray:
+        """The row of X in each place of the design, or −1 for padding."""
+        rows = np.full((len(self.runs), self.length), -1)
+        for shard, run in zip(rows, self.runs.values(), strict=True):
+            shard[: len(run)] = run
+        return rows.ravel()
+
     def spread(self, values: np.ndarray, is_weight: bool = False) -> np.ndarray:
         """Values along the rows, padded as the design is."""
-        index = np.concatenate(
-            [np.pad(np.asarray(run, int), (0, self.length - len(run)), constant_values=-1)
-             for run in self.runs.values()]
-        )  # fmt: skip
-        return np.where(index < 0, 0, values[index]) if is_weight else values[index]
+        spread: np.ndarray = values[self._rows]
+        return np.where(self._rows < 0, 0, spread) if is_weight else spread
 
     def design(self, data: Dataset, centre: np.ndarray) -> Sharded:
         X, first = data.own_rows

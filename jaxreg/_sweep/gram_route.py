@@ -42,17 +42,17 @@ class GramRoute(Route):
         super().__init__(sweep, n_lams)
         self._moments = FoldMoments(sweep)
         features = sweep.data.X.shape[1]
-        self._targets, self._by_products = sweep.targets, sweep.resources.by_products
+        self._by_products = sweep.resources.by_products
         brief = int(np.clip(2**21 // features**2, 1, 64))  # keeps one compiled call short
         most = sweep.fitting(4 * max(n_lams, _SEGMENT) * features, brief)
-        self._width = len(pieces(self._targets, most)[0])
+        self._width = len(pieces(sweep.targets, most)[0])
 
     def tasks(self) -> list[Task]:
-        n_splits = len(self.sweep.splits)
+        n_splits, whole = len(self.sweep.splits), self.sweep.targets
         shares = -(-4 * self.sweep.shares // n_splits)
-        chunks = -(-len(self._targets) // (self._width * shares))
+        chunks = -(-len(whole) // (self._width * shares))
         size = chunks * self._width
-        targets = [self._targets[i : i + size] for i in range(0, len(self._targets), size)]
+        targets = [whole[i : i + size] for i in range(0, len(whole), size)]
         return [Task(range(s, s + 1), t) for s, t in itertools.product(range(n_splits), targets)]
 
     def system(self, split: int) -> System:
@@ -76,7 +76,7 @@ class GramRoute(Route):
     def null_models(self, penalty: Penalty) -> Iterable[NullModel]:
         system = self.system(0)
         diagonal = np.diag(system.train.xx)
-        for _, walkers in self._null_fits(system, self._targets, penalty):
+        for _, walkers in self._null_fits(system, self.sweep.targets, penalty):
             gradient = _gradient(system.train.xx, walkers)
             curvature = jnp.broadcast_to(diagonal, gradient.shape)
             yield NullModel(walkers.penalty, walkers.w, gradient, curvature)

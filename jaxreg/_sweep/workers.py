@@ -28,11 +28,8 @@ class Workers:
         self.devices = devices or (jax.config.jax_default_device,)
         is_one_cpu = len(self.devices) == 1 and is_cpu(self.devices[0])
         self.count = _cores() if is_one_cpu else len(self.devices)
-        self._boundary, self._thread, turns = (
-            boundary,
-            threading.local(),
-            itertools.cycle(self.devices),
-        )
+        self._boundary, self._thread = boundary, threading.local()
+        turns = itertools.cycle(self.devices)
         self._pool = concurrent.futures.ThreadPoolExecutor(
             self.count, "jaxreg", lambda: setattr(self._thread, "device", next(turns))
         )
