@@ -4,7 +4,7 @@ VENV ?= .venv
 WITH ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test lint docs benchmark gpu
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.ready
+	$(BIN)/python -m pip install -q -e ".[docs]"
+	$(BIN)/python -m sphinx -q -W --keep-going docs build/site
 
 benchmark: $(VENV)/.ready
 	$(BIN)/python -m pip install -q -e ".[benchmark]"

@@ -3,18 +3,19 @@
 import argparse
 import contextlib
 import importlib.metadata
-import platform
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from benchmarks import glmnet, small
 from benchmarks.case import CORES, Case, Unavailable
-from benchmarks.measure import CASES, first_call, later_call, loosest_tolerance
-from benchmarks.process import in_new_process, new_process, resident
+from benchmarks.floors import Work, measure_machine
+from benchmarks.measure import CASES, REPEATS, first_call, later_call, loosest_tolerance
+from benchmarks.process import in_new_process, new_process, processor, resident
 
-REPEATS = 3
+SMALL = "small"
 
 
 def tolerances(case: Case, problem: Any, only: str) -> Iterator[tuple[int, float | None]]:
@@ -27,10 +28,10 @@ def tolerances(case: Case, problem: Any, only: str) -> Iterator[tuple[int, float
             print(f"| {case.name} | {contender.name} | skipped: {reason} |", flush=True)
 
 
-def run(case: Case, only: str) -> None:
+def run(case: Case, only: str, draw: dict[str, Any], machine: Work) -> None:
     try:
-        problem = case.make()
-    except ImportError as reason:  # a peer supplies the answer
+        problem = case.make(**draw)
+    except (ImportError, Unavailable) as reason:
         print(f"| {case.name} | | skipped: {reason} |", flush=True)
         return
     tols = dict(tolerances(case, problem, only))
@@ -47,29 +48,47 @@ def run(case: Case, only: str) -> None:
         best = {index: min(each[index] for each in rounds) for index in tols}
         peak = call(0, resident)
         default = min(call(0, later_call, None) for _ in range(REPEATS))
+    floor = f"{case.floor(problem).seconds(machine):.2g}" if case.floor else ""
     for index, tol in tols.items():
         (error, first), name = firsts[index], case.contenders[index].name
         cells = [case.name, name, f"{tol:.0e}" if tol else "", f"{error:.0e}", f"{best[index]:.3g}"]
-        ours = ["", f"{first:.3g}", f"{default:.3g}", f"{peak:.0f}"]
-        cells += [f"{best[index] / best[0]:.2f}×", "", "", ""] if index else ours
+        ours = ["", f"{first:.3g}", f"{default:.3g}", f"{peak:.0f}", floor]
+        cells += [f"{best[index] / best[0]:.2f}×", "", "", "", ""] if index else ours
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def describe(machine: Work) -> None:
+    installed = {d.name: d.version for d in importlib.metadata.distributions()}
+    installed["glmnet"] = glmnet.version()
+    names = "jax", "scikit-learn", "glmnet", "jaxopt", "skglm"
+    print(", ".join(f"{name} {installed.get(name) or 'missing'}" for name in names))
+    backend = in_new_process(jax.default_backend)
+    print(f"{CORES} cores of {processor()}; JAX runs on {backend}, where a float64 product reaches")
+    print(f"{machine.operations / 1e9:.0f} GFLOP/s and a sum {machine.bytes / 1e9:.0f} GB/s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"by default all: {', '.join(CASES)}")
+    names = [*CASES, SMALL]
+    parser.add_argument("cases", nargs="*", help=f"by default all: {', '.join(names)}")
     parser.add_argument("--peer", default="", help="run only the peers whose name contains this")
+    parser.add_argument("--seed", type=int, help="draw other data")
+    parser.add_argument("--rho", type=float, help="the correlation of neighbouring columns")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    installed = {d.name: d.version for d in importlib.metadata.distributions()}
-    packages = [name for name in ("jax", "scikit-learn", "jaxopt", "skglm") if name in installed]
-    print(", ".join(f"{name} {installed[name]}" for name in packages))
-    print(f"{CORES} cores, {platform.machine()}; JAX runs on {in_new_process(jax.default_backend)}")
-    columns = "tol | Error | Seconds | Ratio | First call | Default tol | Peak MB"
-    print(f"\n| Problem | Contender | {columns} |\n{'| --- ' * 9}|")
-    for name in arguments.cases or CASES:
-        run(CASES[name], arguments.peer)
+    draw = {name: value for name in ("seed", "rho") if (value := vars(arguments)[name]) is not None}
+    if draw:
+        names = [name for name, case in CASES.items() if case.floor]
+    if unknown := set(arguments.cases) - set(names):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
+    chosen, machine = arguments.cases or names, in_new_process(measure_machine)
+    describe(machine)
+    columns = "tol | Error | Seconds | Ratio | First call | Default tol | Peak MB | Floor"
+    print(f"\n| Problem | Contender | {columns} |\n{'| --- ' * 10}|")
+    for name in chosen:
+        if name != SMALL:
+            run(CASES[name], arguments.peer, draw, machine)
+    if SMALL in chosen:
+        small.report()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import time
 import warnings
 
 import jax
@@ -11,58 +10,42 @@ import numpy as np
 
 from benchmarks import problems, sweeps
 from benchmarks.case import Contender, Unavailable
-from benchmarks.measure import loosest, timed
+from benchmarks.floors import of_sweep, product_rate
+from benchmarks.measure import REPEATS, loosest, timed
 from benchmarks.problems import ACCURACY, Problem
 
 NAMES = "many-lasso", "many-ridge", "logistic-cv", "tall-cv"
 MEMORY = 2**33
 
 
-def product_rate(dtype: type, size: int) -> float:
-    """The FLOP/s of a plain matrix product, at full precision."""
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-        matrix, seconds = jax.device_put(np.ones((size, size), dtype)), []
-        for _ in range(4):
-            start = time.perf_counter()
-            (matrix @ matrix).block_until_ready()
-            seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
-
-
-def least_operations(problem: Problem) -> float:
-    """One gradient for each fit; for the squared loss, from a Gram matrix that is formed once."""
-    (rows, features), targets = problem.X.shape, problem.y[0].size
-    fits = len(problem.lams) * targets * (1 if problem.folds is None else problem.folds.max() + 2)
-    if problem.loss != "squared":
-        return 4.0 * rows * features * fits
-    return float(rows * features * (features + 2 * targets) + 2 * features**2 * fits)
-
-
 def run(name: str, scale: int, method: str, rates: dict[type, float]) -> None:
-    problem = problems.make(name, scale=scale)
+    problem = sweeps.make(name, scale=scale)
     ours = Contender("jaxreg", functools.partial(sweeps.jaxreg, method=method, memory=MEMORY))
-    best = problems.objectives(problem, *ours.run(sweeps.path_alone(problem), 1e-10))
 
     def tolerance(contender: Contender, given: Problem) -> float | None:
         def solves(tol: float | None) -> bool:
             output = timed(contender, sweeps.path_alone(given), tol).output
-            return problems.excess(problem, *output, best) <= ACCURACY
+            return problems.excess(problem, *output) <= ACCURACY
 
         return loosest(contender, solves)
+
+    def seconds_of(contender: Contender, given: Problem) -> float:
+        tol = tolerance(contender, given)
+        timed(contender, given, tol)
+        return min(timed(contender, given, tol).seconds for _ in range(REPEATS))
 
     peers = {}
     for peer in sweeps.PEERS[name]:
         try:
-            peers[peer.name] = timed(peer, problem, tolerance(peer, problem)).seconds
+            peers[peer.name] = seconds_of(peer, problem)
         except (ImportError, Unavailable) as reason:
             print(f"| {name} | {peer.name} | skipped: {reason} |", flush=True)
     for dtype, rate in rates.items():
         own = dataclasses.replace(problem, X=problem.X.astype(dtype), y=problem.y.astype(dtype))
-        tol = tolerance(ours, own)
-        seconds = min(timed(ours, own, tol).seconds for _ in range(3))
+        seconds = seconds_of(ours, own)
         fastest = min(peers, key=peers.__getitem__, default=None)
         ratio = f"{peers[fastest] / seconds:.1f}× {fastest}" if fastest else ""
-        speeds = f"{least_operations(problem) / seconds / 1e9:.3g} | {rate / 1e9:.3g}"
+        speeds = f"{of_sweep(problem).operations / seconds / 1e9:.3g} | {rate / 1e9:.3g}"
         print(f"| {name} | {dtype.__name__} | {seconds:.3g} | {ratio} | {speeds} |", flush=True)
 
 

@@ -17,7 +17,7 @@ class Timed(NamedTuple):
 
 
 class Unavailable(Exception):
-    """A peer is not installed."""
+    """A peer or a data set is not installed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +33,9 @@ class Case:
     """The first contender is jaxreg. A run solves the problem if its error is within accuracy."""
 
     name: str
-    make: Callable[[], Any]
+    make: Callable[..., Any]  # with a floor, it takes a seed and a correlation rho too
     error: Callable[[Any, Any], float]
     accuracy: float
     contenders: tuple[Contender, ...]
     rehearsal: Callable[[Any], Any] | None = None  # a cheaper problem that rules tolerances out
+    floor: Callable[[Any], Any] | None = None  # the least work that the problem takes

@@ -17,12 +17,15 @@ x <- if (file.exists(file("indptr"))) {
 y <- matrix(read("y"), shape[1], byrow = TRUE)
 options <- list(x = x, family = family, alpha = alpha, lambda = read("lams"),
                 standardize = FALSE, control = control)
+if (file.exists(file("offset"))) options$offset <- read("offset")
 if (family == "gaussian") options$type.gaussian <- if (nrow(x) > ncol(x)) "covariance" else "naive"
 
 solve_all <- function() {
   if (file.exists(file("folds"))) {
-    cv <- do.call(cv.glmnet, c(options, list(y = y[, 1], foldid = read("folds") + 1, parallel = TRUE)))
-    return(list(cv$glmnet.fit))
+    cv <- do.call(cv.glmnet, c(options, list(y = drop(y), foldid = read("folds") + 1, parallel = TRUE)))
+    fit <- cv$glmnet.fit
+    if (family != "multinomial") return(list(fit))
+    return(lapply(seq_along(fit$beta), function(k) list(a0 = fit$a0[k, ], beta = fit$beta[[k]])))
   }
   one <- function(t) do.call(glmnet, c(options, list(y = y[, t])))[c("a0", "beta")]
   if (ncol(y) == 1) list(one(1)) else mclapply(seq_len(ncol(y)), one, mc.cores = getDoParWorkers())

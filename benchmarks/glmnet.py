@@ -1,5 +1,6 @@
 """glmnet, through Rscript. Only the time inside R's own call counts."""
 
+import functools
 import shutil
 import subprocess
 import tempfile
@@ -12,8 +13,16 @@ from benchmarks.case import CORES, Timed, Unavailable
 from benchmarks.problems import JUDGED_TARGETS, Problem
 
 
-def glmnet(problem: Problem, tol: float | None) -> Timed:
+@functools.cache
+def version() -> str | None:
     if not shutil.which("Rscript"):
+        return None
+    command = ["Rscript", "-e", "library(doParallel); cat(format(packageVersion('glmnet')))"]
+    return subprocess.run(command, capture_output=True, text=True).stdout or None
+
+
+def glmnet(problem: Problem, tol: float | None) -> Timed:
+    if not version():
         raise Unavailable("Rscript, with glmnet and doParallel, is not on the PATH")
     X = problem.X
     arrays = {"shape": X.shape, "X": X, "y": problem.y, "lams": problem.lams}
@@ -21,7 +30,9 @@ def glmnet(problem: Problem, tol: float | None) -> Timed:
         arrays |= {"X": X.data, "indices": X.indices, "indptr": X.indptr}
     if problem.folds is not None:
         arrays["folds"] = problem.folds
-    family = {"squared": "gaussian", "logistic": "binomial"}[problem.loss]
+    if problem.offset is not None:
+        arrays["offset"] = problem.offset
+    family = {"squared": "gaussian", "logistic": "binomial"}.get(problem.loss, problem.loss)
     with tempfile.TemporaryDirectory() as folder:
         for name, values in arrays.items():
             np.asarray(values, np.float64).tofile(Path(folder, name))

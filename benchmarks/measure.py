@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import machines, optimizers, structured, sweeps
+from benchmarks import machines, optimizers, real, structured, sweeps
 from benchmarks.case import TOLERANCES, Case, Contender, Timed, Unavailable
 
+REPEATS = 3
 CASES = {
     case.name: case
-    for module in (sweeps, optimizers, structured, machines)
+    for module in (sweeps, optimizers, real, structured, machines, real)
     for case in module.CASES
 }
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxreg as jr
 from benchmarks.case import CORES, Case, Contender
+from benchmarks.floors import Work
 from benchmarks.problems import ACCURACY, correlated_design
 
 EPOCHS = 3
@@ -27,16 +28,18 @@ def least_squares(w: Any, data: Any) -> Any:
     return jnp.mean((X @ w - y) ** 2) / 2
 
 
-def regression_data(rows: int, features: int) -> tuple[np.ndarray, np.ndarray]:
-    rng = np.random.default_rng(0)
-    X = correlated_design(rng, rows, features)
+def regression_data(
+    rows: int, features: int, seed: int = 0, rho: float = 0.7
+) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(seed)
+    X = correlated_design(rng, rows, features, rho)
     signal = X @ (rng.normal(size=features) * (rng.random(features) < 0.1))
     return X, signal / signal.std() + 0.5 * rng.normal(size=rows)
 
 
-def make_sgd_grid() -> Regression:
+def make_sgd_grid(**draw: Any) -> Regression:
     """The answer is the same updates in NumPy, row by row."""
-    X, y = regression_data(100_000, 100)
+    X, y = regression_data(100_000, 100, **draw)
     grid = np.meshgrid(np.geomspace(1e-5, 1e-1, 8), np.geomspace(1e-5, 1e-3, 8))
     lams, rates = (axis.ravel() for axis in grid)
     W = np.zeros((X.shape[1], len(lams)))
@@ -80,10 +83,10 @@ def distance(problem: Regression, output: np.ndarray) -> float:
     return float(np.abs(output - problem.answer).max() / np.abs(problem.answer).max())
 
 
-def make_lasso() -> Regression:
+def make_lasso(**draw: Any) -> Regression:
     from sklearn.linear_model import Lasso
 
-    X, y = regression_data(2_000, 1_000)
+    X, y = regression_data(2_000, 1_000, **draw)
     lam = 0.01 * np.abs(X.T @ y).max() / len(y)
     return Regression(X, y, lam, Lasso(lam, fit_intercept=False, tol=1e-13).fit(X, y).coef_)
 
@@ -123,6 +126,7 @@ CASES = [
             Contender("jaxreg", jaxreg_sgd, has_tolerance=False),
             Contender("scikit-learn SGDRegressor", sklearn_sgd, ("sklearn.linear_model",), False),
         ),
+        floor=lambda p: Work(5 * p.X.size * EPOCHS * len(p.settings), EPOCHS * p.X.nbytes),
     ),
     Case(
         "minimize",
@@ -133,5 +137,6 @@ CASES = [
             Contender("jaxreg", jaxreg_lasso),
             Contender("jaxopt ProximalGradient", jaxopt_lasso, ("jaxopt",)),
         ),
+        floor=lambda p: Work(p.X.size * p.X.shape[1], p.X.nbytes),  # as if by its Gram matrix
     ),
 ]

@@ -1,6 +1,8 @@
-"""Fresh processes, and their memory."""
+"""Fresh processes, their memory, and the processor."""
 
 import multiprocessing
+import platform
+import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -15,6 +17,12 @@ def new_process() -> ProcessPoolExecutor:
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with new_process() as process:
         return process.submit(function, *arguments).result()
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
 
 
 def resident(kind: str = "VmHWM") -> float:

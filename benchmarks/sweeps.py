@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 import jaxreg as jr
-from benchmarks import problems
+from benchmarks import floors, problems
 from benchmarks.case import CORES, Case, Contender, Timed
 from benchmarks.glmnet import glmnet
 from benchmarks.problems import JUDGED_TARGETS, Problem
 
 
 def jaxreg(problem: Problem, tol: float | None, **options: Any) -> Any:
-    options |= {"tol": tol, "progress": False}
+    options |= {"tol": tol, "progress": False, "offset": problem.offset}
     arguments = problem.X, problem.y, problem.loss, jr.elastic_net(problem.l1_ratio), problem.lams
     if problem.folds is None:
         path = jr.path(*arguments, **options)
@@ -69,20 +69,20 @@ def ridge_cv(problem: Problem, tol: float | None) -> Timed:
 
 
 _SKLEARN = ("sklearn.linear_model",)
-_GLMNET = Contender("glmnet", glmnet)
+GLMNET = Contender("glmnet", glmnet)
 _LASSO_PATH = Contender("scikit-learn lasso_path", lasso_paths, _SKLEARN)
 _LASSO_CV = [
     Contender(f"scikit-learn LassoCV, n_jobs={n}", functools.partial(lasso_cv, jobs=n), _SKLEARN)
     for n in sorted({1, CORES})
 ]
 PEERS = {
-    "tall-cv": [*_LASSO_CV, _GLMNET],
-    "logistic-cv": [_GLMNET],
-    "many-lasso": [_LASSO_PATH, _GLMNET],
+    "tall-cv": [*_LASSO_CV, GLMNET],
+    "logistic-cv": [GLMNET],
+    "many-lasso": [_LASSO_PATH, GLMNET],
     "many-ridge": [Contender("scikit-learn RidgeCV", ridge_cv, _SKLEARN, has_tolerance=False)],
-    "wide-cv": [_GLMNET],
-    "wide-path": [_GLMNET, _LASSO_PATH],
-    "sparse-path": [_GLMNET],
+    "wide-cv": [GLMNET],
+    "wide-path": [GLMNET, _LASSO_PATH],
+    "sparse-path": [GLMNET],
 }
 
 
@@ -91,14 +91,26 @@ def path_alone(problem: Problem) -> Problem:
     return dataclasses.replace(problem, y=y, folds=None)
 
 
+def with_optimum(problem: Problem) -> Problem:
+    """Take as the optimum a path whose duality gap is 10⁴ times below the accuracy asked for."""
+    tight = jaxreg(path_alone(problem), 1e-10)
+    return dataclasses.replace(problem, optimum=problems.objectives(problem, *tight))
+
+
+def make(name: str, **draw: Any) -> Problem:
+    problem = problems.make(name, **draw)
+    return with_optimum(problem) if draw else problem
+
+
+def case(name: str, make: Any, peers: list[Contender], floor: Any = None) -> Case:
+    def error(problem: Problem, output: Any) -> float:
+        return problems.excess(problem, *output)
+
+    contenders = Contender("jaxreg", jaxreg), *peers
+    return Case(name, make, error, problems.ACCURACY, contenders, path_alone, floor)
+
+
 CASES = [
-    Case(
-        name,
-        functools.partial(problems.make, name),
-        lambda problem, output: problems.excess(problem, *output),
-        problems.ACCURACY,
-        (Contender("jaxreg", jaxreg), *peers),
-        path_alone,
-    )
+    case(name, functools.partial(make, name), peers, floors.of_sweep)
     for name, peers in PEERS.items()
 ]

@@ -67,6 +67,16 @@ def test_ista_and_fista_give_the_same_exact_zeros():
     assert fista.steps <= ista.steps
 
 
+def test_blending_reaches_the_same_answer_in_fewer_steps_than_fista():
+    data = X * np.geomspace(1, 10, X.shape[1]), Y
+    fista, blended = (
+        jr.minimize(least_squares, np.zeros(X.shape[1]), data, penalty=0.1 * jr.l1(), solver=solver)
+        for solver in (jr.ProximalGradient(anderson=0), jr.ProximalGradient())
+    )
+    close(blended.params, fista.params, 1e-5)
+    assert blended.steps <= fista.steps / 2
+
+
 def test_a_ball_gives_ridge_and_its_lambda():
     def within(C):
         return solve(penalty=jr.l2_ball(squared_radius=C), solver=jr.ProjectedGradient(), tol=1e-11)

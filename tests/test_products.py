@@ -74,7 +74,9 @@ def test_newton_steps_make_no_trip_to_the_host(monkeypatch):
     assert jr.fit(*problem("logistic"), "logistic", 0.01 * jr.l1(), method="products").converged
 
 
-def test_certificates_ask_for_full_precision_products():
+def test_certificates_ask_an_accelerator_for_full_precision_products(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
     def solve(X):
         return jr.fit(X, Y, penalty=0.1 * jr.l1(), method="products").coef
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.special
 from jax.experimental.sparse import BCOO
 from sklearn.linear_model import LogisticRegression, lasso_path
 from support import N, close, compilations, normal_equations, problem
@@ -29,6 +30,56 @@ def test_a_wide_path_matches_scikit_learn_with_few_compilations():
     )
     close(path.coef, coef.T, 1e-6)
     assert_lasso_kkt(X, y, jr.fit(X, y, penalty=1e-4 * jr.l1()), 1e-4)  # from cold, to saturation
+
+
+@pytest.mark.parametrize("store", [np.asarray, scipy.sparse.csc_array])
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_shortlisted_paths_meet_the_conditions_on_every_feature(store, loss):
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(80, 4100)) * (rng.random((80, 4100)) < 0.3)
+    y = X[:, -6:].sum(1) + rng.normal(size=80)
+    y = y if loss == "squared" else 1.0 * (y > 0)
+    weights, lower = np.ones(4100), np.where(np.arange(4100) % 2, 0, -np.inf)
+    weights[3000], lower[3500] = 0, 0.25  # these two are never 0, however weak
+    penalty, folds = jr.l1(weights) + jr.box(lower), np.arange(80) % 3
+    lams = np.r_[np.geomspace(0.5, 0.05, 9), 0.004]  # the last step outruns any list
+    cv = jr.cross_validate(store(X), y, loss, penalty, lams, folds, score="squared_error")
+    mean = (lambda z: z) if loss == "squared" else scipy.special.expit
+    for lam, coef, intercept in zip(lams, cv.path.coef, cv.path.intercept, strict=True):
+        pull = X.T @ (y - mean(X @ coef + intercept)) / len(y) / lam
+        inside = (coef != 0) & (coef > lower)
+        np.testing.assert_allclose(pull[inside], (weights * np.sign(coef))[inside], atol=1e-5)
+        assert np.all(coef >= lower)
+        assert np.all(np.where(coef > lower, np.abs(pull), pull) <= weights + 1e-5)
+    alone = jr.fit(X[folds > 0], y[folds > 0], loss, lams[-1] * penalty)
+    error = np.mean((y - mean(alone.linear_predictor(X)))[folds == 0] ** 2)
+    assert cv.scores[0, -1] == pytest.approx(error, rel=1e-5)
+
+
+def test_a_shortlist_grows_to_all_the_features():
+    X, y = problem(n=30, p=2100)
+    lams = np.array([1.0, 1e-3])
+    path = jr.path(X, y, penalty=jr.elastic_net(1e-3), lams=lams)
+    assert (path.coef[0] != 0).sum() > 1000
+    for lam, coef, intercept in zip(lams, path.coef, path.intercept, strict=True):
+        pull = X.T @ (y - X @ coef - intercept) / len(y) / lam - 0.999 * coef
+        close(pull, np.where(coef == 0, pull.clip(-1e-3, 1e-3), 1e-3 * np.sign(coef)), 1e-4)
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-13, 1e-9, 1e-7, 1e-6, 1e-5, 1e-3])
+def test_ridge_scores_where_eigenvalues_nearly_coincide(jitter):
+    rng = np.random.default_rng(2)
+    train = np.linalg.qr(rng.normal(size=(40, 8)))[0] * (1 + jitter * np.arange(8))
+    X = np.r_[train, rng.normal(size=(20, 8)) / 6]
+    y, lams = X @ rng.normal(size=8) + rng.normal(size=60) / 10, [10, 0.02, 1e-6, 0]
+    split = [(np.arange(40), np.arange(40, 60))] * 2
+    cv = jr.cross_validate(X, y, penalty=jr.l2(), lams=lams, folds=split, fit_intercept=False)
+    coefs = [
+        np.linalg.solve(train.T @ train + 40 * lam * np.eye(8), train.T @ y[:40]) for lam in lams
+    ]
+    np.testing.assert_allclose(
+        cv.mean, np.mean((y[40:] - coefs @ X[40:].T) ** 2, axis=1), rtol=1e-9
+    )
 
 
 def test_a_matrix_too_wide_for_any_gram():

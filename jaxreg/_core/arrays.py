@@ -68,6 +68,18 @@ def scatter(like: Array, seed: ArrayLike) -> Array:
     return jnp.cos(seed * (index % 1009) ** 2 + index)
 
 
+def at(array: Array, index: Array) -> Array:
+    """``array[index]``, for an index that is not negative."""
+    row: Array = lax.dynamic_index_in_dim(array, index, 0, False, allow_negative_indices=False)
+    return row
+
+
+def put(array: Array, value: Array, index: Array) -> Array:
+    """``array`` with ``value`` at an index that is not negative."""
+    array = lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+    return array
+
+
 def select(condition: ArrayLike, chosen: State, otherwise: State) -> State:
     """``jnp.where`` over two pytrees."""
     result: State = jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)

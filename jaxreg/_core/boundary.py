@@ -65,9 +65,11 @@ class Boundary:
     def computing(self) -> Iterator[None]:
         """Set the precision for this thread alone."""
         needs_x64 = not self.traced and self.dtype == np.float64
+        # A CPU multiplies in full precision anyway, and "highest" stops it from vectorizing sums.
+        precision = "default" if jax.default_backend() == "cpu" else "highest"
         with (
             jax.enable_x64(True) if needs_x64 else contextlib.nullcontext(),
-            jax.default_matmul_precision("highest"),
+            jax.default_matmul_precision(precision),
         ):
             yield
 

@@ -22,7 +22,7 @@ class Kernel:
     ``"rbf"``                 exp(−gamma·‖a − b‖²)
     ``"sigmoid"``             tanh(gamma·a·b + coef0)
     ``"precomputed"``         X itself holds the kernel between its rows and the training rows
-    a function ``kind(A, B)``  the matrix that it returns
+    ``kind(A, B)``            the matrix that this function returns
     ========================  ===============================================================
 
     In a fit, ``gamma`` is by default 1 / (features · the variance of all entries of X).

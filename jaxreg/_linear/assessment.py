@@ -66,8 +66,8 @@ def assess(
     # Rounding in z, which is a sum of terms this large, reaches the slopes through the curvature.
     terms = jnp.sum(lane.norms * jnp.abs(w), axis=0) + jnp.abs(intercept) + jnp.abs(lane.offset)
     rounding = 2 * eps * (2 * slope_size + jnp.sqrt(lane.mean((own * terms) ** 2)))
-    least = model.loss._least(lane.y)
-    excess = loss_size if least is None else jnp.maximum(loss - lane.mean(least), eps * loss_size)
+    least = 0 if isinstance(model.loss, Envelope) else lane.least
+    excess = loss_size if least is None else jnp.maximum(loss - least, eps * loss_size)
     if isinstance(model.loss, Envelope):  # the gap that counts is the exact problem's
         excess = lane.mean(model.loss.exact(lane.y, z))
     order = 0 if least is None else 2 if model.is_quadratic else 1

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreg._core.arrays import divide, epsilon, inverse_curvature, shrink, totals
 from jaxreg._core.module import Module
@@ -53,9 +53,8 @@ def certify(penalty: Composite, w: Array, gradient: Array, sizes: Yardstick) -> 
     needed = jnp.where(
         jnp.isinf(jnp.where(dual > 0, form.upper, form.lower)) & (form.l2 == 0), lasso, 0
     )
-    worst, *overshoots = (
-        jnp.stack([jnp.abs(violation) / norms, needed, lasso]).reshape(3, -1).max(axis=1)
-    )
+    ratios = lax.optimization_barrier([jnp.abs(violation) / norms, needed, lasso])  # vectorized
+    worst, *overshoots = jnp.stack(ratios).reshape(3, -1).max(axis=1)
     kkt = jnp.where(worst == 0, 0, worst / sizes.slope)
 
     if not penalty.is_convex:

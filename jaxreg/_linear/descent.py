@@ -1,25 +1,19 @@
 """First-order passes over a penalized quadratic. They find which coefficients are non-zero."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._core.arrays import divide, inverse_curvature, select
-from jaxreg._linear.hessian import Gram, Hessian
+from jaxreg._core.arrays import at, divide, inverse_curvature, put, select
+from jaxreg._linear.compressed import Compressed
+from jaxreg._linear.hessian import Gram, Hessian, Operator
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.separable import Separable
 
-
-def _at(array: Array, index: Array) -> Array:
-    row: Array = lax.dynamic_index_in_dim(array, index, 0, False, allow_negative_indices=False)
-    return row
-
-
-def _put(array: Array, value: Array, index: Array) -> Array:
-    array = lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
-    return array
+Memory = TypeVar("Memory")
 
 
 def _listed(flags: Array) -> tuple[Array, Array]:
@@ -27,7 +21,7 @@ def _listed(flags: Array) -> tuple[Array, Array]:
 
     def visit(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         order, count = state
-        return _put(order, j, count), count + _at(flags, j).astype(jnp.int32)
+        return put(order, j, count), count + at(flags, j).astype(jnp.int32)
 
     start = jnp.zeros(len(flags), jnp.int32), jnp.int32(0)
     listed: tuple[Array, Array] = lax.fori_loop(jnp.int32(0), jnp.int32(len(flags)), visit, start)
@@ -39,39 +33,92 @@ def sparse_product(gram: Gram, w: Array) -> Array:
     order, count = _listed(w != 0)
 
     def add(i: Array, total: Array) -> Array:
-        return total + _at(w, _at(order, i)) * _at(gram.matrix, _at(order, i))
+        return total + at(w, at(order, i)) * at(gram.matrix, at(order, i))
 
     product: Array = lax.fori_loop(0, count, add, jnp.zeros_like(w))
     return product
 
 
+def has_coordinates(hessian: Hessian) -> bool:
+    """Whether moving one entry is far cheaper than a product with ``hessian``."""
+    if isinstance(hessian, Operator):
+        is_plain = hessian.diagonal.ndim == 1 and hessian.penalty is None
+        return is_plain and isinstance(hessian.design, Compressed)
+    return isinstance(hessian, Gram)
+
+
 def coordinate_descent(
-    gram: Gram, form: Separable, w: Array, gradient: Array, moving: Array, sweeps: Array
-) -> tuple[Array, Array, Array]:
-    """Minimize over each ``moving`` entry in turn, ``sweeps`` times.
+    hessian: Hessian, form: Separable, w: Array, gradient: Array, moving: Array, sweeps: Array
+) -> tuple[Array, Array]:
+    """Minimize over each ``moving`` entry in turn, ``sweeps`` times. Returns w and its gradient."""
+    steps = inverse_curvature(hessian.diagonal)
+    plan = jax.tree.map(jnp.ravel, _Plan(form, steps, moving)), sweeps
+    if isinstance(hessian, Operator):
+        w, slopes = _on_columns(hessian, *plan, w, gradient)
+        return w, gradient + hessian.factors * hessian.design.tdot(hessian.rows.balance(slopes))
+    assert isinstance(hessian, Gram)
+    flat, slope = _on_gram(hessian.matrix, *plan, w.ravel(), gradient.ravel())
+    return flat.reshape(w.shape), slope.reshape(w.shape)
 
-    Returns w, its gradient, and the number of visits to entries.
-    """
-    form = jax.tree.map(jnp.ravel, form)
-    steps = inverse_curvature(gram.diagonal).ravel()
-    order, count = _listed(moving.ravel())
 
-    def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        # Each entry moves once per sweep, so its old value can be read from the sweep's start.
-        # That lets XLA update both arrays in place, which is up to three times as fast.
-        before = state[0]
+class _Plan(NamedTuple):
+    form: Separable
+    steps: Array
+    moving: Array
 
-        def update(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            (w, gradient), j = state, _at(order, i)
-            entry, step = jax.tree.map(lambda values: _at(values, j), (form, steps))
-            w = _put(w, entry.prox(_at(before, j) - step * _at(gradient, j), step), j)
-            return w, gradient + (_at(w, j) - _at(before, j)) * _at(gram.matrix, j)
+    def sweep(
+        self,
+        times: Array,
+        w: Array,
+        memory: Memory,
+        slope: Callable[[Memory, Array], Array],
+        moved: Callable[[Memory, Array, Array], Memory],
+    ) -> tuple[Array, Memory]:
+        """``slope`` reads entry j's gradient from ``memory``, which ``moved`` keeps current."""
+        order, count = _listed(self.moving)
 
-        after: tuple[Array, Array] = lax.fori_loop(0, count, update, state)
-        return after
+        def once(_: Array, state: tuple[Array, Memory]) -> tuple[Array, Memory]:
+            # Each entry moves once per sweep, so its old value can be read from the sweep's start.
+            # That lets XLA update the arrays in place, which is up to three times as fast.
+            before = state[0]
 
-    flat, slope = lax.fori_loop(0, sweeps, sweep, (w.ravel(), gradient.ravel()))
-    return flat.reshape(w.shape), slope.reshape(w.shape), sweeps * count
+            def update(i: Array, state: tuple[Array, Memory]) -> tuple[Array, Memory]:
+                (w, memory), j = state, at(order, i)
+                entry, step = jax.tree.map(lambda values: at(values, j), (self.form, self.steps))
+                w = put(w, entry.prox(at(before, j) - step * slope(memory, j), step), j)
+                return w, moved(memory, j, at(w, j) - at(before, j))
+
+            after: tuple[Array, Memory] = lax.fori_loop(0, count, update, state)
+            return after
+
+        end: tuple[Array, Memory] = lax.fori_loop(0, times, once, (w, memory))
+        return end
+
+
+def _on_gram(
+    matrix: Array, plan: _Plan, sweeps: Array, w: Array, gradient: Array
+) -> tuple[Array, Array]:
+    return plan.sweep(sweeps, w, gradient, at, lambda slopes, j, by: slopes + by * at(matrix, j))
+
+
+def _on_columns(
+    hessian: Operator, plan: _Plan, sweeps: Array, w: Array, gradient: Array
+) -> tuple[Array, Array]:
+    """Keeps the change in the rows' slopes, and its sum, which the intercept takes up."""
+    X, rows, factors, sums = hessian.design, hessian.rows, hessian.factors, hessian.column_sums
+    assert isinstance(X, Compressed)
+
+    def slope(memory: tuple[Array, Array], j: Array) -> Array:
+        change = X.column_dot(j, memory[0]) - at(sums, j) * rows.inverse * memory[1]
+        return at(gradient, j) + at(factors, j) * change
+
+    def moved(memory: tuple[Array, Array], j: Array, by: Array) -> tuple[Array, Array]:
+        by *= at(factors, j)
+        return X.add_column(j, by, memory[0], rows.diagonal), memory[1] + by * at(sums, j)
+
+    start = jnp.zeros_like(rows.diagonal), jnp.zeros((), w.dtype)
+    w, (slopes, _) = plan.sweep(sweeps, w, start, slope, moved)
+    return w, slopes
 
 
 class _Momentum(NamedTuple):

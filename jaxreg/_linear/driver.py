@@ -1,7 +1,7 @@
 """Runs Newton steps along a sequence of λ, choosing working sets and Hessians as it goes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -67,7 +67,7 @@ class Driver:
         check: Callable[[], None] = lambda: None,
         start: Start | None = None,
     ) -> None:
-        self._model, self._lanes, self._max_steps, self._check = model, lanes, max_steps, check
+        self._max_steps, self._check = max_steps, check
         self._dtype = lanes.scale.dtype
         if start is None:
             zeros = np.zeros(lanes.norms.shape, self._dtype)
@@ -77,12 +77,17 @@ class Driver:
         self._last = self._earlier = start
         self._lams = [0.0, 0.0]
         self._is_first = True
+        self._capacity = _SMALLEST_WORKING_SET
+        self._set_problem(model, lanes)
+
+    def _set_problem(self, model: Model, lanes: Lane) -> None:
+        self._model, self._lanes = model, lanes
         self._shared: Gram | None = None
         n_lanes, self._features = lanes.scale.shape
         rows, outputs = model.design.shape[0], math.prod(lanes.norms.shape[2:])
         is_narrow = self._features <= 128 or self._features * outputs <= min(rows, 512)
         self._screens = lanes.penalty.selects and not is_narrow and not under_transformation()
-        self._capacity = _SMALLEST_WORKING_SET if self._screens else self._features
+        self._capacity = self._capacity if self._screens else self._features
         self._may_share = (
             n_lanes > 1
             and lanes.norms.ndim == 2
@@ -92,25 +97,43 @@ class Driver:
             and not (self._screens or under_transformation())
         )
 
+    def take_up(self, model: Model, lanes: Lane, places: np.ndarray) -> None:
+        """Go on with other features: the present ones at ``places``, and new ones past the end."""
+
+        def moved(start: Start) -> Start:
+            w = np.asarray(start.w)
+            return start._replace(w=np.concatenate([w, 0 * w[:, :1]], axis=1)[:, places])  # type: ignore[arg-type]
+
+        self._last, self._earlier = moved(self._last), moved(self._earlier)
+        self._set_problem(model, lanes)
+
     def fit_null_model(self, tol: Any) -> Iterate:
         """Fit only what is unpenalized. From there, λmax itself gives exact zeros."""
         state = self.solve(overwhelming(self._dtype), null_tolerance(tol))
         self._is_first = True
         return state
 
+    def path(self, lams: np.ndarray, tol: Any, from_null: bool) -> Iterator[Cells]:
+        """The results at each λ, on the host."""
+        if from_null:
+            self.fit_null_model(tol)
+        for lam in lams:
+            yield jax.tree.map(np.asarray, self.cells(self.solve(lam, tol), tol))
+
     def solve(self, lam: float, tol: Any) -> Iterate:
-        self._lams = [lam] * 3 if self._is_first else [*self._lams[-2:], lam]
-        lams = np.array(self._lams, self._dtype)
-        state: Iterate = newton.begin(
-            self._model, self._lanes, self._last, self._earlier, lams, tol
-        )
+        lams = np.array([lam] * 3 if self._is_first else [*self._lams, lam], self._dtype)
+        trial = newton.begin(self._model, self._lanes, self._last, self._earlier, lams)
+        state: Iterate = newton.judge(self._model, self._lanes, trial, lams[2], tol)
         if under_transformation() or (self._model.by_products and not self._screens):
             state = _settle(self._model, self._lanes, state, lams[2], tol, self._max_steps)
         else:
             state = self._iterate(state, lams[2], tol)
         solution = state.as_start()
-        self._earlier, self._last = solution if self._is_first else self._last, solution
-        self._is_first = False
+        if self._is_first:
+            self._earlier, self._lams = solution, [lam, lam]
+        elif lam != self._lams[1]:  # a repeat only improves the last solution
+            self._earlier, self._lams = self._last, [self._lams[1], lam]
+        self._last, self._is_first = solution, False
         return state
 
     def _iterate(self, state: Iterate, lam: Any, tol: Any) -> Iterate:
@@ -125,17 +148,15 @@ class Driver:
                 self._capacity = min(max(self._capacity, wanted), self._features)
             is_fresh = sharing and self._shared is None
             if is_fresh:
-                self._shared = newton.shared_gram(
-                    model.design, self._lanes, state.point, model.fit_intercept
-                )
-            before = np.asarray(state.point.kkt)[going]
-            shared = self._shared if sharing else None
+                self._shared = newton.shared_gram(model, self._lanes, state.point)
+            shared, old = self._shared if sharing else None, state
             state = _step(model, self._lanes, state, lam, tol, shared, self._capacity)
-            # A borrowed Hessian is kept while it cuts the error sharply, across λ too. If even a
-            # fresh one does not halve it, the lanes use their own for the rest of this λ.
-            after = np.asarray(state.point.kkt)[going]
-            if sharing and np.any(after > 0.15 * before):
-                self._shared, sharing = None, not (is_fresh and np.any(after > 0.5 * before))
+            if sharing:
+                # A borrowed Hessian is kept while it cuts the error sharply, across λ too. If even
+                # a fresh one does not halve it, the lanes use their own for the rest of this λ.
+                before, after = (np.asarray(each.point.kkt)[going] for each in (old, state))
+                if np.any(after > 0.15 * before):
+                    self._shared, sharing = None, not (is_fresh and np.any(after > 0.5 * before))
         return state
 
     def cells(self, state: Iterate, tol: Any) -> Cells:
@@ -160,9 +181,10 @@ def _step(
     forcing = lanes.scale.dtype.type(0.1 if not stored else 0.0 if model.is_quadratic else 0.02)
     settings = capacity if stored else features, stored, model.by_products
     targets = newton.propose(model.design, lanes, state, lam, tol, forcing, shared, *settings)
-    new: Iterate = newton.advance(model, lanes, state, targets, lam, tol)
+    trial = newton.advance(model, lanes, state, targets, lam, tol)
+    new: Iterate = newton.judge(model, lanes, trial, lam, tol)
     if model.is_kinked:
-        new = newton.move_envelopes(model, lanes, new, lam, tol)
+        new = newton.move_envelopes(model, lanes, new, lam)
     return new
 
 

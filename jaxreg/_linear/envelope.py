@@ -39,9 +39,6 @@ class Envelope(losses.Loss):
         value = self.width * slope * (free - slope / 2)
         return losses._Expansion(value, slope, (free == slope) / self.width)
 
-    def _least(self, y: Array) -> Array:
-        return jnp.zeros_like(y)
-
     def row_gaps(self, y: Array, z: Array) -> Array:
         """Each row's share of the exact problem's duality gap, with the slopes as dual point."""
         gaps: Array = self.exact(y, z) - self._expand(y, z).slope * (z - self.exact._pieces(y).knot)

@@ -24,7 +24,7 @@ from jaxreg._linear.lanes import Lane, Model, build_lanes, check_penalty, indepe
 from jaxreg._linear.machine import Machine, refuse_with_kernel, ridge_strength
 from jaxreg._linear.newton import Start
 from jaxreg._linear.results import Fit
-from jaxreg._penalties.elementwise import is_plain_ridge
+from jaxreg._penalties.elementwise import is_plain_net, is_plain_ridge
 from jaxreg._penalties.penalty import Penalty, as_penalty, is_smooth
 from jaxreg._solvers.implicit import frozen
 from jaxreg._solvers.loop import History
@@ -109,7 +109,8 @@ def fit(
         plan = Method.of(data.loss, penalty, solver, max_steps, history)
         penalty = boundary.cast(penalty)
         bounds = check_penalty(data, penalty, standardize)
-        model = Model.of(data, fit_intercept, standardize, resources)
+        is_differentiable = boundary.traced or solver is not None
+        model = Model.of(data, fit_intercept, standardize, resources, None, is_differentiable)
         n_targets = independent_targets(data, penalty)
         xp: Any = jnp if checks.is_traced(data.weights) else np
         weights = xp.broadcast_to(data.weights, (n_targets or 1, len(data.y)))
@@ -156,6 +157,7 @@ class Method(Module):
     is_ridge: bool = static()
     is_smooth: bool = static()
     has_null_model: bool = static()
+    is_net: bool = static()
 
     @classmethod
     def of(
@@ -171,7 +173,7 @@ class Method(Module):
         else:
             budget, length = step_budget(checked_solver(solver, penalty), max_steps, history)
         traits = is_plain_ridge(penalty), is_smooth(penalty), has_null_model(penalty)
-        return cls(solver, budget, length, *traits)
+        return cls(solver, budget, length, *traits, is_plain_net(penalty))
 
 
 def _solve(
@@ -194,7 +196,8 @@ def _solve(
     elif start is None and needs_the_path(model, lanes, method.has_null_model):
         start = along_the_path(model, lanes, method.max_steps, tol)
     driver = Driver(model, lanes, method.max_steps, start=start)
-    if start is None and method.has_null_model and not under_transformation():
+    starts_there = model.is_quadratic and method.is_net
+    if start is None and method.has_null_model and not (starts_there or under_transformation()):
         driver.fit_null_model(tol)
     return driver.cells(driver.solve(1.0, tol), tol), None
 

@@ -122,19 +122,20 @@ class Operator(Hessian):
     factors: Array  # multiply the columns of the design
     penalty: Composite | None  # whose smooth terms count too, expanded at ``anchor``
     anchor: Array
+    column_sums: Array  # weighted by the rows' curvature
 
     @classmethod
     def of(
         cls, design: Design, rows: RowCurvature, factors: Array, penalty: Composite, anchor: Array
     ) -> Self:
         own = rows.diagonal if rows.coupling is None else rows.diagonal - rows.coupling**2
-        squares = design.squared_tdot(own)
-        centring = jnp.where(
-            jnp.any(rows.inverse != 0), divide(design.tdot(own) ** 2, own.sum(0)), 0
-        )
+        squares, sums = design.squared_tdot(own), design.tdot(own)
+        centring = jnp.where(jnp.any(rows.inverse != 0), divide(sums**2, own.sum(0)), 0)
         spread = jnp.maximum(squares - centring, epsilon(squares) ** 0.5 * squares)
         diagonal = spread * lead(factors, spread) ** 2
-        return cls(diagonal, design, rows, factors, penalty if penalty.smooth else None, anchor)
+        return cls(
+            diagonal, design, rows, factors, penalty if penalty.smooth else None, anchor, sums
+        )
 
     def dot(self, v: Array) -> Array:
         factors = lead(self.factors, v)
@@ -144,9 +145,10 @@ class Operator(Hessian):
             product += jax.jvp(jax.grad(self.penalty.smooth_value), (self.anchor,), (v,))[1]
         return product
 
-    def as_gram(self) -> Gram:
+    def as_gram(self, is_rough: bool = False) -> Gram:
         shape = self.anchor.shape
-        own = self.design.gram(self.rows.diagonal, self.rows.inverse) if len(shape) == 1 else None
+        gram_of = self.design.rough_gram if is_rough else self.design.gram
+        own = gram_of(self.rows.diagonal, self.rows.inverse) if len(shape) == 1 else None
         if own is not None:
             gram = Gram.of(own, shape).rescale(self.factors)
             if self.penalty is None:

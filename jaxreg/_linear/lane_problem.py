@@ -77,6 +77,9 @@ class _SparingLastRow:
     def smooth_value(self, x: Array) -> Array:
         return self.penalty.smooth_value(x[:-1])
 
+    def ridge_value(self, x: Array) -> Array:
+        return self.penalty.ridge_value(x[:-1])
+
     def prox(self, x: Array, steps: Array) -> Array:
         return x.at[:-1].set(self.penalty.prox(x[:-1], steps[:-1] if steps.ndim else steps))
 

@@ -12,8 +12,9 @@ from jaxreg import losses
 from jaxreg._core.arrays import epsilon, lead, sqrt
 from jaxreg._core.module import Module, static
 from jaxreg._core.resources import Resources
+from jaxreg._linear.centring import build_design, centre_on_host
 from jaxreg._linear.dataset import Dataset
-from jaxreg._linear.design import Design, build_design, centre_on_host
+from jaxreg._linear.design import Design
 from jaxreg._linear.moments import Mean
 from jaxreg._linear.sharded import Shards
 from jaxreg._linear.streamed import Streamed
@@ -21,6 +22,7 @@ from jaxreg._penalties.atom import Elementwise
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.composite import Composite, resolve
 from jaxreg._penalties.custom import CustomSet
+from jaxreg._penalties.elementwise import is_plain_net
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._penalties.simplex import Simplex
 
@@ -43,15 +45,18 @@ class Model(Module):
         standardize: bool,
         resources: Resources | None = None,
         shards: Shards | None = None,
+        is_differentiable: bool = True,
     ) -> "Model":
+        by_products = (resources or Resources.of()).by_products
         design: Design
         if shards or (resources and data.streams(resources.memory)):
             centre = centre_on_host(data, fit_intercept)
             design = shards.design(data, centre) if shards else Streamed.of(data.X, centre)
         else:
-            design, centre = build_design(data, fit_intercept)
+            design, centre = build_design(
+                data, fit_intercept, not (is_differentiable or by_products)
+            )
         flags = np.bool_(fit_intercept), np.bool_(standardize)
-        by_products = (resources or Resources.of()).by_products
         return cls(design, centre, data.boundary.cast(data.loss), *flags, by_products)
 
     @property
@@ -79,6 +84,7 @@ class Lane(Module):
     level: Array  # already taken off y, and owed to the intercept
     start: Array  # a good intercept for w = 0
     start_size: Array  # the mean |loss| there
+    least: Array | None  # the mean loss's infimum, where it is known
     sweeps_bound: bool = static()  # whether λ scales a set's bound rather than the strengths
 
     def penalty_at(self, lam: Array) -> Composite:
@@ -95,8 +101,11 @@ class Lane(Module):
         weights = lead(self.weights, values)
         return jnp.sum(weights * jnp.where(weights == 0, 0, values))
 
+    def shift(self, design: Design, w: Array) -> Array:
+        return design.dot(w / lead(self.scale, w))
+
     def predictor(self, design: Design, w: Array, intercept: Array) -> Array:
-        return design.dot(w / lead(self.scale, w)) + intercept + self.offset
+        return self.shift(design, w) + intercept + self.offset
 
     def loss(self, model: Model, z: Array) -> Array:
         return self.mean(model.loss._rows(self.y, z))
@@ -131,7 +140,7 @@ def scaled_penalty(penalty: Penalty, target: Array | None, scale: Array, like: A
     return composite._replace(separable=bounded)
 
 
-def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> tuple[Array, Array]:
+def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> tuple[Any, Any]:
     """Refuse a penalty that does not fit the coefficients, or cannot be met; return its bounds."""
     for term in penalty._terms:
         if standardize and isinstance(term.atom, Simplex | CustomSet):
@@ -139,8 +148,10 @@ def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> tuple[A
                 f"with standardize=True, the coefficients would not meet {term.atom.name}; "
                 "scale X yourself, or leave it unscaled"
             )
-    shape = (data.X.shape[1], *data.y.shape[1:])
-    lower, upper = _bounds(penalty, np.zeros(shape, data.boundary.dtype))
+    shape, dtype = (data.X.shape[1], *data.y.shape[1:]), data.boundary.dtype
+    if is_plain_net(penalty):  # nothing can be wrong, and small fits are spared a compiled call
+        return np.full(shape, -np.inf, dtype), np.full(shape, np.inf, dtype)
+    lower, upper = _bounds(penalty, np.zeros(shape, dtype))
     if not data.boundary.traced and np.isnan(np.asarray(lower)).any():
         raise ValueError("the bounds in penalty contradict each other: no coefficient meets them")
     return lower, upper
@@ -202,11 +213,23 @@ def lanes_of(
             level = jax.lax.stop_gradient(model.fit_intercept * jnp.add(*Mean.of(y, weights)))
         norms = jnp.broadcast_to(lead(sqrt(square) / scale, like), like.shape)
         lane = Lane(
-            y - level, offset, weights, scale, norms, composite, level, level, level, sweeps_bound
+            y - level,
+            offset,
+            weights,
+            scale,
+            norms,
+            composite,
+            level,
+            level,
+            level,
+            None,
+            sweeps_bound,
         )
         start = jax.lax.stop_gradient(_first_intercept(model, lane))
         size = lane.mean(jnp.abs(model.loss._rows(lane.y, start + offset)))
-        return lane._replace(start=start, start_size=size)
+        least = model.loss._least(lane.y)
+        least = None if least is None else lane.mean(least)
+        return lane._replace(start=start, start_size=size, least=least)
 
     y, offset = (jnp.broadcast_to(v, (len(weights), *v.shape[1:])) for v in (y, offset))
     return jax.vmap(one)(y, offset, weights, targets)
@@ -214,6 +237,8 @@ def lanes_of(
 
 def _first_intercept(model: Model, lane: Lane) -> Array:
     """The best of the intercepts that the usual links would give, whatever the loss is."""
+    if model.is_quadratic:  # y is centred already
+        return jnp.zeros_like(lane.level)
     mean, shift = lane.weights @ lane.y, lane.weights @ lane.offset
     exposure = jax.nn.logsumexp(lane.offset, axis=0, b=lead(lane.weights, lane.offset))
     logit = jnp.log(mean) - jnp.log1p(-mean)

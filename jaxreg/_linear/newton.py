@@ -58,27 +58,54 @@ def _wanted(penalty: Composite, point: Assessment) -> Array:
     return (active.sum() + violators).astype(jnp.int32)
 
 
+class Trial(NamedTuple):
+    """A point that is yet to be assessed, and what is known of the way there."""
+
+    w: Array
+    intercept: Array
+    z: Array
+    damping: Array
+    steps: Array
+    escapes: Array
+    going: Array
+    envelope: Envelope | None
+    before: Array  # the objective where the step began
+    drifts: Array  # whether it went far, in a direction that may have no end
+    is_long: Array  # whether it changed some row's z by more than the tolerance allows
+
+
 @jax.jit
-def begin(
-    model: Model, lanes: Lane, last: Start, earlier: Start, lams: Array, tol: Array
-) -> Iterate:
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, None))
+def begin(model: Model, lane: Lane, last: Start, earlier: Start, lams: Array) -> Trial:
     """Start at ``lams[2]``, from the solutions ``earlier`` and ``last`` at ``lams[:2]``."""
+    w = extrapolate(lane.penalty_at(lams[2]), last.w, earlier.w, lams)
+    intercept = last.intercept + continuation(lams) * (last.intercept - earlier.intercept)
+    z, no = lane.predictor(model.design, w, intercept), jnp.array(False)
+    # A direction of escape at one λ is one at every smaller λ too.
+    escapes = jnp.where(last.escapes >= ESCAPES, last.escapes, 0)
+    damping, before = jnp.asarray(_FIRST_DAMPING, w.dtype), jnp.asarray(jnp.inf, w.dtype)
+    envelope = _first_envelope(model, lane, z, last.multipliers)
+    return Trial(w, intercept, z, damping, jnp.int32(0), escapes, ~no, envelope, before, no, no)
 
-    def one(lane: Lane, last: Start, earlier: Start) -> Iterate:
-        penalty = lane.penalty_at(lams[2])
-        w = extrapolate(penalty, last.w, earlier.w, lams)
-        intercept = last.intercept + continuation(lams) * (last.intercept - earlier.intercept)
-        damping = jnp.asarray(_FIRST_DAMPING, w.dtype)
-        z = lane.predictor(model.design, w, intercept)
-        envelope = _first_envelope(model, lane, z, last.multipliers)
-        point = assess(model.seen_through(envelope), lane, penalty, w, intercept, z, damping)
-        # A direction of escape at one λ is one at every smaller λ too.
-        escapes = jnp.where(last.escapes >= ESCAPES, last.escapes, 0)
-        wanted = _wanted(penalty, point)
-        state = Iterate(point, damping, jnp.int32(0), escapes, jnp.array(True), wanted, envelope)
-        return state._replace(going=unfinished(exact_point(lane, lams[2], state).residual, tol))
 
-    return jax.vmap(one)(lanes, last, earlier)
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, None, None))
+def judge(model: Model, lane: Lane, trial: Trial, lam: Array, tol: Array) -> Iterate:
+    """Assess each lane's trial, and say whether it must go on."""
+    w, intercept, z, damping, steps, escapes, going, envelope, before, drifts, is_long = trial
+    penalty, eps = lane.penalty_at(lam), epsilon(w)
+    point = assess(model.seen_through(envelope), lane, penalty, w, intercept, z, damping)
+    state = Iterate(point, damping, steps, escapes, going, _wanted(penalty, point), envelope)
+    is_open = unfinished(exact_point(lane, lam, state).residual, tol)
+    if model.is_kinked or model.is_quadratic:  # a minimizer exists
+        return state._replace(going=going & is_open)
+    # Where there is none, steps in z stay long while the objective goes flat.
+    flat = before - point.value < eps ** (2 / 3) * lane.start_size
+    escapes = jnp.where((drifts & flat) | (escapes >= ESCAPES), escapes + 1, 0)
+    # Rows far out on a flat tail hide an error from the residual, but not from the step.
+    unsettled = drifts | (is_long & (point.residual > eps))
+    going &= jnp.where(escapes >= ESCAPES, is_open & ~flat, is_open | unsettled)
+    return state._replace(escapes=escapes, going=going)
 
 
 def _first_envelope(
@@ -94,11 +121,12 @@ def _first_envelope(
 
 
 @jax.jit
-def shared_gram(design: Design, lanes: Lane, point: Assessment, has_intercept: Array) -> Gram:
+def shared_gram(model: Model, lanes: Lane, point: Assessment) -> Gram:
     """One Hessian for all lanes, from their mean row curvature, on unscaled columns."""
-    rows = RowCurvature.of(point.rows.diagonal.mean(axis=0), None, has_intercept)
+    rows = RowCurvature.of(point.rows.diagonal.mean(axis=0), None, model.fit_intercept)
     penalty = jax.tree.map(lambda leaf: leaf[0], lanes.penalty)
-    return Operator.of(design, rows, jnp.ones_like(lanes.scale[0]), penalty, point.w[0]).as_gram()
+    operator = Operator.of(model.design, rows, jnp.ones_like(lanes.scale[0]), penalty, point.w[0])
+    return operator.as_gram(is_rough=not model.is_quadratic)
 
 
 @functools.partial(jax.jit, static_argnames=("capacity", "stored", "by_products"))
@@ -154,53 +182,40 @@ def _promise(penalty: Composite, point: Assessment) -> Array:
 
 
 @jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, None, None))
 def advance(
-    model: Model, lanes: Lane, state: Iterate, targets: Array, lam: Array, tol: Array
-) -> Iterate:
-    """Move each lane toward its target as far as the objective allows, and assess the result."""
+    model: Model, lane: Lane, state: Iterate, target: Array, lam: Array, tol: Array
+) -> Trial:
+    """Move each lane toward its target as far as the objective allows."""
+    old, penalty, going = state.point, lane.penalty_at(lam), state.going
+    shift = lane.shift(model.design, target - old.w)
+    lift = jnp.where(going, old.rows.intercept_step(old.slopes + old.rows.times(shift)), 0)
+    dz = shift + lift
+    search = exact_length if model.is_kinked else sufficient_length
+    length = search(model.seen_through(state.envelope), lane, penalty, old, target, dz)
+    z = jnp.where(length > 0, old.z + length * dz, old.z)
 
-    def one(lane: Lane, state: Iterate, target: Array) -> Iterate:
-        old, penalty, eps = state.point, lane.penalty_at(lam), epsilon(target)
-        move = target - old.w
-        shift = model.design.dot(move / lead(lane.scale, move))
-        lift = jnp.where(
-            state.going, old.rows.intercept_step(old.slopes + old.rows.times(shift)), 0
-        )
-        dz = shift + lift
-        smooth = model.seen_through(state.envelope)
-        search = exact_length if model.is_kinked else sufficient_length
-        length = search(smooth, lane, penalty, old, target, dz)
-        w = between(penalty, old.w, target, length)
-        moved = length > 0
-        z = jnp.where(moved, old.z + length * dz, old.z)
-        intercept = jnp.where(moved, old.intercept + length * lift, old.intercept)
+    def largest(values: Array) -> Array:
+        return jnp.max(jnp.where(lead(lane.weights, values) > 0, jnp.abs(values), 0))
 
-        damping = jnp.where(state.going, _next_damping(model, state.damping, length), state.damping)
-        point = assess(smooth, lane, penalty, w, intercept, z, damping)
-        steps = state.steps + state.going
-        if model.is_kinked:  # a minimizer exists, and `move_envelopes` says when to stop
-            return state._replace(point=point, damping=damping, steps=steps)
-
-        # Where there is no minimizer, steps in z stay long while the objective goes flat.
-        def largest(values: Array) -> Array:
-            return jnp.max(jnp.where(lead(lane.weights, values) > 0, jnp.abs(values), 0))
-
+    drifts = is_long = jnp.array(False)
+    if not (model.is_kinked or model.is_quadratic):
         can_escape = _has_free_entries(penalty) | (largest(shift) < 1e-3 * jnp.abs(lift).max())
         drifts = can_escape & (length * largest(dz) > jnp.maximum(0.3, 1e-3 * largest(z)))
-        drifts &= not model.is_quadratic
-        flat = old.value - point.value < eps ** (2 / 3) * lane.start_size
-        escapes = jnp.where((drifts & flat) | (state.escapes >= ESCAPES), state.escapes + 1, 0)
-        # Rows far out on a flat tail hide an error from the residual, but not from the step.
-        unsettled = (length * largest(dz) > 10 * jnp.sqrt(tol)) & (point.residual > eps)
-        going = jnp.where(
-            escapes >= ESCAPES,
-            unfinished(point.residual, tol) & ~flat,
-            unfinished(point.residual, tol) | drifts | (unsettled & (not model.is_quadratic)),
-        )
-        going &= state.going
-        return Iterate(point, damping, steps, escapes, going, _wanted(penalty, point), None)
-
-    return jax.vmap(one)(lanes, state, targets)
+        is_long = length * largest(dz) > 10 * jnp.sqrt(tol)
+    return Trial(
+        w=between(penalty, old.w, target, length),
+        intercept=jnp.where(length > 0, old.intercept + length * lift, old.intercept),
+        z=z,
+        damping=jnp.where(going, _next_damping(model, state.damping, length), state.damping),
+        steps=state.steps + going,
+        escapes=state.escapes,
+        going=going,
+        envelope=state.envelope,
+        before=old.value,
+        drifts=drifts,
+        is_long=is_long,
+    )
 
 
 def _next_damping(model: Model, damping: Array, length: Array) -> Array:
@@ -212,23 +227,19 @@ def _next_damping(model: Model, damping: Array, length: Array) -> Array:
 
 
 @jax.jit
-def move_envelopes(model: Model, lanes: Lane, state: Iterate, lam: Array, tol: Array) -> Iterate:
-    """Judge each lane by the exact loss, and move its envelope once that is nearly minimized."""
+def move_envelopes(model: Model, lanes: Lane, state: Iterate, lam: Array) -> Iterate:
+    """Move each lane's envelope, once that is nearly minimized."""
 
     def one(lane: Lane, state: Iterate) -> Iterate:
         old, envelope, penalty = state.point, state.envelope, lane.penalty_at(lam)
         assert envelope is not None
         slack = _exact(lane, penalty, envelope, old)[1]
-        residual = old.residual + slack
-        due = state.going & unfinished(residual, tol) & (old.kkt <= jnp.minimum(slack, _ROUGHLY))
+        due = state.going & (old.kkt <= jnp.minimum(slack, _ROUGHLY))
         scale = lane.mean(jnp.abs(old.z))
         envelope = select(due, envelope.moved(lane.y, old.z, slack, scale), envelope)
         smooth = model.seen_through(envelope)
         point = assess(smooth, lane, penalty, old.w, old.intercept, old.z, state.damping)
-        going = state.going & unfinished(residual, tol)
-        return state._replace(
-            point=point, going=going, wanted=_wanted(penalty, point), envelope=envelope
-        )
+        return state._replace(point=point, wanted=_wanted(penalty, point), envelope=envelope)
 
     return jax.vmap(one)(lanes, state)
 

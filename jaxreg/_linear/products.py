@@ -40,11 +40,12 @@ def sum_over_rows(function: Callable[..., Total], weights: Array, *arrays: Any) 
 
 
 def weighted_products(
-    weights: Array, X: Array, shifts: Sequence[Array], Y: Array | None
+    weights: Array, X: Array, shifts: Sequence[Array], Y: Array | None, dtype: Any = None
 ) -> tuple[Array, Any]:
     """Σᵢ weightsᵢ·xᵢxᵢᵀ and Σᵢ weightsᵢ·yᵢxᵢᵀ, where x is a row of X less each of ``shifts``.
 
     The first is built from panels of columns, which skips most of its repeated half.
+    They are multiplied in ``dtype``, by default that of X.
     """
     width = X.shape[1]
     size = _PANEL * -(-width // (_PANEL * _MOST_PANELS))
@@ -54,7 +55,7 @@ def weighted_products(
         root = jnp.sqrt(weights)[:, None]
         centred = (functools.reduce(jnp.subtract, [v[s] for v in shifts], X[:, s]) for s in spans)
         # Products of transposed copies run up to twice as fast on a CPU.
-        panels = [lax.optimization_barrier((x * root).T) for x in centred]
+        panels = [lax.optimization_barrier((x * root).astype(dtype or X.dtype).T) for x in centred]
         lower = [[a @ b.T for b in panels[: i + 1]] for i, a in enumerate(panels)]
         targets = None if Y is None else lax.optimization_barrier((Y * root).T)
         return lower, None if targets is None else [targets @ panel.T for panel in panels]

@@ -9,7 +9,7 @@ from jaxreg._core.arrays import apply_if, divide, epsilon, repeat_while, totals
 from jaxreg._core.module import Module
 from jaxreg._core.status import unfinished
 from jaxreg._linear.certificate import Yardstick, certify
-from jaxreg._linear.descent import accelerated_descent, coordinate_descent
+from jaxreg._linear.descent import accelerated_descent, coordinate_descent, has_coordinates
 from jaxreg._linear.hessian import Gram, Hessian
 from jaxreg._linear.polish import polish_face, polish_fixed_point
 from jaxreg._penalties.composite import Composite
@@ -70,20 +70,20 @@ def minimize_quadratic(
 ) -> Minimum:
     """From ``w``, alternate first-order passes with Newton steps until the certificate holds.
 
-    The passes are coordinate descent for an elementwise penalty on a stored Hessian. Otherwise, or
-    ``by_products``, they are FISTA, which ``vmap`` turns into matrix products.
+    The passes are coordinate descent for an elementwise penalty on a stored or sparse Hessian.
+    Otherwise, or ``by_products``, they are FISTA, which ``vmap`` turns into matrix products.
     """
     hessian, form = quadratic.hessian, penalty.separable
     is_stored = isinstance(hessian, Gram)
 
     def descend(state: _State) -> _State:
         w, gradient, done = state.w, state.gradient, state.rounds
-        if isinstance(hessian, Gram) and not (penalty.blocks or by_products):
+        if has_coordinates(hessian) and not (penalty.blocks or by_products):
             noise = quadratic.sizes.rounding * quadratic.sizes.norms
             moving = (w != 0) | (jnp.abs(form.violation(w, gradient)) > noise)
             sweeps = jnp.array(_SWEEPS, jnp.int32)[jnp.where(state.spent < 1, done, 0)]
-            w, gradient, visits = coordinate_descent(hessian, form, w, gradient, moving, sweeps)
-            spent = state.spent + visits.astype(w.dtype) / (_POLISH_COST * w.size)
+            w, gradient = coordinate_descent(hessian, form, w, gradient, moving, sweeps)
+            spent = state.spent + (sweeps * moving.sum()).astype(w.dtype) / (_POLISH_COST * w.size)
             return state._replace(w=w, gradient=gradient, spent=spent + (done + 1 >= len(_SWEEPS)))
         count = 4 << jnp.minimum(done, 7 if penalty.blocks else 2)
         w, gradient, stiffness = accelerated_descent(

@@ -20,6 +20,8 @@ class Sharded(Dense):
         centred = self.matrix - self.tdot(weights) * inverse  # strips would cut across the shards
         return (centred.T * weights) @ centred
 
+    rough_gram = gram
+
 
 @dataclasses.dataclass(frozen=True)
 class Shards:

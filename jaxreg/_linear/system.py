@@ -27,9 +27,14 @@ class HeldOut(NamedTuple):
     def squared_error(self, coef: Array) -> Array:
         """For ``coef`` of shape (..., targets, features). NaN where too many digits cancel."""
         xx, yx, yy = self.products
-        error = yy + jnp.sum(coef * (coef @ xx - 2 * yx), axis=-1) + (self.dy - coef @ self.dx) ** 2
-        terms = yy + coef**2 @ jnp.diagonal(xx)
-        return jnp.where(error >= epsilon(error) ** (1 / 3) * terms, error, jnp.nan)
+        image = jax.lax.optimization_barrier(coef @ xx)  # fused with the sum, it is slower
+        error = yy + jnp.sum(coef * (image - 2 * yx), axis=-1) + (self.dy - coef @ self.dx) ** 2
+        return unless_cancelled(error, yy + coef**2 @ jnp.diagonal(xx))
+
+
+def unless_cancelled(total: Array, terms: Array) -> Array:
+    """A sum of terms as large as ``terms``, or NaN if too many of its digits are rounding."""
+    return jnp.where(total >= epsilon(total) ** (1 / 3) * terms, total, jnp.nan)
 
 
 class System(NamedTuple):

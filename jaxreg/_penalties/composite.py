@@ -106,6 +106,10 @@ class Composite(Module):
         """The value of the part that `prox` handles."""
         return sum((block.value(x) for block in self.blocks), self.separable.value(x))
 
+    def ridge_value(self, x: Array) -> Array:
+        """`value`, where that is an L2 term alone. Its gradient takes far fewer operations."""
+        return jnp.sum(self.separable.l2 / 2 * jnp.square(x))
+
     def cost(self, x: Array) -> Array:
         """`value`, with the constraints left out."""
         costs = (block.value(x) for block in self.blocks if not block.atom.is_constraint)

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg._core.arrays import divide, epsilon, repeat_while, select
+from jaxreg._core import checks
+from jaxreg._core.arrays import apply_if, divide, epsilon, repeat_while, select
 from jaxreg._core.module import static
 from jaxreg._penalties.penalty import Penalty
+from jaxreg._solvers.anderson import Recent
 from jaxreg._solvers.problem import Point, Problem, Solver, checked_step_size, step_size_at
 
 _MAX_BACKTRACKS = 100
@@ -17,12 +19,16 @@ class _Memory(NamedTuple):
     previous: Array
     momentum: Array
     step: Array
+    recent: Recent | None
 
 
 class ProximalGradient(Solver):
     """w ← prox(w − η∇loss, η): ISTA, or FISTA with adaptive restarts when ``accelerate``.
 
     ``step_size`` is η: a number, a schedule such as optax's, or None to find it by backtracking.
+    Where η is found so, ``accelerate`` first tries a step from a blend of the last ``anderson``
+    points, and keeps it if it gains as much as a plain step could. That takes a fraction of
+    FISTA's gradients, and memory for three arrays per point. ``anderson=0`` is plain FISTA.
 
     >>> loss = lambda w, target: jnp.sum((w - target) ** 2) / 2
     >>> solver = jr.ProximalGradient()
@@ -32,8 +38,10 @@ class ProximalGradient(Solver):
 
     step_size: Any = None
     accelerate: bool = static(default=True)
+    anderson: int = static(default=10)
 
     def __post_init__(self) -> None:
+        checks.count("anderson", self.anderson, 0)
         if self.step_size is not None:
             object.__setattr__(self, "step_size", checked_step_size(self.step_size))
 
@@ -41,9 +49,28 @@ class ProximalGradient(Solver):
         # The step that would take a linear loss to 0 has the right units; backtracking mends it.
         guess = divide(jnp.abs(point.value), jnp.sum(point.gradient**2))
         step = jnp.where((guess > 0) & (guess < jnp.inf), guess, 1)
-        return _Memory(point.x, jnp.ones_like(step), step)
+        blends = self.accelerate and self.anderson > 1 and self.step_size is None
+        recent = Recent.of(problem, point, step, self.anderson) if blends else None
+        return _Memory(point.x, jnp.ones_like(step), step, recent)
 
     def _step(
+        self, problem: Problem, point: Point, memory: _Memory, count: Array
+    ) -> tuple[Point, _Memory]:
+        if memory.recent is None:
+            return self._plain_step(problem, point, memory, count)
+        x, gradient = memory.recent.blend()
+        origin = Point(x, point.value, gradient)  # its value is not known, and not read
+        new = _descend(problem, origin, memory.step)
+        is_good = _falls(problem, point, new, memory.step * jnp.sum(memory.recent.mapping[-1] ** 2))
+        step = _next_step(memory.step, _load(new, origin, memory.step, by_values=False))
+        new, after = apply_if(
+            ~is_good,
+            lambda _: self._plain_step(problem, point, memory, count),
+            (new, memory._replace(previous=point.x, step=step)),
+        )
+        return new, after._replace(recent=memory.recent.add(Recent.of(problem, new, after.step)))
+
+    def _plain_step(
         self, problem: Problem, point: Point, memory: _Memory, count: Array
     ) -> tuple[Point, _Memory]:
         origin, momentum = point, memory.momentum
@@ -58,7 +85,7 @@ class ProximalGradient(Solver):
             step = step_size_at(self.step_size, count, point.x)
             new = _descend(problem, origin, step)
         uphill = jnp.sum((origin.x - new.x) * (new.x - point.x)) > 0
-        return new, _Memory(point.x, jnp.where(uphill, 1, momentum), step)
+        return new, _Memory(point.x, jnp.where(uphill, 1, momentum), step, memory.recent)
 
 
 class GradientDescent(ProximalGradient):
@@ -100,24 +127,39 @@ def _descend(problem: Problem, origin: Point, step: Array) -> Point:
     return problem.at(problem.prox(origin.x - step * origin.gradient, step))
 
 
+def _falls(problem: Problem, old: Point, new: Point, least: Array) -> Array:
+    """Whether the objective fell by ``least``, as far as rounding can tell."""
+    before = problem.objective(old)
+    rounding = 4 * epsilon(before) * (jnp.abs(old.value) + jnp.abs(before))
+    return _is_finite(new) & (problem.objective(new) <= before - least + rounding)
+
+
+def _load(new: Point, origin: Point, step: Array, by_values: bool) -> Array:
+    """The step times the curvature that it met. Up to 1, the quadratic model bounds the loss."""
+    move = new.x - origin.x
+    bend = turn = jnp.sum((new.gradient - origin.gradient) * move)
+    if by_values:
+        bend = 2 * (new.value - origin.value - jnp.sum(origin.gradient * move))
+        # Near the optimum the values differ only by rounding, but the gradients still tell.
+        blurred = jnp.abs(bend) <= epsilon(move) ** 0.5 * jnp.abs(origin.value)
+        bend = jnp.where(blurred, turn, jnp.minimum(bend, 2 * turn))
+    return jnp.where(_is_finite(new), step * divide(bend, jnp.sum(move**2)), jnp.inf)
+
+
+def _next_step(step: Array, load: Array) -> Array:
+    shorter = jnp.where(jnp.isfinite(load), jnp.clip(0.9 / load, 0.1, 0.7), 0.01)
+    longer = jnp.where(load < 0.1, 2, 1.1).astype(step.dtype)
+    following = step * jnp.where(load <= 1, longer, shorter)
+    return jnp.minimum(following, jnp.finfo(step.dtype).max ** 0.75)
+
+
 def _backtrack(problem: Problem, origin: Point, step: Array) -> tuple[Point, Array]:
     """Step so that the quadratic model bounds the loss; also return the next step to try."""
 
     def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
-        step = state[1]
-        new = _descend(problem, origin, step)
-        move = new.x - origin.x
-        bend = 2 * (new.value - origin.value - jnp.sum(origin.gradient * move))
-        # Near the optimum the values differ only by rounding, but the gradients still tell.
-        blurred = jnp.abs(bend) <= epsilon(move) ** 0.5 * jnp.abs(origin.value)
-        turn = jnp.sum((new.gradient - origin.gradient) * move)
-        bend = jnp.where(blurred, turn, jnp.minimum(bend, 2 * turn))
-        load = jnp.where(_is_finite(new), step * divide(bend, jnp.sum(move**2)), jnp.inf)
-        accepted = load <= 1
-        shorter = jnp.where(jnp.isfinite(load), jnp.clip(0.9 / load, 0.1, 0.7), 0.01)
-        longer = jnp.where(load < 0.1, 2, 1.1).astype(step.dtype)
-        following = step * jnp.where(accepted, longer, shorter)
-        return new, jnp.minimum(following, jnp.finfo(step.dtype).max ** 0.75), accepted
+        new = _descend(problem, origin, state[1])
+        load = _load(new, origin, state[1], by_values=True)
+        return new, _next_step(state[1], load), load <= 1
 
     start = (origin, step, jnp.array(False))
     (new, step, _), _ = repeat_while(lambda state: ~state[2], attempt, start, _MAX_BACKTRACKS)

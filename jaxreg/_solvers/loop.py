@@ -1,15 +1,18 @@
 """The one loop that runs every solver, and its result."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg._core.arrays import norm
+from jaxreg._core.arrays import apply_if, norm
 from jaxreg._core.module import Module
 from jaxreg._core.status import Status, status_of, unfinished
 from jaxreg._solvers.problem import Point, Problem, Solver
+
+Value = TypeVar("Value")
 
 
 class History(Module):
@@ -60,6 +63,11 @@ def run(
     log_length: int,
 ) -> Outcome:
     """Step until the residual is within ``tol``, a value is not finite, or the budget is spent."""
+    # With tol=0 and no history only the last point needs judging, if the solver can do without.
+    unwatched = (tol == 0) if solver._is_blind and not log_length else None
+
+    def if_watched(function: Callable[[Value], Value], value: Value) -> Value:
+        return function(value) if unwatched is None else apply_if(~unwatched, function, value)
 
     def judge(state: _State, calibration: Any) -> _State:
         point, log = state.point, state.log
@@ -76,13 +84,15 @@ def run(
 
         def step(state: _State) -> _State:
             point, memory = solver._step(problem, state.point, state.memory, state.steps)
+            if solver._is_blind:
+                point = if_watched(lambda point: problem.at(point.x), point)
             new = state._replace(point=point, memory=memory, steps=state.steps + 1)
             return judge(new, calibration)
 
         state = lax.while_loop(
             lambda s: unfinished(s.residual, tol) & (s.steps < until), step, state
         )
-        fresh = measure.calibrate(state.point)
+        fresh = if_watched(lambda _: measure.calibrate(state.point), calibration)
         return judge(state, fresh), fresh, jnp.minimum(2 * state.steps + 4, max_steps)
 
     def going(carry: tuple[_State, Any, Array]) -> Array:
@@ -94,6 +104,15 @@ def run(
     state = _State(first, solver._init(problem, first), first.value, jnp.int32(0), log)
     # A first stage of no steps calibrates, so that the probes are compiled only once.
     state, _, _ = lax.while_loop(going, stage, (state, jnp.zeros_like(start), jnp.int32(-1)))
+    if unwatched is not None:
+
+        def conclude(state: _State) -> _State:
+            point = problem.at(state.point.x)
+            return judge(state._replace(point=point), measure.calibrate(point))
+
+        # x bypasses this, so that a compiled caller who reads nothing else pays nothing for it.
+        judged = apply_if(unwatched, conclude, state)
+        state = judged._replace(point=judged.point._replace(x=state.point.x))
 
     status = ending(state.residual, tol, problem.objective(first), problem.objective(state.point))
     history = History(*state.log.T) if log_length else None

@@ -27,6 +27,8 @@ class Proximable(Protocol):
 
     def smooth_value(self, x: Array) -> Array: ...
 
+    def ridge_value(self, x: Array) -> Array: ...
+
     def prox(self, x: Array, steps: Array) -> Array: ...
 
     def project(self, x: Array) -> Array: ...
@@ -45,7 +47,7 @@ class Problem:
 
     def smooth(self, x: Array, rows: Array | None = None) -> Array:
         value = self.loss(x, rows) + self.penalty.smooth_value(x)
-        return value + self.penalty.value(x) if self.is_smooth else value
+        return value + self.penalty.ridge_value(x) if self.is_smooth else value
 
     def at(self, x: Array) -> Point:
         return Point(x, *jax.value_and_grad(self.smooth)(x))
@@ -61,6 +63,7 @@ class Solver(Module):
     """An immutable description of a method. One loop runs them all."""
 
     _takes_prox: ClassVar[bool] = True
+    _is_blind: ClassVar[bool] = False  # whether `_step` neither reads nor gives value and gradient
 
     def _check(self, penalty: Penalty) -> None:
         """Refuse a penalty that this method cannot handle."""

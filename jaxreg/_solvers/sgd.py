@@ -46,6 +46,7 @@ class SGD(Solver):
     key: Any = None
     average: bool = static(default=False)
     burn_in: Any = 0
+    _is_blind = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "step_size", checked_step_size(self.step_size))
@@ -89,4 +90,4 @@ class SGD(Solver):
             memory, _ = lax.scan(update, memory, order[:whole].reshape(-1, self.batch_size))
         if whole < n_rows:
             memory, _ = update(memory, order[whole:])
-        return problem.at(self._answer(memory)), memory
+        return point._replace(x=self._answer(memory)), memory

@@ -233,6 +233,5 @@ def _choose_route(
         route = (BatchRoute if sweep.resources.by_products else GramRoute)(sweep, n_lams)
         return RidgeRoute(route) if is_ridge else route
     general = NewtonRoute(sweep, n_lams)
-    is_held = not (general.is_collective or data.streams(sweep.resources.memory))
-    has_spectrum = is_quadratic and is_held and not is_tall and rows <= 2 * _LARGEST_GRAM
+    has_spectrum = is_quadratic and general.is_held and not is_tall and rows <= 2 * _LARGEST_GRAM
     return RidgeRoute(general) if is_ridge and has_spectrum else general

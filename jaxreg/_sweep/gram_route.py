@@ -24,7 +24,7 @@ from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.fold_moments import FoldMoments
 from jaxreg._sweep.route import Block, NullModel, Route, Sweep, Task, padded, pieces
 
-_SEGMENT = 25  # λ per compiled call: one program for any grid, and a chance to stop
+_SEGMENT = 50  # λ per compiled call: one program for any grid, and a chance to stop
 
 
 def as_block(

@@ -59,7 +59,7 @@ def automatic_bounds(route: Route, penalty: Penalty, count: int, ratio: float | 
     others = Penalty(tuple(term for term in penalty._terms if term.atom is not bounded))
     twin = {L2Ball: l2(), L1Ball: l1(), Simplex: l1() + nonnegative()}[type(bounded)]
     twin = route.sweep.data.boundary.cast(twin + others)
-    _, driver = route.start(Task(range(1), range(1)), twin)
+    driver = route.driver(*route.problem(Task(range(1), range(1)), twin))
     for lam in automatic_lams(route, twin, 8, None):
         w = driver.solve(lam, route.sweep.tol).point.w[0]
     power = 2 if getattr(bounded, "squared_radius", None) is not None else 1

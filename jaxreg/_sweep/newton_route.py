@@ -11,6 +11,7 @@ import numpy as np
 from jaxreg._core.arrays import divide, lead
 from jaxreg._linear.driver import Cells, Driver, has_null_model
 from jaxreg._linear.lanes import Lane, Model, build_lanes
+from jaxreg._linear.screening import Shortlist, is_worth_screening
 from jaxreg._linear.sharded import Shards
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.route import Block, NullModel, Route, Sweep, Task, padded, pieces
@@ -31,13 +32,14 @@ class NewtonRoute(Route):
         self.is_collective |= is_tall and (is_large or n_problems < len(devices))
         self._shards = Shards.of(data.X, devices) if self.is_collective else None
         options = sweep.fit_intercept, sweep.standardize, sweep.resources, self._shards
-        self._model = Model.of(data, *options)
+        self._model = Model.of(data, *options, is_differentiable=False)
         self._copy_on = functools.cache(functools.partial(jax.device_put, self._model))
 
         outputs = data.y[0].size // len(sweep.targets)
         entries = outputs * (n_lams * features + _ARRAYS_PER_LANE * (rows + features))
         # Lanes that take turns on all the devices, or at one file, had better go together.
         is_joint = self.is_collective or data.streams(sweep.resources.memory)
+        self.is_held = not is_joint
         fair = -(-n_problems // (sweep.shares // sweep.workers.count if is_joint else sweep.shares))
         most = sweep.fitting(entries, min(fair, _MOST_LANES))
         self._splits = pieces(range(len(sweep.splits)), most)
@@ -47,10 +49,10 @@ class NewtonRoute(Route):
     def tasks(self) -> list[Task]:
         return [Task(*pair) for pair in itertools.product(self._splits, self._targets)]
 
-    def start(
+    def problem(
         self, task: Task, penalty: Penalty, sweeps_bound: bool = False
-    ) -> tuple[Lane, Driver]:
-        """The lanes of a task, and their driver."""
+    ) -> tuple[Model, Lane]:
+        """The lanes of a task, and the model on this thread's device."""
         sweep, data, model, shards = self.sweep, self.sweep.data, self._model, self._shards
         splits, targets = padded(list(itertools.product(*task)), self._n_lanes).T
         weights = [sweep.splits[s].weights(data) for s in splits]
@@ -63,12 +65,15 @@ class NewtonRoute(Route):
             model = self._copy_on(jax.config.jax_default_device)
         targets = targets if sweep.n_targets else None
         lanes = build_lanes(model, data, penalty, np.stack(weights), targets, sweeps_bound)
-        return lanes, Driver(model, lanes, sweep.max_steps, sweep.workers.check)
+        return model, lanes
+
+    def driver(self, model: Model, lanes: Lane) -> Driver:
+        return Driver(model, lanes, self.sweep.max_steps, self.sweep.workers.check)
 
     def null_models(self, penalty: Penalty) -> Iterable[NullModel]:
         for targets in pieces(self.sweep.targets, self._n_lanes):
-            lanes, driver = self.start(Task(range(1), targets), penalty)
-            point = driver.fit_null_model(self.sweep.tol).point
+            model, lanes = self.problem(Task(range(1), targets), penalty)
+            point = self.driver(model, lanes).fit_null_model(self.sweep.tol).point
             sizes = point.sizes  # a kink has no curvature, so take that of a parabola like it
             bend = (
                 divide(sizes.slope**2, sizes.excess) if self._model.is_kinked else sizes.curvature
@@ -82,14 +87,15 @@ class NewtonRoute(Route):
 
     def _solve(self, task: Task, penalty: Penalty, lams: np.ndarray) -> Iterator[Block]:
         sweep, (n_splits, n_targets) = self.sweep, map(len, task)
-        _, driver = self.start(task, penalty, sweep.sweeps_bound)
-        if has_null_model(penalty):
-            driver.fit_null_model(sweep.tol)
+        model, lanes = self.problem(task, penalty, sweep.sweeps_bound)
+        from_null = has_null_model(penalty)
+        if from_null and self.is_held and is_worth_screening(model, lanes):
+            solutions = Shortlist(model, lanes, self.driver).path(lams, sweep.tol)
+        else:
+            solutions = self.driver(model, lanes).path(lams, sweep.tol, from_null)
         path: list[Cells] = []
-        for lam in lams:
-            path.append(
-                jax.tree.map(np.asarray, driver.cells(driver.solve(lam, sweep.tol), sweep.tol))
-            )
+        for cells in solutions:
+            path.append(cells)
             sweep.workers.advance(n_splits * n_targets)
         for i, split in enumerate(task.splits):
 

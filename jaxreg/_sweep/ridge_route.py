@@ -14,7 +14,7 @@ from jaxreg._core.status import Status, status_of
 from jaxreg._linear.driver import Cells
 from jaxreg._linear.lanes import column_scale
 from jaxreg._linear.moments import Mean, Products
-from jaxreg._linear.system import System
+from jaxreg._linear.system import HeldOut, System, unless_cancelled
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.gram_route import GramRoute, as_block
 from jaxreg._sweep.route import Block, NullModel, Route, Task, padded, pieces
@@ -137,25 +137,44 @@ def _solve(
     projected = yx @ V
     missed = jnp.max(divide(jnp.abs(yx - projected @ V.T), norms), axis=1)
     missed = jnp.maximum(missed - _allowance(V) * sqrt(yy), 0)
-    rest, test = system.rest @ V, system.test
 
-    def at(lam: Array) -> tuple[Cells, Array | None]:
-        U = projected * divide(1, values + lam)  # the solutions, in the basis V
-        value = jnp.maximum((yy - jnp.sum(U * projected, axis=1)) / 2, eps * yy)
-        slope = sqrt(jnp.maximum(2 * value - lam * jnp.sum(U**2, axis=1), eps * yy))
-        # Entry j of the gradient is at most normsⱼ·bound, which bounds the gap, ‖gradient‖²/2λ.
-        bound = jnp.abs(U) @ defect + missed
-        gap = divide(bound**2 * jnp.sum(norms**2), 2 * lam * value)
-        residual = jnp.maximum(jnp.maximum(divide(bound, slope), gap), eps)
-        status = status_of(residual, tol)
-        cells = Cells(None, None, value, residual, status, jnp.zeros_like(status))
-        if needs_coef:
-            cells = cells._replace(
-                coef=V @ U.T / system.scale[:, None], level=system.level - U @ rest
-            )
-            return cells, None
-        assert test is not None
-        return cells, test.squared_error(U)
+    # In the basis V a solution is projected·gains, so a sum over its entries is one product.
+    gains, squares = divide(1, values + lams[:, None]), (projected**2).T
+    value = jnp.maximum((yy - gains @ squares) / 2, eps * yy)
+    slope = sqrt(jnp.maximum(2 * value - lams[:, None] * (gains**2 @ squares), eps * yy))
+    # Entry j of the gradient is at most normsⱼ·bound, which bounds the gap, ‖gradient‖²/2λ.
+    bound = (gains * defect) @ jnp.abs(projected).T + missed
+    gap = divide(bound**2 * jnp.sum(norms**2), 2 * lams[:, None] * value)
+    residual = jnp.maximum(jnp.maximum(divide(bound, slope), gap), eps)
+    status = status_of(residual, tol)
+    cells = Cells(None, None, value, residual, status, jnp.zeros_like(status))
+    if not needs_coef:
+        assert system.test is not None
+        return cells, _squared_errors(system.test, projected, values, gains)
+    unscaled, columns = V / system.scale[:, None], lax.optimization_barrier(projected.T)
+    coef = lax.map(lambda gain: unscaled @ (gain[:, None] * columns), gains)
+    return cells._replace(
+        coef=coef, level=system.level - (gains * (system.rest @ V)) @ columns
+    ), None
 
-    solved: tuple[Cells, Array | None] = lax.map(at, lams)
-    return solved
+
+def _squared_errors(test: HeldOut, projected: Array, values: Array, gains: Array) -> Array:
+    """`HeldOut.squared_error` of projected·gains, at the cost of three λ however many there are.
+
+    The gains are gᵢ = 1/(valuesᵢ + λ). So gᵢgⱼ = (gᵢ − gⱼ)/(valuesⱼ − valuesᵢ), or, for values that
+    are nearly equal, (gᵢ² + gⱼ²)/2. Either way, the sum over j no longer depends on λ.
+    """
+    xx, yx, yy = test.products
+    apart = values - values[:, None]
+    is_near = jnp.abs(apart) <= epsilon(values) ** 0.4 * jnp.maximum(values, values[:, None])
+    near, far = jnp.where(is_near, xx, 0), jnp.where(is_near, 0, divide(xx, apart))
+
+    def total(gains: Array, factors: Array) -> Array:
+        return gains @ (projected * factors).T
+
+    quadratic, size = total(gains**2, projected @ near), jnp.abs(projected) @ jnp.abs(far)
+    error = yy + quadratic + 2 * total(gains, projected @ far.T - yx)
+    error += (test.dy - (gains * test.dx) @ projected.T) ** 2
+    return unless_cancelled(
+        error, yy + jnp.abs(quadratic) + total(gains, jnp.sign(projected) * size)
+    )

@@ -36,9 +36,9 @@ class Sweep:
         return range(max(self.n_targets, 1))
 
     def fitting(self, entries: int, most: int) -> int:
-        """How many items of ``entries`` numbers fit one worker's share of the memory budget."""
+        """How many items of ``entries`` numbers fit one thread's share of the memory budget."""
         size = entries * self.data.boundary.dtype.itemsize
-        return int(np.clip(self.resources.memory // self.workers.count // size, 1, most))
+        return int(np.clip(self.resources.memory // self.workers.threads // size, 1, most))
 
 
 class Task(NamedTuple):

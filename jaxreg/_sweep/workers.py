@@ -28,10 +28,12 @@ class Workers:
         self.devices = devices or (jax.config.jax_default_device,)
         is_one_cpu = len(self.devices) == 1 and is_cpu(self.devices[0])
         self.count = _cores() if is_one_cpu else len(self.devices)
+        # Spare threads keep the cores busy while others wait for Python, and even out the end.
+        self.threads = self.count + is_one_cpu * min(self.count, 4)
         self._boundary, self._thread = boundary, threading.local()
         turns = itertools.cycle(self.devices)
         self._pool = concurrent.futures.ThreadPoolExecutor(
-            self.count, "jaxreg", lambda: setattr(self._thread, "device", next(turns))
+            self.threads, "jaxreg", lambda: setattr(self._thread, "device", next(turns))
         )
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self._bar: Any = None

@@ -112,7 +112,7 @@ class Regressor(RegressorMixin, Estimator):
         return rows._replace(y=rows.y.astype(rows.X.dtype, copy=False))
 
     def predict(self, X: Any) -> Any:
-        """X @ coef_.T + intercept_."""
+        """``X @ coef_.T + intercept_``."""
         return self._linear_predictor(X)
 
     def __sklearn_tags__(self) -> Any:
