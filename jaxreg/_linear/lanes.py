@@ -102,7 +102,9 @@ class Lane(Module):
         return jnp.sum(weights * jnp.where(weights == 0, 0, values))
 
     def shift(self, design: Design, w: Array) -> Array:
-        return design.dot(w / lead(self.scale, w))
+        """X·coef. The barrier keeps XLA from a transposed product, which is slower."""
+        shift: Array = jax.lax.optimization_barrier(design.dot(w / lead(self.scale, w)))
+        return shift
 
     def predictor(self, design: Design, w: Array, intercept: Array) -> Array:
         return self.shift(design, w) + intercept + self.offset

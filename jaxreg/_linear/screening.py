@@ -54,6 +54,7 @@ class Shortlist:
             self._redraw(urgency, tries)
         stride = 1 if self._model.design.skips_columns else -(-_AT_ONCE // len(self._lanes.scale))
         done = tries = 0
+        spent: Any = 0
         while done < len(lams):
             # Run ahead, and go back to the first solution that the list was too short for.
             ahead = lams[done : done + stride]
@@ -61,14 +62,14 @@ class Shortlist:
             urgency = self._urgency([state for state, _ in runs], ahead, stride)
             for k, (state, driver) in enumerate(runs):
                 if not self._suffices(urgency[k]):
-                    self._driver, tries = driver, tries + 1
+                    self._driver, tries, spent = driver, tries + 1, spent + np.asarray(state.steps)
                     self._redraw(urgency[k:].max(axis=0), tries)
                     break
                 cells = jax.tree.map(np.asarray, driver.cells(state, tol))
                 coef = np.zeros(self._lanes.norms.shape, tol.dtype)
                 coef[:, self._listed] = cells.coef
-                yield cells._replace(coef=coef)
-                done, tries = done + 1, 0
+                yield cells._replace(coef=coef, steps=cells.steps + spent)
+                done, tries, spent = done + 1, 0, 0
             else:
                 if 0.6 * len(self._in_play) < np.count_nonzero(urgency[-1] >= _NEEDED):
                     self._redraw(urgency[-1], 0)  # sooner than fail, and solve twice
