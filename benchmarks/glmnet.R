@@ -20,18 +20,27 @@ options <- list(x = x, family = family, alpha = alpha, lambda = read("lams"),
 if (file.exists(file("offset"))) options$offset <- read("offset")
 if (family == "gaussian") options$type.gaussian <- if (nrow(x) > ncol(x)) "covariance" else "naive"
 
-solve_all <- function() {
+# A list of paths: one for each target or class.
+columns <- function(fit) {
+  if (family != "multinomial") return(list(fit[c("a0", "beta")]))
+  lapply(seq_along(fit$beta), function(k) list(a0 = fit$a0[k, ], beta = fit$beta[[k]]))
+}
+
+solve_all <- function(parallel) {
   if (file.exists(file("folds"))) {
-    cv <- do.call(cv.glmnet, c(options, list(y = drop(y), foldid = read("folds") + 1, parallel = TRUE)))
-    fit <- cv$glmnet.fit
-    if (family != "multinomial") return(list(fit))
-    return(lapply(seq_along(fit$beta), function(k) list(a0 = fit$a0[k, ], beta = fit$beta[[k]])))
+    given <- list(y = drop(y), foldid = read("folds") + 1, parallel = parallel)
+    return(columns(do.call(cv.glmnet, c(options, given))$glmnet.fit))
   }
-  one <- function(t) do.call(glmnet, c(options, list(y = y[, t])))[c("a0", "beta")]
-  if (ncol(y) == 1) list(one(1)) else mclapply(seq_len(ncol(y)), one, mc.cores = getDoParWorkers())
+  one <- function(y) columns(do.call(glmnet, c(options, list(y = y))))
+  if (ncol(y) == 1 || family == "multinomial") return(one(drop(y)))
+  mclapply(seq_len(ncol(y)), function(t) one(y[, t])[[1]], mc.cores = getDoParWorkers())
 }
 
 invisible(glmnet(matrix(rnorm(60), 20), rnorm(20)))  # loads its code before the clock starts
-seconds <- system.time(fits <- solve_all())[["elapsed"]]
+seconds <- system.time(fits <- solve_all(TRUE))[["elapsed"]]
+# In a short run, loading the rest of it and forking may be most of the time.
+for (parallel in if (seconds < 1.5 && file.exists(file("folds"))) c(TRUE, FALSE)) {
+  seconds <- min(seconds, system.time(solve_all(parallel))[["elapsed"]])
+}
 paths <- lapply(head(fits, as.integer(args[6])), function(fit) rbind(fit$a0, as.matrix(fit$beta)))
 writeBin(c(seconds, unlist(paths)), file("output"))
