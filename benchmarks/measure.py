@@ -12,7 +12,7 @@ from benchmarks.case import TOLERANCES, Case, Contender, Timed, Unavailable
 REPEATS = 3
 CASES = {
     case.name: case
-    for module in (sweeps, optimizers, real, structured, machines, real)
+    for module in (sweeps, optimizers, structured, machines, real)
     for case in module.CASES
 }
 
