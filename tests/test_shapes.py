@@ -56,6 +56,33 @@ def test_shortlisted_paths_meet_the_conditions_on_every_feature(store, loss):
     assert cv.scores[0, -1] == pytest.approx(error, rel=1e-5)
 
 
+def test_more_sparse_columns_than_one_loop_takes():
+    rng = np.random.default_rng(3)
+    X = scipy.sparse.random_array((6000, 5003), density=2e-3, rng=rng, format="csc")
+    y = X @ rng.normal(size=5003) + rng.normal(size=6000)
+    fit = jr.fit(X, y, penalty=2e-5 * jr.l1())
+    assert (fit.coef != 0).sum() > 4096
+    assert fit.steps < 60
+    assert_lasso_kkt(X, y, fit, 2e-5)
+
+
+def test_a_tall_path_that_cores_share_is_whole_and_in_order(monkeypatch):
+    monkeypatch.setattr("jaxreg._sweep.workers._cores", lambda: 3)
+    X, y = problem("logistic", n=9000, p=30)
+    lams, folds = (
+        np.random.default_rng(4).permutation(np.geomspace(1, 1e-4, 61)),
+        np.arange(9000) % 3,
+    )
+    cv = jr.cross_validate(X, y, "logistic", jr.l1(), lams, folds, score="squared_error")
+    for lam, coef, intercept in zip(lams, cv.path.coef, cv.path.intercept, strict=True):
+        pull = X.T @ (y - scipy.special.expit(X @ coef + intercept)) / len(y) / lam
+        close(pull, np.where(coef == 0, pull.clip(-1, 1), np.sign(coef)), 1e-5)
+    for k in np.argsort(lams)[::15]:
+        alone = jr.fit(X[folds > 0], y[folds > 0], "logistic", lams[k] * jr.l1())
+        error = np.mean((y - scipy.special.expit(alone.linear_predictor(X)))[folds == 0] ** 2)
+        assert cv.scores[0, k] == pytest.approx(error, rel=1e-6)
+
+
 def test_a_shortlist_grows_to_all_the_features():
     X, y = problem(n=30, p=2100)
     lams = np.array([1.0, 1e-3])

@@ -1,7 +1,7 @@
 """First-order passes over a penalized quadratic. They find which coefficients are non-zero."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,10 @@ from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.separable import Separable
 
 Memory = TypeVar("Memory")
+
+# XLA compiles a loop into one kernel only if the arrays that it reads side by side are small.
+# On more sparse columns than this, each coordinate would cost some 700 ns more.
+_COLUMNS_AT_ONCE = 2048
 
 
 def _listed(flags: Array) -> tuple[Array, Array]:
@@ -68,7 +72,7 @@ class _Plan(NamedTuple):
 
     def sweep(
         self,
-        times: Array,
+        times: Array | int,
         w: Array,
         memory: Memory,
         slope: Callable[[Memory, Array], Array],
@@ -101,24 +105,45 @@ def _on_gram(
     return plan.sweep(sweeps, w, gradient, at, lambda slopes, j, by: slopes + by * at(matrix, j))
 
 
+class _Slopes(NamedTuple):
+    """The change in the rows' slopes, and its sum, which the intercept takes up."""
+
+    rows: Array
+    total: Array
+
+
 def _on_columns(
     hessian: Operator, plan: _Plan, sweeps: Array, w: Array, gradient: Array
 ) -> tuple[Array, Array]:
-    """Keeps the change in the rows' slopes, and its sum, which the intercept takes up."""
-    X, rows, factors, sums = hessian.design, hessian.rows, hessian.factors, hessian.column_sums
+    X, rows, size = hessian.design, hessian.rows, min(len(w), _COLUMNS_AT_ONCE)
     assert isinstance(X, Compressed)
+    W, *groups = jax.tree.map(
+        lambda values: jnp.pad(values, (0, -len(w) % size)).reshape(-1, size),
+        (w, plan, X.starts, X.stops, hessian.factors, hessian.column_sums, gradient),
+    )
 
-    def slope(memory: tuple[Array, Array], j: Array) -> Array:
-        change = X.column_dot(j, memory[0]) - at(sums, j) * rows.inverse * memory[1]
-        return at(gradient, j) + at(factors, j) * change
+    def visit(memory: _Slopes, group: tuple[Any, ...]) -> tuple[_Slopes, Array]:
+        w, plan, starts, stops, factors, sums, gradient = group
+        columns = X._replace(starts=starts, stops=stops)
 
-    def moved(memory: tuple[Array, Array], j: Array, by: Array) -> tuple[Array, Array]:
-        by *= at(factors, j)
-        return X.add_column(j, by, memory[0], rows.diagonal), memory[1] + by * at(sums, j)
+        def slope(memory: _Slopes, j: Array) -> Array:
+            change = columns.column_dot(j, memory.rows) - at(sums, j) * rows.inverse * memory.total
+            return at(gradient, j) + at(factors, j) * change
 
-    start = jnp.zeros_like(rows.diagonal), jnp.zeros((), w.dtype)
-    w, (slopes, _) = plan.sweep(sweeps, w, start, slope, moved)
-    return w, slopes
+        def moved(memory: _Slopes, j: Array, by: Array) -> _Slopes:
+            by *= at(factors, j)
+            changed = columns.add_column(j, by, memory.rows, rows.diagonal)
+            return _Slopes(changed, memory.total + by * at(sums, j))
+
+        w, memory = plan.sweep(1, w, memory, slope, moved)
+        return memory, w
+
+    def once(_: Array, state: tuple[_Slopes, Array]) -> tuple[_Slopes, Array]:
+        return lax.scan(visit, state[0], (state[1], *groups))
+
+    start = _Slopes(jnp.zeros_like(rows.diagonal), jnp.zeros((), w.dtype))
+    slopes, W = lax.fori_loop(0, sweeps, once, (start, W))
+    return W.ravel()[: len(w)], slopes.rows
 
 
 class _Momentum(NamedTuple):

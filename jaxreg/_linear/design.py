@@ -1,6 +1,6 @@
 """Design matrices. Solvers see only this interface, so dense and sparse data share them."""
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -84,11 +84,28 @@ class Dense(Design):
     def rows_dot(self, rows: Array, w: Array) -> Array:
         return self.matrix[rows] @ w
 
-    def take(self, features: Array) -> Self:
+    def take(self, features: Array) -> "Dense":
         return self._replace(matrix=self.matrix[:, features])
 
     def affords_gram(self, features: int, outputs: int) -> bool:
         return features * outputs <= (2048 if outputs == 1 else 512)
+
+
+class TwoWay(Dense):
+    """X beside its transpose, from which a CPU forms X·w for a few lanes up to thrice as fast."""
+
+    transposed: Array
+
+    @classmethod
+    def of(cls, design: Design) -> "TwoWay":
+        assert isinstance(design, Dense)
+        return cls(design.matrix, design.matrix.T)
+
+    def dot(self, w: Array) -> Array:
+        return (w.T @ self.transposed).T
+
+    def take(self, features: Array) -> Dense:
+        return Dense(self.matrix).take(features)
 
 
 class _Columns(Design):

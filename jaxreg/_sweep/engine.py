@@ -140,14 +140,15 @@ def run_sweep(
             chunks = checkpoint.resume(tables, chunks)
             workers.advance(n_cells - n_lams * sum(len(s) * len(t) for _, (s, t) in chunks))
 
-        def work(chunk: tuple[int, Task]) -> None:
-            point, task = chunk
-            for block in route.solve(task, penalties[point], lams[point, orders[point]]):
-                tables.record(point, block)
+        def work(item: tuple[tuple[int, Task], slice]) -> None:
+            (point, task), leg = item
+            for block in route.solve(task, penalties[point], lams[point, orders[point, leg]]):
+                tables.record(point, leg, block)
             if checkpoint:
                 checkpoint.keep(tables, point, task)
 
-        list(map(work, chunks) if route.is_collective else workers.map(work, chunks))
+        items = itertools.product(chunks, route.legs)
+        list(map(work, items) if route.is_collective else workers.map(work, items))
         boundary.report(what, tables.cells.status, tables.cells.residual, sweep.tol)
 
     shape = tuple(map(len, grid.values()))
@@ -224,7 +225,8 @@ def _choose_route(
         return KernelRoute(sweep, n_lams, machine)
     rows, features = data.X.shape
     is_quadratic = type(data.loss) is losses.Squared and data.is_dense
-    elementwise = all(isinstance(term.atom, Elementwise) for p in penalties for term in p._terms)
+    atoms = [term.atom for penalty in penalties for term in penalty._terms]
+    elementwise = all(isinstance(atom, Elementwise) for atom in atoms)
     is_tall = features <= max(rows, 64)
     has_gram = (
         is_quadratic and elementwise and is_tall and features <= _LARGEST_GRAM * (1 + is_ridge)
@@ -232,6 +234,8 @@ def _choose_route(
     if has_gram:
         route = (BatchRoute if sweep.resources.by_products else GramRoute)(sweep, n_lams)
         return RidgeRoute(route) if is_ridge else route
-    general = NewtonRoute(sweep, n_lams)
+    # A checkpoint holds whole paths, and only a convex problem's answer is the same from any start.
+    is_convex = isinstance(data.loss, losses._Likelihood) and all(atom.is_convex for atom in atoms)
+    general = NewtonRoute(sweep, n_lams, elementwise and is_convex and options.checkpoint is None)
     has_spectrum = is_quadratic and general.is_held and not is_tall and rows <= 2 * _LARGEST_GRAM
     return RidgeRoute(general) if is_ridge and has_spectrum else general

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from jaxreg._core.arrays import divide, lead
+from jaxreg._core.resources import is_cpu
+from jaxreg._linear.design import Dense, TwoWay
 from jaxreg._linear.driver import Cells, Driver, has_null_model
 from jaxreg._linear.lanes import Lane, Model, build_lanes
 from jaxreg._linear.screening import Shortlist, is_worth_screening
@@ -18,33 +20,48 @@ from jaxreg._sweep.route import Block, NullModel, Route, Sweep, Task, padded, pi
 
 _MOST_LANES = 32
 _ARRAYS_PER_LANE = 24  # alive during a step, along the rows and along the features
+_CACHED = 2**18  # entries of X that stay in a core's cache
+_SHORTEST_LEG = 20  # λ, to make up for a cold start
 
 
 class NewtonRoute(Route):
-    def __init__(self, sweep: Sweep, n_lams: int) -> None:
+    def __init__(self, sweep: Sweep, n_lams: int, may_start_midway: bool) -> None:
         super().__init__(sweep, n_lams)
         data, devices = sweep.data, sweep.resources.devices
         (rows, features), n_problems = data.X.shape, len(sweep.splits) * len(sweep.targets)
         # Splitting rows costs a sum over the devices in each product, and splitting problems
         # costs a copy of X on each.
         is_tall = len(devices) > 1 and data.is_dense and rows > features
-        is_large = rows * features * data.boundary.dtype.itemsize > sweep.resources.memory
+        size = rows * features * data.boundary.dtype.itemsize
+        is_large = size > sweep.resources.memory
         self.is_collective |= is_tall and (is_large or n_problems < len(devices))
         self._shards = Shards.of(data.X, devices) if self.is_collective else None
         options = sweep.fit_intercept, sweep.standardize, sweep.resources, self._shards
         self._model = Model.of(data, *options, is_differentiable=False)
-        self._copy_on = functools.cache(functools.partial(jax.device_put, self._model))
 
         outputs = data.y[0].size // len(sweep.targets)
         entries = outputs * (n_lams * features + _ARRAYS_PER_LANE * (rows + features))
         # Lanes that take turns on all the devices, or at one file, had better go together.
         is_joint = self.is_collective or data.streams(sweep.resources.memory)
         self.is_held = not is_joint
-        fair = -(-n_problems // (sweep.shares // sweep.workers.count if is_joint else sweep.shares))
-        most = sweep.fitting(entries, min(fair, _MOST_LANES))
+        shares = sweep.shares // sweep.workers.count if is_joint else sweep.shares
+        most = sweep.fitting(entries, _MOST_LANES)
+
+        # On large tall data a CPU mostly waits for X, and lanes that go together read it once.
+        # So the cores share out the path before they share out the lanes.
+        design = self._model.design
+        waits = type(design) is Dense and is_cpu() and rows >= max(4 * features, _CACHED / features)
+        if waits and may_start_midway:
+            n_legs = max(min(shares // -(-n_problems // most), n_lams // _SHORTEST_LEG), 1)
+            ends = [n_lams * k // n_legs for k in range(n_legs + 1)]
+            self.legs = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        most = min(most, -(-n_problems // (shares // len(self.legs))))
         self._splits = pieces(range(len(sweep.splits)), most)
         self._targets = pieces(sweep.targets, most // len(self._splits[0]))
         self._n_lanes = len(self._splits[0]) * len(self._targets[0])
+        if waits and self._n_lanes > 1 and 4 * size <= sweep.resources.memory:
+            self._model = self._model._replace(design=TwoWay.of(design))
+        self._copy_on = functools.cache(functools.partial(jax.device_put, self._model))
 
     def tasks(self) -> list[Task]:
         return [Task(*pair) for pair in itertools.product(self._splits, self._targets)]

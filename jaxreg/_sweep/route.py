@@ -75,6 +75,7 @@ class Route:
         self.sweep, self.n_lams = sweep, n_lams
         # Tasks that use every device or process must take turns, in one order.
         self.is_collective = sweep.data.is_shared
+        self.legs = [slice(None)]  # parts of the path, which threads may walk side by side
 
     def tasks(self) -> list[Task]:
         raise NotImplementedError

@@ -38,10 +38,10 @@ class Tables:
             steps=np.empty(every, np.int32),
         )
 
-    def record(self, point: int, block: Block) -> None:
+    def record(self, point: int, leg: slice, block: Block) -> None:
         sweep, cells = self._sweep, block.cells
         columns = (slice(block.targets.start, block.targets.stop),) if sweep.n_targets else ()
-        place = (block.split, point, self._orders[point], ..., *columns)
+        place: tuple[Any, ...] = (block.split, point, self._orders[point, leg], ..., *columns)
         if cells.multiplier is not None:
             self._hold_multipliers(cells.multiplier.shape[1:])
         if sweep.splits[block.split].test is None:
