@@ -66,7 +66,7 @@ class RegularizedRegressor(Regressor, _Regularized):
         return self
 
     def predict(self, X: Any) -> Any:
-        """The predicted mean: the loss's inverse link of X @ coef_.T + intercept_."""
+        """The predicted mean: the loss's inverse link of ``X @ coef_.T + intercept_``."""
         boundary = Boundary.of(z := self._linear_predictor(X))
         with boundary.computing():
             return boundary.export(losses._as_loss(self.loss).mean(z))
