@@ -1,5 +1,6 @@
 import _thread
 import gc
+import signal
 import threading
 
 import jax
@@ -149,6 +150,9 @@ def test_the_progress_bar(capsys):
 def test_ctrl_c_stops_the_workers(request):
     gc.disable()  # Python drops an interrupt that lands in a callback of the collector
     request.addfinalizer(gc.enable)
+    # A background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     calls = []
 
     def score(y, z):
