@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxreg._core.module import Module
-from jaxreg._linear.products import weighted_products
+from jaxreg._linear.products import weighted_gram
 
 
 class Design(Module):
@@ -73,13 +73,10 @@ class Dense(Design):
         return (r.T @ self.matrix**2).T
 
     def gram(self, weights: Array, inverse: Array) -> Array:
-        return weighted_products(weights, self.matrix, (self.tdot(weights) * inverse,), None)[0]
+        return weighted_gram(weights, self.matrix, self.tdot(weights) * inverse, self.matrix.dtype)
 
     def rough_gram(self, weights: Array, inverse: Array) -> Array:
-        mean = self.tdot(weights) * inverse
-        return weighted_products(weights, self.matrix, (mean,), None, np.float32)[0].astype(
-            mean.dtype
-        )
+        return weighted_gram(weights, self.matrix, self.tdot(weights) * inverse, np.float32)
 
     def rows_dot(self, rows: Array, w: Array) -> Array:
         return self.matrix[rows] @ w

@@ -1,14 +1,14 @@
 """Means and covariances of blocks of rows: all that the squared loss needs of the data."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxreg._core.arrays import divide
-from jaxreg._linear.products import sum_over_rows, weighted_products
+from jaxreg._linear.products import sum_over_rows
 
 
 class Mean(NamedTuple):
@@ -49,13 +49,21 @@ class Moments(NamedTuple):
     products: Products  # about the means
 
 
-@jax.jit
-def block_moments(X: Array, Y: Array, weights: Array) -> Moments:
+def block_moments(X: Any, Y: Any, weights: Any) -> Moments:
+    """The moments of rows held in JAX arrays, or in NumPy arrays, which are overwritten."""
     total = weights.sum()
-    shares = divide(weights, total)
-    x, y = Mean.of(X, shares), Mean.of(Y, shares)
-    Y = y.remove(Y)
-    return Moments(total, x, y, Products(*weighted_products(shares, X, x, Y), shares @ Y**2))
+    shares = weights / (total + (total == 0))
+
+    def centred(values: Any) -> tuple[Mean, Any]:
+        pivot = values[shares.argmax()].copy()
+        values -= pivot
+        rest = shares @ values
+        values -= rest
+        values *= shares[:, None] ** 0.5
+        return Mean(pivot, rest), values
+
+    (x, X), (y, Y) = centred(X), centred(Y)
+    return Moments(total, x, y, Products(X.T @ X, Y.T @ X, (Y * Y).sum(axis=0)))
 
 
 @jax.jit

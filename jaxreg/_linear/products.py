@@ -1,7 +1,6 @@
 """Sums over the rows of a dense matrix, in strips that stay in the processor's cache."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -39,27 +38,21 @@ def sum_over_rows(function: Callable[..., Total], weights: Array, *arrays: Any) 
     return total
 
 
-def weighted_products(
-    weights: Array, X: Array, shifts: Sequence[Array], Y: Array | None, dtype: Any = None
-) -> tuple[Array, Any]:
-    """Σᵢ weightsᵢ·xᵢxᵢᵀ and Σᵢ weightsᵢ·yᵢxᵢᵀ, where x is a row of X less each of ``shifts``.
+def weighted_gram(weights: Array, X: Array, shift: Array, dtype: Any) -> Array:
+    """Σᵢ weightsᵢ·xᵢxᵢᵀ, multiplied in ``dtype``, where x is a row of X less ``shift``.
 
-    The first is built from panels of columns, which skips most of its repeated half.
-    They are multiplied in ``dtype``, by default that of X.
+    It is built from panels of columns, which skips most of its repeated half.
     """
     width = X.shape[1]
     size = _PANEL * -(-width // (_PANEL * _MOST_PANELS))
     spans = [slice(start, start + size) for start in range(0, width, size)]
 
-    def products(weights: Array, X: Array, Y: Array | None) -> tuple[list[list[Array]], Any]:
-        root = jnp.sqrt(weights)[:, None]
-        centred = (functools.reduce(jnp.subtract, [v[s] for v in shifts], X[:, s]) for s in spans)
+    def lower_half(weights: Array, X: Array) -> list[list[Array]]:
+        scaled = ((X[:, span] - shift[span]) * jnp.sqrt(weights)[:, None] for span in spans)
         # Products of transposed copies run up to twice as fast on a CPU.
-        panels = [lax.optimization_barrier((x * root).astype(dtype or X.dtype).T) for x in centred]
-        lower = [[a @ b.T for b in panels[: i + 1]] for i, a in enumerate(panels)]
-        targets = None if Y is None else lax.optimization_barrier((Y * root).T)
-        return lower, None if targets is None else [targets @ panel.T for panel in panels]
+        panels = [lax.optimization_barrier(x.astype(dtype).T) for x in scaled]
+        return [[a @ b.T for b in panels[: i + 1]] for i, a in enumerate(panels)]
 
-    lower, cross = sum_over_rows(products, weights, X, Y)
-    xx = jnp.block([row + [later[i].T for later in lower[i + 1 :]] for i, row in enumerate(lower)])
-    return xx, None if cross is None else jnp.concatenate(cross, axis=1)
+    lower = sum_over_rows(lower_half, weights, X)
+    rows = [row + [later[i].T for later in lower[i + 1 :]] for i, row in enumerate(lower)]
+    return jnp.block(rows).astype(X.dtype)

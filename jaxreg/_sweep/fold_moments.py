@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg._core.arrays import aligned_empty, bucket
+from jaxreg._core.arrays import bucket
 from jaxreg._core.processes import from_each
 from jaxreg._linear.moments import Moments, block_moments, pool
 from jaxreg._sweep.route import Sweep, padded, pieces
 
 _MOST_BLOCKS = 24
 _MOST_ROWS = 4096  # read at once
+_compiled_moments = jax.jit(block_moments)
 
 
 class FoldMoments:
@@ -73,17 +74,19 @@ class FoldMoments:
         return [rows[part.start : part.stop] for part in pieces(range(len(rows)), self._most_rows)]
 
     def _read(self, rows: np.ndarray, weights: np.ndarray, size: int) -> Moments:
-        data = self._sweep.data
+        data, is_compiled = self._sweep.data, self._sweep.resources.by_products
         self._sweep.workers.check()
-        index = padded(rows, bucket(size, 64, bits=4))
+        index = padded(rows, bucket(size, 64, bits=4)) if is_compiled else rows
         shares = weights[index] * (np.arange(len(index)) < len(rows))
         Y = (data.y[index] - data.offset[index]).reshape(len(index), -1)
         own, first = data.own_rows
-        X = aligned_empty((len(index), own.shape[1]), own.dtype)
-        X = own.take(index - first, 0, X, "clip") if own.flags.c_contiguous else own[index - first]
-        moments: Moments = block_moments(*data.boundary.as_floats((X, Y, shares)))
-        if not np.isfinite(np.asarray(moments.x.rest)).all():  # saves a pass over X to check it
-            data.require_finite()
+        # A CPU is better served by BLAS, which forms XᵀX up to twice as fast as XLA does.
+        summarize = _compiled_moments if is_compiled else block_moments
+        with np.errstate(all="ignore"):
+            moments: Moments = summarize(*data.boundary.as_floats((own[index - first], Y, shares)))
+            if not np.isfinite(moments.products.xx.trace()):  # saves a pass over X to check it
+                data.require_finite()
+        moments = jax.device_put(moments)
         return moments
 
     def _total(self, parts: Iterable[Moments]) -> Moments:

@@ -1,6 +1,7 @@
 """Spreading a sweep's tasks over cores or devices, with a progress bar and a prompt Ctrl-C."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 import jax
 
+from jaxreg._core.blas import blas_threads
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.resources import is_cpu
 
@@ -36,6 +38,7 @@ class Workers:
             self.threads, "jaxreg", lambda: setattr(self._thread, "device", next(turns))
         )
         self._stopped, self._lock = threading.Event(), threading.Lock()
+        self._limits = contextlib.ExitStack()
         self._bar: Any = None
         if progress or (progress is None and _is_watched()):
             from tqdm.auto import tqdm  # its import is slow, and warns in a bare notebook
@@ -49,6 +52,7 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._stopped.set()
         self._pool.shutdown(cancel_futures=True)
+        self._limits.close()
         if self._bar is not None:
             self._bar.close()
 
@@ -60,7 +64,13 @@ class Workers:
             with self._boundary.computing(), jax.default_device(self._thread.device):
                 return function(item)
 
-        return self._pool.map(call, items)
+        items = list(items)
+        # BLAS's own threads spin while they wait, and would take the cores from the other tasks.
+        self._limits.enter_context(
+            blas_threads(_cores() // min(len(items) or 1, self.threads) or 1)
+        )
+        yield from self._pool.map(call, items)
+        self._limits.close()
 
     def check(self) -> None:
         """Called between compiled calls: abandons the task once the sweep has been stopped."""
