@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreg._core.arrays import divide
@@ -70,7 +71,7 @@ def block_moments(X: Any, Y: Any, weights: Any) -> Moments:
 def pool(blocks: Sequence[Moments], repeats: Array) -> Moments:
     """The moments of the blocks together, each taken ``repeats`` times.
 
-    Only sums occur. Subtracting a fold from the total would cancel if it held a huge outlier.
+    A repeat of −1 takes a block out of another. That cancels, unless `is_minor` holds.
     """
     weights = repeats * jnp.stack([block.weight for block in blocks])
     shares = divide(weights, weights.sum())
@@ -79,12 +80,30 @@ def pool(blocks: Sequence[Moments], repeats: Array) -> Moments:
         each = Mean(*map(jnp.stack, zip(*means, strict=True)))
         pivot = each.pivot[jnp.argmax(shares)]
         mean = Mean(pivot, shares @ (each.pivot - pivot + each.rest))
-        return mean, each.minus(mean) * jnp.sqrt(shares)[:, None]
+        return mean, each.minus(mean) * jnp.sqrt(jnp.abs(shares))[:, None]
 
     (x, dx), (y, dy) = pooled([block.x for block in blocks]), pooled([block.y for block in blocks])
+    signs = jnp.sign(shares)
     products = jax.tree.map(
         lambda between, *within: between + sum(shares[k] * part for k, part in enumerate(within)),
-        Products(dx.T @ dx, dy.T @ dx, jnp.sum(dy**2, axis=0)),
+        Products((signs * dx.T) @ dx, (signs * dy.T) @ dx, signs @ dy**2),
         *(block.products for block in blocks),
     )
     return Moments(weights.sum(), x, y, products)
+
+
+def is_minor(part: Moments, whole: Moments) -> bool:
+    """Whether ``whole`` keeps half its weight, and half of every sum of squares, without ``part``.
+
+    The difference then loses one bit at most. A part with a huge outlier would take all digits.
+    """
+    part, whole = jax.tree.map(np.asarray, (part, whole))
+    share = part.weight / whole.weight
+    spreads = (
+        (part.x.minus(whole.x), np.diagonal(part.products.xx), np.diagonal(whole.products.xx)),
+        (part.y.minus(whole.y), part.products.yy, whole.products.yy),
+    )
+    return bool(share <= 0.5) and all(
+        np.all(share * (within + shift**2 / (1 - share)) <= total / 2)
+        for shift, within, total in spreads
+    )

@@ -9,12 +9,13 @@ import numpy as np
 
 from jaxreg._core.arrays import bucket
 from jaxreg._core.processes import from_each
-from jaxreg._linear.moments import Moments, block_moments, pool
+from jaxreg._linear.moments import Moments, block_moments, is_minor, pool
 from jaxreg._sweep.route import Sweep, padded, pieces
 
 _MOST_BLOCKS = 24
 _MOST_ROWS = 4096  # read at once
 _compiled_moments = jax.jit(block_moments)
+_on_device = jax.jit(lambda moments: moments)
 
 
 class FoldMoments:
@@ -33,14 +34,24 @@ class FoldMoments:
         )
         self._members = _blocks(sweep, min(_MOST_BLOCKS, max(room, 1)))
         self._blocks = self._gather(self._members, data.weights, sweep.workers.map)
+        if len(self._blocks) > 2:
+            self._whole = pool(self._blocks, np.ones(len(self._blocks), data.boundary.dtype))
 
     def train(self, split: int) -> tuple[list[Moments], np.ndarray]:
         """Blocks, and how often the training rows hold each."""
         repeats, dtype = self._sweep.splits[split].repeats, self._sweep.data.boundary.dtype
-        if self._blocks:
-            return self._blocks, self._in_blocks(repeats)
-        weights = self._sweep.data.weights * repeats
-        return self._gather([np.flatnonzero(repeats)], weights, map), np.ones(1, dtype)
+        if not self._blocks:
+            weights = self._sweep.data.weights * repeats
+            return self._gather([np.flatnonzero(repeats)], weights, map), np.ones(1, dtype)
+        each = self._in_blocks(repeats)
+        if len(each) <= 2:
+            return self._blocks, each
+        # A fold is the whole less one block. Every split gives a pair, so all share one program.
+        least = self._blocks[each.argmin()]
+        is_fold = np.count_nonzero(each != 1) == 1 and not each.all()
+        if (each == 1).all() or (is_fold and is_minor(least, self._whole)):
+            return [self._whole, least], np.array([1, each.min() - 1], dtype)
+        return [pool(self._blocks, each), least], np.array([1, 0], dtype)
 
     def test(self, split: int) -> Moments | None:
         """The held-out rows' moments, if they come for free."""
@@ -86,8 +97,7 @@ class FoldMoments:
             moments: Moments = summarize(*data.boundary.as_floats((own[index - first], Y, shares)))
             if not np.isfinite(moments.products.xx.trace()):  # saves a pass over X to check it
                 data.require_finite()
-        moments = jax.device_put(moments)
-        return moments
+        return _on_device(moments)
 
     def _total(self, parts: Iterable[Moments]) -> Moments:
         both = np.ones(2, self._sweep.data.boundary.dtype)
