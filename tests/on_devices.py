@@ -51,7 +51,7 @@ def minimize_on_shards():
 
 def four_devices():
     devices, (X, y) = jax.devices(), problem(n=ROWS)
-    with spy(gram_route, "_walk") as walk:
+    with spy(gram_route, "walk") as walk:
         spread = jr.cross_validate(X, y, lams=LAMS, folds=6, devices=devices[1:])
     assert {call.args[0].device for call in walk.call_args_list} == set(devices[1:])
     same(spread, jr.cross_validate(X, y, lams=LAMS, folds=6))

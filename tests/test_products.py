@@ -36,8 +36,8 @@ def test_both_kernels_cross_validate_alike(loss, penalty):
 
 
 def test_all_folds_and_lams_are_solved_in_one_batch(monkeypatch):
-    counts, walk = [], gram_route._walk
-    monkeypatch.setattr(gram_route, "_walk", lambda *a: counts.append(a[3]) or walk(*a))
+    counts, walk = [], gram_route.walk
+    monkeypatch.setattr(gram_route, "walk", lambda *a: counts.append(a[3]) or walk(*a))
     cv = jr.cross_validate(X, Y, lams=8, folds=3, method="products")
     assert cv.converged.all()
     assert set(map(int, counts)) == {1}  # the null models only

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxreg._core.arrays import at, divide, inverse_curvature, put, select
 from jaxreg._linear.compressed import Compressed
-from jaxreg._linear.hessian import Gram, Hessian, Operator
+from jaxreg._linear.hessian import Gram, Hessian, Operator, Rounded
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.separable import Separable
 
@@ -60,6 +60,8 @@ def coordinate_descent(
     if isinstance(hessian, Operator):
         w, slopes = _on_columns(hessian, *plan, w, gradient)
         return w, gradient + hessian.factors * hessian.design.tdot(hessian.rows.balance(slopes))
+    if isinstance(hessian, Rounded):
+        return _on_rounded(hessian, *plan, w, gradient)
     assert isinstance(hessian, Gram)
     flat, slope = _on_gram(hessian.matrix, *plan, w.ravel(), gradient.ravel())
     return flat.reshape(w.shape), slope.reshape(w.shape)
@@ -103,6 +105,22 @@ def _on_gram(
     matrix: Array, plan: _Plan, sweeps: Array, w: Array, gradient: Array
 ) -> tuple[Array, Array]:
     return plan.sweep(sweeps, w, gradient, at, lambda slopes, j, by: slopes + by * at(matrix, j))
+
+
+def _on_rounded(
+    gram: Rounded, plan: _Plan, sweeps: Array, w: Array, gradient: Array
+) -> tuple[Array, Array]:
+    """Only the change in the gradient is rounded, so the error shrinks with the moves."""
+    inward, outward = gram.norms / gram.unit, gram.norms * gram.unit
+
+    def slope(change: Array, j: Array) -> Array:
+        return at(gradient, j) + at(outward, j) * at(change, j)
+
+    def moved(change: Array, j: Array, by: Array) -> Array:
+        return change + (by * at(inward, j)).astype(change.dtype) * at(gram.cosines, j)
+
+    w, change = plan.sweep(sweeps, w, jnp.zeros_like(gram.cosines[0]), slope, moved)
+    return w, gradient + outward * change
 
 
 class _Slopes(NamedTuple):

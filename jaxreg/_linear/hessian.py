@@ -114,6 +114,28 @@ class Gram(Hessian):
         return x.reshape(rhs.shape)
 
 
+class Rounded(Gram):
+    """A Gram matrix with a float32 copy, on which coordinate descent is nearly twice as fast.
+
+    The copy holds matrix ÷ (norms·normsᵀ), and moves are measured in ``unit``, so that float32's
+    narrow range suits data of any scale.
+    """
+
+    cosines: Array
+    norms: Array
+    unit: Array
+
+    @classmethod
+    def beside(cls, gram: Gram) -> Self:
+        norms = jnp.sqrt(gram.diagonal)
+        inverse = divide(1, norms)
+        cosines = (gram.matrix * inverse * inverse[:, None]).astype(jnp.float32)
+        return cls(gram.diagonal, gram.matrix, cosines, norms, jnp.ones((), norms.dtype))
+
+    def in_unit(self, unit: Array) -> Self:
+        return self._replace(unit=jnp.where(unit > 0, unit, 1))
+
+
 class Operator(Hessian):
     """A Hessian applied through products with X, so that it is never stored."""
 

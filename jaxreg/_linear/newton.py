@@ -159,7 +159,7 @@ def propose(
         rough = forcing * jnp.minimum(point.residual, 1)  # it is infinite where every slope is 0
         goal = jnp.maximum(rough, jnp.where(point.residual > tol, tol / 3, 0))
         quadratic = Quadratic(hessian, w, gradient, sizes)
-        w = minimize_quadratic(quadratic, penalty, w, gradient, goal, _MAX_ROUNDS, by_products).w
+        w = minimize_quadratic(quadratic, penalty, w, gradient, goal, _MAX_ROUNDS, by_products)[0].w
         return jnp.zeros_like(point.w).at[features].set(w) if is_partial else w
 
     def if_going(item: tuple[Array, Lane, Assessment]) -> Array:

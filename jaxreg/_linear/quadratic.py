@@ -9,8 +9,13 @@ from jaxreg._core.arrays import apply_if, divide, epsilon, repeat_while, totals
 from jaxreg._core.module import Module
 from jaxreg._core.status import unfinished
 from jaxreg._linear.certificate import Yardstick, certify
-from jaxreg._linear.descent import accelerated_descent, coordinate_descent, has_coordinates
-from jaxreg._linear.hessian import Gram, Hessian
+from jaxreg._linear.descent import (
+    accelerated_descent,
+    coordinate_descent,
+    has_coordinates,
+    sparse_product,
+)
+from jaxreg._linear.hessian import Gram, Hessian, Rounded
 from jaxreg._linear.polish import polish_face, polish_fixed_point
 from jaxreg._penalties.composite import Composite
 
@@ -67,11 +72,12 @@ def minimize_quadratic(
     tol: Array,
     max_rounds: Array | int,
     by_products: bool,
-) -> Minimum:
+) -> tuple[Minimum, Array]:
     """From ``w``, alternate first-order passes with Newton steps until the certificate holds.
 
     The passes are coordinate descent for an elementwise penalty on a stored or sparse Hessian.
     Otherwise, or ``by_products``, they are FISTA, which ``vmap`` turns into matrix products.
+    Returns the minimum, and the quadratic's gradient there.
     """
     hessian, form = quadratic.hessian, penalty.separable
     is_stored = isinstance(hessian, Gram)
@@ -83,6 +89,8 @@ def minimize_quadratic(
             moving = (w != 0) | (jnp.abs(form.violation(w, gradient)) > noise)
             sweeps = jnp.array(_SWEEPS, jnp.int32)[jnp.where(state.spent < 1, done, 0)]
             w, gradient = coordinate_descent(hessian, form, w, gradient, moving, sweeps)
+            if isinstance(hessian, Rounded):  # the certificate needs the exact gradient
+                gradient = quadratic.gradient + sparse_product(hessian, w - quadratic.anchor)
             spent = state.spent + (sweeps * moving.sum()).astype(w.dtype) / (_POLISH_COST * w.size)
             return state._replace(w=w, gradient=gradient, spent=spent + (done + 1 >= len(_SWEEPS)))
         count = 4 << jnp.minimum(done, 7 if penalty.blocks else 2)
@@ -113,7 +121,7 @@ def minimize_quadratic(
     one = jnp.ones((), w.dtype)
     start = _State(w, gradient, one * jnp.inf, one, one, 0 * one, jnp.int32(0))
     end, _ = repeat_while(lambda state: unfinished(state.residual, tol), advance, start, max_rounds)
-    return Minimum(end.w, end.residual, end.excess, end.rounds)
+    return Minimum(end.w, end.residual, end.excess, end.rounds), end.gradient
 
 
 def extrapolate(penalty: Composite, w: Array, earlier: Array, lams: Array) -> Array:
@@ -121,10 +129,12 @@ def extrapolate(penalty: Composite, w: Array, earlier: Array, lams: Array) -> Ar
 
     A lasso's path is linear in λ between its kinks, so this is often the solution itself.
     """
-    if not penalty.is_convex:
-        return penalty.project(w)
-    guess = w + continuation(lams) * (w - earlier)
-    return penalty.project(jnp.where(guess * jnp.sign(w) > 0, guess, 0))
+    return admissible(penalty, w, w + continuation(lams) * (w - earlier))
+
+
+def admissible(penalty: Composite, w: Array, guess: Array) -> Array:
+    """``guess``, kept feasible and to the signs of ``w``. A nonconvex path stays in w's basin."""
+    return penalty.project(jnp.where(guess * jnp.sign(w) > 0, guess, 0) if penalty.is_convex else w)
 
 
 def continuation(lams: Array) -> Array:

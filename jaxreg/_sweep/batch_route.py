@@ -13,8 +13,9 @@ from jaxreg._core.status import Status
 from jaxreg._linear.hessian import Unfactored
 from jaxreg._linear.quadratic import Minimum, minimize_quadratic
 from jaxreg._linear.system import System
+from jaxreg._linear.walk import Walkers, finish
 from jaxreg._penalties.penalty import Penalty
-from jaxreg._sweep.gram_route import GramRoute, Walkers, as_block, finish
+from jaxreg._sweep.gram_route import GramRoute, as_block
 from jaxreg._sweep.route import Block, Sweep, Task, padded, pieces
 
 _ARRAYS_PER_CELL = 32  # alive during a step
@@ -72,11 +73,10 @@ def _solve_all(
         hessian = Unfactored(jnp.maximum(jnp.diagonal(system.train.xx), 0), system.train.xx)
 
         def cell(walker: Walkers, lam: Array) -> Minimum:
-            quadratic, penalty, w = walker.quadratic(hessian), walker.penalty.times(lam), walker.w
-            gradient = quadratic.gradient_at(w)
-            return minimize_quadratic(quadratic, penalty, w, gradient, tol, max_rounds, True)
+            quadratic, penalty = walker.quadratic(hessian), walker.penalty.times(lam)
+            return minimize_quadratic(quadratic, penalty, *walker.last, tol, max_rounds, True)[0]
 
         log = jax.vmap(jax.vmap(cell, (None, 0)), (0, None))(walkers, lams)
-        return finish(system, jnp.arange(len(walkers.w)), walkers.penalty, lams, log, tol)
+        return finish(system, jnp.arange(len(walkers.yy)), walkers.penalty, lams, log, tol)
 
     return jax.vmap(of_split)(*jax.tree.map(lambda *each: jnp.stack(each), *problems))

@@ -15,7 +15,7 @@ from jaxreg._sweep.route import Sweep, padded, pieces
 _MOST_BLOCKS = 24
 _MOST_ROWS = 4096  # read at once
 _compiled_moments = jax.jit(block_moments)
-_on_device = jax.jit(lambda moments: moments)
+_on_device = jax.jit(lambda moments: moments)  # far less overhead than jax.device_put
 
 
 class FoldMoments:
@@ -97,7 +97,8 @@ class FoldMoments:
             moments: Moments = summarize(*data.boundary.as_floats((own[index - first], Y, shares)))
             if not np.isfinite(moments.products.xx.trace()):  # saves a pass over X to check it
                 data.require_finite()
-        return _on_device(moments)
+        moments = _on_device(moments)
+        return moments
 
     def _total(self, parts: Iterable[Moments]) -> Moments:
         both = np.ones(2, self._sweep.data.boundary.dtype)
