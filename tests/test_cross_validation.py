@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 from sklearn import metrics, model_selection
-from support import N, close, log_cosh, problem
+from support import N, close, log_cosh, normal_equations, problem
 
 import jaxreg as jr
 
@@ -64,6 +64,24 @@ def test_an_outlier_in_a_held_out_row_does_not_reach_the_training_rows(loss, pen
         wild, Y, lams=LAMS, folds=pairs, score="squared_error", sample_weight=WEIGHTS, **options
     )
     close(cv.scores[:1], by_hand(X, Y, pairs[:1], mse, **options))
+
+
+@pytest.mark.parametrize("size", [3, 1e4, 1e12])
+@pytest.mark.parametrize("where", ["X", "y", "weights", "a column that is otherwise constant"])
+def test_a_fold_is_never_lost_in_the_whole(where, size):
+    """Row 0 is wild, and lies in the first of eight folds."""
+    wild, y, weights, folds = X.copy(), Y.copy(), WEIGHTS.copy(), np.arange(N) % 8
+    if "constant" in where:
+        wild[:, 1] = 0.1
+    {"y": y, "weights": weights}.get(where, wild[:, 1])[0] *= size
+    rest = [np.flatnonzero(folds != k) for k in range(8)]
+    options = {"penalty": jr.l2(), "lams": LAMS, "sample_weight": weights, "standardize": True}
+    coef = jr.path(wild, y, resamples=rest, **options).resamples.coef[0]
+    rows, y, weights = wild[rest[0]], y[rest[0]], weights[rest[0]]
+    scale = (
+        np.where(np.ptp(rows, axis=0), np.diag(np.cov(rows.T, aweights=weights, ddof=0)), 1) ** 0.5
+    )
+    close(coef, [normal_equations(rows / scale, y, lam, weights)[0] / scale for lam in LAMS], 1e-12)
 
 
 @pytest.mark.parametrize("penalty", [jr.l1(), jr.l2()], ids=repr)

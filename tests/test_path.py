@@ -2,11 +2,13 @@ import _thread
 import gc
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+import threadpoolctl
 from sklearn.linear_model import enet_path
 from support import N, P, close, compilations, log_cosh, normal_equations, problem
 
@@ -26,6 +28,22 @@ def test_an_elastic_net_path_matches_scikit_learn_in_any_order():
     close(path.coef[np.argsort(-lams)], coef.T)
     close(path.predict(X).mean(axis=1), np.full(len(sorted_lams), Y.mean()))
     assert path.steps.max() <= 8
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1e60])
+def test_units_beyond_float32_change_neither_a_path_nor_its_cost(unit):
+    lams, units = np.geomspace(2, 1e-3, 40), unit ** np.linspace(-1, 1, P)
+    plain = jr.path(X, Y, penalty=jr.l1(np.ones(P)), lams=lams)
+    scaled = jr.path(X * units, Y * unit, penalty=jr.l1(units), lams=lams * unit)
+    close(scaled.coef * units / unit, plain.coef)
+    assert scaled.steps.sum() <= 1.1 * plain.steps.sum()
+
+
+def test_a_paths_certificate_holds_for_the_exact_gradient():
+    path = jr.path(X, Y, lams=np.geomspace(2, 1e-3, 120), tol=1e-13)
+    pull = (Y - path.predict(X)) @ X / N / path.lams[:, None]
+    assert np.abs(pull).max() < 1 + 1e-9
+    close(pull[path.coef != 0], np.sign(path.coef[path.coef != 0]), 1e-9)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +183,14 @@ def test_ctrl_c_stops_the_workers(request):
         jr.cross_validate(X, Y, lams=1, folds=[(np.arange(1, N), [0])] * 3000, score=score)
     assert len(calls) < 1500
     assert not any(thread.is_alive() for thread in calls)
+
+
+def test_blas_gets_its_threads_back_after_sweeps_that_overlap_or_fail():
+    before, holed = threadpoolctl.threadpool_info(), np.where(X > 3, np.nan, X)
+    with ThreadPoolExecutor(4) as pool:
+        sweeps = [pool.submit(jr.cross_validate, rows, Y) for rows in [X, holed] * 4]
+    assert [type(sweep.exception()) for sweep in sweeps] == [type(None), ValueError] * 4
+    assert threadpoolctl.threadpool_info() == before
 
 
 def test_a_sweep_refuses_to_be_traced():

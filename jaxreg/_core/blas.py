@@ -1,4 +1,4 @@
-"""A passing limit on the threads of BLAS, whose setting belongs to the whole process."""
+"""A passing limit on the threads of BLAS, whose setting usually belongs to the whole process."""
 
 import contextlib
 import functools
@@ -8,27 +8,18 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-_lock = threading.Lock()
-_limits = contextlib.ExitStack()
-_holders = 0
+_turn = threading.Lock()
 
 
 @contextlib.contextmanager
 def blas_threads(most: int) -> Iterator[None]:
-    """Where callers overlap, the first one's limit holds until the last one leaves."""
-    global _holders
-    with _lock:
-        if not _holders:
+    """Only the first of overlapping callers sets a limit: a second would restore the first's."""
+    with contextlib.ExitStack() as stack:
+        if _turn.acquire(blocking=False):
+            stack.callback(_turn.release)
             allowed = min([most, *(library["num_threads"] for library in _libraries().info())])
-            _limits.enter_context(_libraries().limit(limits=allowed))
-        _holders += 1
-    try:
+            stack.enter_context(_libraries().limit(limits=allowed))
         yield
-    finally:
-        with _lock:
-            _holders -= 1
-            if not _holders:
-                _limits.close()
 
 
 @functools.cache  # the search takes some 20 ms

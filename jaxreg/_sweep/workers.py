@@ -66,9 +66,8 @@ class Workers:
 
         items = list(items)
         # BLAS's own threads spin while they wait, and would take the cores from the other tasks.
-        self._limits.enter_context(
-            blas_threads(_cores() // min(len(items) or 1, self.threads) or 1)
-        )
+        side_by_side = min(len(items), self.threads) or 1
+        self._limits.enter_context(blas_threads(_cores() // side_by_side or 1))
         yield from self._pool.map(call, items)
         self._limits.close()
 
