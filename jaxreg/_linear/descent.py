@@ -111,16 +111,15 @@ def _on_rounded(
     gram: Rounded, plan: _Plan, sweeps: Array, w: Array, gradient: Array
 ) -> tuple[Array, Array]:
     """Only the change in the gradient is rounded, so the error shrinks with the moves."""
-    inward, outward = gram.norms / gram.unit, gram.norms * gram.unit
 
     def slope(change: Array, j: Array) -> Array:
-        return at(gradient, j) + at(outward, j) * at(change, j)
+        return at(gradient, j) + at(gram.outward, j) * at(change, j)
 
     def moved(change: Array, j: Array, by: Array) -> Array:
-        return change + (by * at(inward, j)).astype(change.dtype) * at(gram.cosines, j)
+        return change + (by * at(gram.inward, j)).astype(change.dtype) * at(gram.cosines, j)
 
     w, change = plan.sweep(sweeps, w, jnp.zeros_like(gram.cosines[0]), slope, moved)
-    return w, gradient + outward * change
+    return w, gradient + gram.outward * change
 
 
 class _Slopes(NamedTuple):

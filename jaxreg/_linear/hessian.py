@@ -117,23 +117,24 @@ class Gram(Hessian):
 class Rounded(Gram):
     """A Gram matrix with a float32 copy, on which coordinate descent is nearly twice as fast.
 
-    The copy holds matrix ÷ (norms·normsᵀ), and moves are measured in ``unit``, so that float32's
-    narrow range suits data of any scale.
+    matrix = outward·cosines·inward. Both factors hold the columns' norms and a unit for the moves,
+    so that float32's narrow range suits data of any scale.
     """
 
     cosines: Array
-    norms: Array
-    unit: Array
+    inward: Array
+    outward: Array
 
     @classmethod
     def beside(cls, gram: Gram) -> Self:
         norms = jnp.sqrt(gram.diagonal)
         inverse = divide(1, norms)
         cosines = (gram.matrix * inverse * inverse[:, None]).astype(jnp.float32)
-        return cls(gram.diagonal, gram.matrix, cosines, norms, jnp.ones((), norms.dtype))
+        return cls(gram.diagonal, gram.matrix, cosines, norms, norms)
 
     def in_unit(self, unit: Array) -> Self:
-        return self._replace(unit=jnp.where(unit > 0, unit, 1))
+        unit = jnp.where(unit > 0, unit, 1)
+        return self._replace(inward=self.inward / unit, outward=self.outward * unit)
 
 
 class Operator(Hessian):

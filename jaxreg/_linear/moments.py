@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg._core.arrays import divide
+from jaxreg._core.arrays import aligned_empty, divide
 from jaxreg._linear.products import sum_over_rows
 
 
@@ -42,6 +42,9 @@ class Products(NamedTuple):
     yx: Array  # (targets, features)
     yy: Array  # (targets,)
 
+    def of_targets(self, targets: Any) -> "Products":
+        return Products(self.xx, self.yx[targets], self.yy[targets])
+
 
 class Moments(NamedTuple):
     weight: Array
@@ -54,17 +57,24 @@ def block_moments(X: Any, Y: Any, weights: Any) -> Moments:
     """The moments of rows held in JAX arrays, or in NumPy arrays, which are overwritten."""
     total = weights.sum()
     shares = weights / (total + (total == 0))
+    is_even = isinstance(shares, np.ndarray) and np.ptp(shares) == 0  # that saves a pass
 
     def centred(values: Any) -> tuple[Mean, Any]:
         pivot = values[shares.argmax()].copy()
         values -= pivot
         rest = shares @ values
         values -= rest
-        values *= shares[:, None] ** 0.5
+        if not is_even:
+            values *= shares[:, None] ** 0.5
         return Mean(pivot, rest), values
 
+    def mean(sums: Any) -> Any:
+        if not is_even:
+            return sums
+        return np.multiply(sums, shares[0], aligned_empty(sums.shape, sums.dtype))
+
     (x, X), (y, Y) = centred(X), centred(Y)
-    return Moments(total, x, y, Products(X.T @ X, Y.T @ X, (Y * Y).sum(axis=0)))
+    return Moments(total, x, y, Products(*map(mean, (X.T @ X, Y.T @ X, (Y * Y).sum(axis=0)))))
 
 
 @jax.jit

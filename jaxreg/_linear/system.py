@@ -1,10 +1,12 @@
 """One split's least-squares problem, from moments."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -20,21 +22,35 @@ class HeldOut(NamedTuple):
     dx: Array
     dy: Array
 
+    def of_targets(self, targets: Any) -> "HeldOut":
+        return HeldOut(self.products.of_targets(targets), self.dx, self.dy[targets])
+
     def in_basis(self, basis: Array) -> "HeldOut":
         xx, yx, yy = self.products
         return HeldOut(Products(basis.T @ xx @ basis, yx @ basis, yy), self.dx @ basis, self.dy)
 
-    def squared_error(self, coef: Array) -> Array:
+    def squared_error(self, coef: Any) -> Any:
         """For ``coef`` of shape (..., targets, features). NaN where too many digits cancel."""
         xx, yx, yy = self.products
-        image = jax.lax.optimization_barrier(coef @ xx)  # fused with the sum, it is slower
-        error = yy + jnp.sum(coef * (image - 2 * yx), axis=-1) + (self.dy - coef @ self.dx) ** 2
-        return unless_cancelled(error, yy + coef**2 @ jnp.diagonal(xx))
+        image = (coef.reshape(math.prod(coef.shape[:-1]), len(xx)) @ xx).reshape(coef.shape)
+        error = yy + (coef * (image - 2 * yx)).sum(axis=-1) + (self.dy - coef @ self.dx) ** 2
+        return unless_cancelled(error, yy + coef**2 @ xx.diagonal())
+
+    def along_path(self, targets: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        """`squared_error` on the host, sparing the features that a path's first half leaves out."""
+        whole = jax.tree.map(np.asarray, self).of_targets(targets)
+        (xx, yx, yy), (early, late) = whole.products, np.array_split(coef, 2)
+        used = np.flatnonzero(early.any(axis=(0, 1)))
+        part = HeldOut(Products(xx[used][:, used], yx[:, used], yy), whole.dx[used], whole.dy)
+        with np.errstate(all="ignore"):
+            return np.concatenate([part.squared_error(early[..., used]), whole.squared_error(late)])
 
 
-def unless_cancelled(total: Array, terms: Array) -> Array:
+def unless_cancelled(total: Any, terms: Any) -> Array:
     """A sum of terms as large as ``terms``, or NaN if too many of its digits are rounding."""
-    return jnp.where(total >= epsilon(total) ** (1 / 3) * terms, total, jnp.nan)
+    xp = total.__array_namespace__()
+    kept: Array = xp.where(total >= epsilon(total) ** (1 / 3) * terms, total, xp.nan)
+    return kept
 
 
 class System(NamedTuple):
@@ -47,14 +63,9 @@ class System(NamedTuple):
     rest: Array  # the training mean less ``centre``, in scaled units
     level: Array  # the training mean of each target
 
-    def of_targets(self, targets: ArrayLike) -> "System":
-        def chosen(products: Products) -> Products:
-            return products._replace(yx=products.yx[targets], yy=products.yy[targets])
-
-        test = self.test and HeldOut(
-            chosen(self.test.products), self.test.dx, self.test.dy[targets]
-        )
-        return self._replace(train=chosen(self.train), test=test, level=self.level[targets])
+    def of_targets(self, targets: Any) -> "System":
+        train, test = self.train.of_targets(targets), self.test and self.test.of_targets(targets)
+        return self._replace(train=train, test=test, level=self.level[targets])
 
 
 def build_system(

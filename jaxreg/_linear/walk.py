@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreg._core.arrays import epsilon, sqrt
@@ -41,6 +42,12 @@ class Walkers(NamedTuple):
     penalty: Composite
     last: Spot
     earlier: Spot
+
+    def rest_at_zero(self) -> bool:
+        """Whether the null model is w = 0, where they start."""
+        form = self.penalty.separable
+        l1, lower, upper = map(np.asarray, (form.l1, form.lower, form.upper))
+        return bool(np.all((l1 > 0) & (lower <= 0) & (upper >= 0)))
 
     def quadratic(self, hessian: Hessian) -> Quadratic:
         """One target's loss."""
@@ -109,12 +116,9 @@ def walk(
 @jax.jit
 def finish(
     system: System, targets: Array, penalty: Composite, lams: Array, log: Minimum, tol: Array
-) -> tuple[Cells, Array | None]:
+) -> Cells:
     system = system.of_targets(targets)
     W, residual, loss, rounds = (jnp.swapaxes(values, 0, 1) for values in log)
     value = loss + penalty.separable.times(lams[:, None, None]).entries(W).sum(axis=-1)
     coef, level = W / system.scale, system.level - W @ system.rest
-    error = system.test and system.test.squared_error(coef)
-    return Cells(
-        jnp.swapaxes(coef, 1, 2), level, value, residual, status_of(residual, tol), rounds
-    ), error
+    return Cells(jnp.swapaxes(coef, 1, 2), level, value, residual, status_of(residual, tol), rounds)

@@ -77,6 +77,7 @@ def _solve_all(
             return minimize_quadratic(quadratic, penalty, *walker.last, tol, max_rounds, True)[0]
 
         log = jax.vmap(jax.vmap(cell, (None, 0)), (0, None))(walkers, lams)
-        return finish(system, jnp.arange(len(walkers.yy)), walkers.penalty, lams, log, tol)
+        cells = finish(system, jnp.arange(len(walkers.yy)), walkers.penalty, lams, log, tol)
+        return cells, system.test and system.test.squared_error(cells.coef.swapaxes(1, 2))
 
     return jax.vmap(of_split)(*jax.tree.map(lambda *each: jnp.stack(each), *problems))

@@ -9,13 +9,12 @@ import numpy as np
 
 from jaxreg._core.arrays import bucket
 from jaxreg._core.processes import from_each
-from jaxreg._linear.moments import Moments, block_moments, is_minor, pool
+from jaxreg._linear.moments import Moments, Products, block_moments, is_minor, pool
 from jaxreg._sweep.route import Sweep, padded, pieces
 
 _MOST_BLOCKS = 24
 _MOST_ROWS = 4096  # read at once
 _compiled_moments = jax.jit(block_moments)
-_on_device = jax.jit(lambda moments: moments)  # far less overhead than jax.device_put
 
 
 class FoldMoments:
@@ -97,8 +96,8 @@ class FoldMoments:
             moments: Moments = summarize(*data.boundary.as_floats((own[index - first], Y, shares)))
             if not np.isfinite(moments.products.xx.trace()):  # saves a pass over X to check it
                 data.require_finite()
-        moments = _on_device(moments)
-        return moments
+        xx, yx, yy = moments.products
+        return moments._replace(products=Products(jax.device_put(xx), yx, yy))  # or each use copies
 
     def _total(self, parts: Iterable[Moments]) -> Moments:
         both = np.ones(2, self._sweep.data.boundary.dtype)

@@ -58,6 +58,9 @@ class GramRoute(Route):
         for start in range(0, len(whole), self._width):
             targets = whole[start : start + self._width]
             walkers = prepare(system, penalty, padded(targets, self._width))
+            if walkers.rest_at_zero():
+                yield targets, walkers
+                continue
             lams = np.full(SEGMENT + 2, overwhelming(dtype), dtype)
             tol, cap = null_tolerance(self.sweep.tol), np.int32(self.sweep.max_steps)
             null, _ = walk(system.train.xx, walkers, lams, np.int32(1), tol, cap, self._by_products)
@@ -92,5 +95,8 @@ class GramRoute(Route):
                 sweep.workers.advance(count * len(targets))
             log = jax.tree.map(lambda *values: np.concatenate(values, axis=1), *parts)
             index = padded(targets, self._width)
-            cells, error = finish(system, index, walkers.penalty, history[2:], log, sweep.tol)
+            train, error = system._replace(test=None), None
+            cells = finish(train, index, walkers.penalty, history[2:], log, sweep.tol)
+            if system.test is not None and sweep.splits[split].test is not None:
+                error = system.test.along_path(index, np.asarray(cells.coef).swapaxes(1, 2))
             yield as_block(sweep, split, targets, cells, system.centre, error)
