@@ -40,7 +40,7 @@ def test_all_folds_and_lams_are_solved_in_one_batch(monkeypatch):
     monkeypatch.setattr(gram_route, "walk", lambda *a: counts.append(a[3]) or walk(*a))
     cv = jr.cross_validate(X, Y, lams=8, folds=3, method="products")
     assert cv.converged.all()
-    assert set(map(int, counts)) == {1}  # the null models only
+    assert not counts  # the null models are 0, and need no walk either
 
 
 def test_a_batch_keeps_to_its_memory_budget(monkeypatch):

@@ -14,6 +14,7 @@ from jaxreg._sweep.route import Sweep, padded, pieces
 
 _MOST_BLOCKS = 24
 _MOST_ROWS = 4096  # read at once
+_BACKLOG = 4  # parts for each thread
 _compiled_moments = jax.jit(block_moments)
 
 
@@ -75,8 +76,13 @@ class FoldMoments:
         parts.sort(key=lambda pair: pair[1][0])  # a file is read from start to end, once
         size = max((len(rows) for _, rows in parts), default=0)
         totals: dict[int, Moments] = {}
-        for k, moments in each(lambda part: (part[0], self._read(part[1], weights, size)), parts):
-            totals[k] = self._total([totals[k], moments]) if k in totals else moments
+        # Reading outruns pooling, so it goes in batches, or unpooled moments would pile up.
+        for batch in pieces(range(len(parts)), _BACKLOG * self._sweep.workers.threads):
+            read = each(lambda i: self._read(parts[i][1], weights, size), batch)
+            for i, moments in zip(batch, read, strict=True):
+                k = parts[i][0]
+                totals[k] = self._total([totals[k], moments]) if k in totals else moments
+            jax.block_until_ready(totals)
         everyone = from_each(lambda: jax.device_get(totals)) if data.is_shared else [totals]
         return [self._total(t[k] for t in everyone if k in t) for k in range(len(groups))]
 
