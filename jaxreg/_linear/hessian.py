@@ -128,8 +128,7 @@ class Rounded(Gram):
     @classmethod
     def beside(cls, gram: Gram) -> Self:
         norms = jnp.sqrt(gram.diagonal)
-        inverse = divide(1, norms)
-        cosines = (gram.matrix * inverse * inverse[:, None]).astype(jnp.float32)
+        cosines = gram.rescale(divide(1, norms)).matrix.astype(jnp.float32)
         return cls(gram.diagonal, gram.matrix, cosines, norms, norms)
 
     def in_unit(self, unit: Array) -> Self:
