@@ -11,6 +11,7 @@ ROOT = Path(jr.__file__).parent
 LAYERS = [
     {"_core"},
     {"losses", "_penalties", "features"},
+    {"_native"},
     {"_solvers", "_kernels"},
     {"_linear"},
     {"_sweep"},

@@ -130,9 +130,9 @@ class Boundary:
         warn(f"{what} did not converge{share} (residual {worst:.1e}, tol {tol:.1e}): {causes}.")
 
 
-def warn(message: str) -> None:
-    """Issue a `ConvergenceWarning` that points at the first frame outside this package."""
+def warn(message: str, category: type[Warning] | None = None) -> None:
+    """Issue a warning, by default of convergence, at the first frame outside this package."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, WARNING_CLASS.get(), stacklevel=level)
+    warnings.warn(message, category or WARNING_CLASS.get(), stacklevel=level)

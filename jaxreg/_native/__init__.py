@@ -1,0 +1,1 @@
+"""The native engine: C++ for data in a CPU's memory, and its adapter."""
