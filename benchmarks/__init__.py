@@ -1,1 +1,1 @@
-"""jaxreg beside its peers, at equal accuracy. Run ``python -m benchmarks --help``."""
+"""jaxreg beside its peers. Run ``python -m benchmarks --help``."""

@@ -3,36 +3,63 @@
 import argparse
 import dataclasses
 import functools
+import time
 import warnings
 
 import jax
 import numpy as np
 
 from benchmarks import problems, sweeps
-from benchmarks.case import Contender, Unavailable
-from benchmarks.floors import of_sweep, product_rate
-from benchmarks.measure import REPEATS, loosest, timed
+from benchmarks.case import OURS, Contender, Unavailable
+from benchmarks.measure import REPEATS, solving, timed
 from benchmarks.problems import ACCURACY, Problem
 
 NAMES = "many-lasso", "many-ridge", "logistic-cv", "tall-cv"
 MEMORY = 2**33
 
 
+def product_rate(dtype: type, size: int) -> float:
+    """The FLOP/s of a plain matrix product, at full precision."""
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        square, matrix = jax.jit(lambda A: A @ A), jax.device_put(np.ones((size, size), dtype))
+        seconds = []
+        for _ in range(6):
+            start = time.perf_counter()
+            square(matrix).block_until_ready()
+            seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def useful_operations(problem: Problem) -> float:
+    """One gradient for each fit on tall data, since a certificate needs one.
+
+    For the squared loss it comes from a Gram matrix that is formed once. Ridge needs that product
+    only for the coefficients that it returns.
+    """
+    (rows, features), targets = problem.X.shape, problem.y[0].size
+    splits = 1 if problem.folds is None or not problem.l1_ratio else problem.folds.max() + 2
+    fits = len(problem.lams) * targets * splits
+    if problem.loss == "squared":
+        return rows * features * (features + 2 * targets) + 2 * features**2 * fits
+    return 4 * rows * features * fits
+
+
 def run(name: str, scale: int, method: str, rates: dict[type, float]) -> None:
     problem = sweeps.make(name, scale=scale)
-    ours = Contender("jaxreg", functools.partial(sweeps.jaxreg, method=method, memory=MEMORY))
+    options = {"method": method, "memory": MEMORY, "progress": False}
+    ours = Contender(OURS, functools.partial(sweeps.jaxreg, **options))
 
     def tolerance(contender: Contender, given: Problem) -> float | None:
         def solves(tol: float | None) -> bool:
-            output = timed(contender, sweeps.path_alone(given), tol).output
+            output = contender.run(sweeps.path_alone(given), tol).output
             return problems.excess(problem, *output) <= ACCURACY
 
-        return loosest(contender, solves)
+        return next(solving(contender, solves))
 
     def seconds_of(contender: Contender, given: Problem) -> float:
         tol = tolerance(contender, given)
         timed(contender, given, tol)
-        return min(timed(contender, given, tol).seconds for _ in range(REPEATS))
+        return min(timed(contender, given, tol)[1] for _ in range(REPEATS))
 
     peers = {}
     for peer in sweeps.PEERS[name]:
@@ -45,7 +72,7 @@ def run(name: str, scale: int, method: str, rates: dict[type, float]) -> None:
         seconds = seconds_of(ours, own)
         fastest = min(peers, key=peers.__getitem__, default=None)
         ratio = f"{peers[fastest] / seconds:.1f}× {fastest}" if fastest else ""
-        speeds = f"{of_sweep(problem).operations / seconds / 1e9:.3g} | {rate / 1e9:.3g}"
+        speeds = f"{useful_operations(problem) / seconds / 1e9:.3g} | {rate / 1e9:.3g}"
         print(f"| {name} | {dtype.__name__} | {seconds:.3g} | {ratio} | {speeds} |", flush=True)
 
 

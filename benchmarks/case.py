@@ -6,26 +6,32 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-TOLERANCES = tuple(10.0**-k for k in range(1, 15))
+OURS = "jaxreg"
 
 
-class Timed(NamedTuple):
-    """The output of a contender that keeps its own time, leaving out what only the judge needs."""
+class Answer(NamedTuple):
+    """What a contender returns."""
 
-    output: Any
-    seconds: float
+    output: Any  # for the judge; None from a cross-validation that keeps no path
+    result: Any = None  # jaxreg's whole result, with its statuses
+    seconds: float | None = None  # from a program that keeps its own time
 
 
 class Unavailable(Exception):
-    """A peer or a data set is not installed."""
+    """A peer or a data set is not installed, or a contender cannot solve the problem."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
     name: str
-    run: Callable[[Any, float | None], Any]  # of the problem and a tolerance; None is the default
+    run: Callable[[Any, float | None], Answer]  # of the problem and a tolerance, None by default
     imports: tuple[str, ...] = ()  # loaded before the clock starts
-    has_tolerance: bool = True
+    digits: int | None = 1  # the search for a tolerance starts at 10^-digits; None if it has none
+    compiles: bool = False  # a peer whose code counts as loaded only once it has run
+
+
+def _itself(problem: Any) -> Any:
+    return problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +39,9 @@ class Case:
     """The first contender is jaxreg. A run solves the problem if its error is within accuracy."""
 
     name: str
-    make: Callable[..., Any]  # with a floor, it takes a seed and a correlation rho too
+    make: Callable[..., Any]
     error: Callable[[Any, Any], float]
     accuracy: float
     contenders: tuple[Contender, ...]
-    rehearsal: Callable[[Any], Any] | None = None  # a cheaper problem that rules tolerances out
-    floor: Callable[[Any], Any] | None = None  # the least work that the problem takes
+    rehearsal: Callable[[Any], Any] = _itself  # just the part of the problem that is judged
+    is_drawn: bool = False  # whether make takes a seed and a correlation rho

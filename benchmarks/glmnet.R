@@ -1,12 +1,13 @@
-# Times glmnet on the problem that glmnet.py wrote to a folder, and writes the path back.
+# Times glmnet on the problem that external.py wrote to a folder, and writes the path back.
 suppressMessages({library(glmnet); library(doParallel)})
 args <- commandArgs(trailingOnly = TRUE)
 file <- function(name) file.path(args[1], name)
-read <- function(name) readBin(file(name), "double", file.size(file(name)) / 8)
+read <- function(name) {
+  if (file.exists(file(name))) readBin(file(name), "double", file.size(file(name)) / 8)
+}
 family <- args[2]
 alpha <- as.numeric(args[3])
-control <- list(thresh = as.numeric(args[4]), fdev = 0, devmax = 1, maxit = 1e7)
-registerDoParallel(as.integer(args[5]))
+registerDoParallel(as.integer(args[4]))
 
 shape <- read("shape")
 x <- if (file.exists(file("indptr"))) {
@@ -15,10 +16,17 @@ x <- if (file.exists(file("indptr"))) {
   matrix(read("X"), shape[1], byrow = TRUE)
 }
 y <- matrix(read("y"), shape[1], byrow = TRUE)
-options <- list(x = x, family = family, alpha = alpha, lambda = read("lams"),
-                standardize = FALSE, control = control)
-if (file.exists(file("offset"))) options$offset <- read("offset")
-if (family == "gaussian") options$type.gaussian <- if (nrow(x) > ncol(x)) "covariance" else "naive"
+lams <- read("lams")
+folds <- read("folds")
+offset <- read("offset")
+# Given its λ, glmnet fits them all with its default limits. A tight threshold needs more passes.
+control <- if (is.null(read("tol"))) list() else list(thresh = read("tol"), maxit = 1e7)
+updates <- if (nrow(x) > ncol(x)) "covariance" else "naive"
+
+fit_with <- function(method, x, y, lams, ...) {
+  method(x, y, family = family, alpha = alpha, lambda = lams, offset = offset, standardize = FALSE,
+         type.gaussian = updates, control = control, ...)
+}
 
 # A list of paths: one for each target or class.
 columns <- function(fit) {
@@ -26,21 +34,26 @@ columns <- function(fit) {
   lapply(seq_along(fit$beta), function(k) list(a0 = fit$a0[k, ], beta = fit$beta[[k]]))
 }
 
-solve_all <- function(parallel) {
-  if (file.exists(file("folds"))) {
-    given <- list(y = drop(y), foldid = read("folds") + 1, parallel = parallel)
-    return(columns(do.call(cv.glmnet, c(options, given))$glmnet.fit))
+solve_all <- function(x, y, lams, parallel) {
+  if (!is.null(folds)) {
+    cv <- fit_with(cv.glmnet, x, drop(y), lams, foldid = folds + 1, parallel = parallel)
+    return(columns(cv$glmnet.fit))
   }
-  one <- function(y) columns(do.call(glmnet, c(options, list(y = y))))
+  one <- function(y) columns(fit_with(glmnet, x, y, lams))
   if (ncol(y) == 1 || family == "multinomial") return(one(drop(y)))
   mclapply(seq_len(ncol(y)), function(t) one(y[, t])[[1]], mc.cores = getDoParWorkers())
 }
 
-invisible(glmnet(matrix(rnorm(60), 20), rnorm(20)))  # loads its code before the clock starts
-seconds <- system.time(fits <- solve_all(TRUE))[["elapsed"]]
-# In a short run, loading the rest of it and forking may be most of the time.
-for (parallel in if (seconds < 1.5 && file.exists(file("folds"))) c(TRUE, FALSE)) {
-  seconds <- min(seconds, system.time(solve_all(parallel))[["elapsed"]])
+# The same calls on a sliver of the problem load its code here, where forked workers inherit it.
+few_targets <- if (family == "multinomial") y else y[, 1, drop = FALSE]
+for (parallel in c(FALSE, TRUE)) solve_all(x[, 1:10], few_targets, lams[1:2], parallel)
+seconds <- system.time(fits <- solve_all(x, y, lams, TRUE))[["elapsed"]]
+# In a short run, forking may cost more than it saves.
+if (seconds < 1.5 && !is.null(folds)) {
+  seconds <- min(seconds, system.time(solve_all(x, y, lams, FALSE))[["elapsed"]])
 }
-paths <- lapply(head(fits, as.integer(args[6])), function(fit) rbind(fit$a0, as.matrix(fit$beta)))
+if (any(sapply(fits, function(fit) length(fit$a0)) < length(lams))) {
+  stop("glmnet stopped before the end of the path")
+}
+paths <- lapply(head(fits, as.integer(args[5])), function(fit) rbind(fit$a0, as.matrix(fit$beta)))
 writeBin(c(seconds, unlist(paths)), file("output"))

@@ -1,13 +1,12 @@
 """Support vector classifiers: a cross-validated grid of C, and one fit."""
 
 import functools
-import time
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import jaxreg as jr
-from benchmarks.case import CORES, Case, Contender, Timed
+from benchmarks.case import CORES, OURS, Answer, Case, Contender
 from benchmarks.problems import ACCURACY, correlated_design
 
 KERNEL_ACCURACY = 1e-4  # SVC keeps its kernel in float32, and reaches 1e-6 at no tolerance
@@ -35,7 +34,7 @@ def make(has_kernel: bool, is_grid: bool) -> Labelled:
     )
     problem = Labelled(X, y, Cs, None, 1 / features if has_kernel else None)
     # The certificate proves these values; a peer that disagreed would fail, or get below them.
-    best = objectives(problem, ours(problem, 1e-11))
+    best = objectives(problem, ours(problem, 1e-11).output)
     return problem._replace(folds=np.arange(rows) % 5 if is_grid else None, best=best)
 
 
@@ -54,25 +53,24 @@ def excess(problem: Labelled, output: Any) -> float:
     return float(np.abs(objectives(problem, output) - problem.best).max())
 
 
-def ours(problem: Labelled, tol: float | None) -> Any:
+def ours(problem: Labelled, tol: float | None) -> Answer:
     X, y, Cs, folds, gamma, _ = problem
     loss, lams = "hinge" if gamma else "squared_hinge", 1 / (len(y) * Cs)
     options = {"kernel": jr.Kernel(gamma=gamma)} if gamma else {"fit_intercept": False}
     if len(Cs) == 1:
         fit = jr.fit(X, y, loss, lams[0] * jr.l2(), tol=tol, **options)
-        return [fit.coef], [fit.intercept]
-    options |= {"tol": tol, "progress": False}
+        return Answer(([fit.coef], [fit.intercept]), fit)
     if folds is None:
-        path = jr.path(X, y, loss, jr.l2(), lams, **options)
+        result = path = jr.path(X, y, loss, jr.l2(), lams, tol=tol, **options)
     else:
-        path = jr.cross_validate(
-            X, y, loss, jr.l2(), lams, folds, score="misclassification", **options
-        ).path
-    return path.coef, path.intercept
+        options["score"] = "misclassification"
+        result = jr.cross_validate(X, y, loss, jr.l2(), lams, folds, tol=tol, **options)
+        path = result.path
+    return Answer((path.coef, path.intercept), result)
 
 
-def theirs(problem: Labelled, tol: float | None) -> Timed:
-    """``GridSearchCV`` keeps no path, so the one that is judged is computed off the clock."""
+def theirs(problem: Labelled, tol: float | None) -> Answer:
+    """``GridSearchCV`` keeps no path, so the one that is judged is the rehearsal's."""
     from joblib import parallel_config
     from sklearn.model_selection import GridSearchCV, PredefinedSplit
     from sklearn.svm import SVC, LinearSVC
@@ -80,19 +78,18 @@ def theirs(problem: Labelled, tol: float | None) -> Timed:
     X, y, Cs, folds, gamma, _ = problem
     model = SVC(gamma=gamma) if gamma else LinearSVC(fit_intercept=False)
     model.set_params(tol=tol or model.tol)
+    if folds is not None:
+        with parallel_config("threading"):  # both solvers release the interpreter's lock
+            GridSearchCV(model, {"C": Cs}, cv=PredefinedSplit(folds), n_jobs=CORES).fit(X, y)
+        return Answer(None)
     coef, intercept = np.zeros((len(Cs), X.shape[0 if gamma else 1])), np.zeros(len(Cs))
-    start = time.perf_counter()
     for i, C in enumerate(Cs):
         model.set_params(C=C).fit(X, y)
         if gamma:
             coef[i, model.support_], intercept[i] = model.dual_coef_[0], model.intercept_[0]
         else:
             coef[i] = model.coef_[0]
-    if folds is not None:
-        start = time.perf_counter()
-        with parallel_config("threading"):  # both solvers release the interpreter's lock
-            GridSearchCV(model, {"C": Cs}, cv=PredefinedSplit(folds), n_jobs=CORES).fit(X, y)
-    return Timed((coef, intercept), time.perf_counter() - start)
+    return Answer((coef, intercept))
 
 
 CASES = [
@@ -102,7 +99,7 @@ CASES = [
         excess,
         KERNEL_ACCURACY if name == "svc" else ACCURACY,
         (
-            Contender("jaxreg", ours),
+            Contender(OURS, ours),
             Contender(
                 f"scikit-learn {'GridSearchCV' if is_grid else peer}", theirs, ("sklearn.svm",)
             ),

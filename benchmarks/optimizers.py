@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreg as jr
-from benchmarks.case import CORES, Case, Contender
-from benchmarks.floors import Work
+from benchmarks.case import CORES, OURS, Answer, Case, Contender
 from benchmarks.problems import ACCURACY, correlated_design
 
 EPOCHS = 3
@@ -57,17 +56,18 @@ def _sgd(setting: Any, data: Any) -> Any:
     return jr.minimize(least_squares, start, data, penalty=penalty, solver=solver, tol=0).params
 
 
-def jaxreg_sgd(problem: Regression, tol: float | None) -> np.ndarray:
+def jaxreg_sgd(problem: Regression, tol: float | None) -> Answer:
     def solve(settings: np.ndarray) -> np.ndarray:
         with jax.enable_x64(True):
             return np.asarray(_sgd(settings, data))
 
     with jax.enable_x64(True), ThreadPoolExecutor(CORES) as pool:
         data = jax.device_put((problem.X, problem.y))
-        return np.concatenate(list(pool.map(solve, np.array_split(problem.settings, CORES))))
+        parts = pool.map(solve, np.array_split(problem.settings, CORES))
+        return Answer(np.concatenate(list(parts)))
 
 
-def sklearn_sgd(problem: Regression, tol: float | None) -> np.ndarray:
+def sklearn_sgd(problem: Regression, tol: float | None) -> Answer:
     from sklearn.linear_model import SGDRegressor
 
     def solve(setting: np.ndarray) -> np.ndarray:
@@ -76,17 +76,17 @@ def sklearn_sgd(problem: Regression, tol: float | None) -> np.ndarray:
         return model.fit(problem.X, problem.y).coef_
 
     with ThreadPoolExecutor(CORES) as pool:
-        return np.array(list(pool.map(solve, problem.settings)))
+        return Answer(np.array(list(pool.map(solve, problem.settings))))
 
 
 def distance(problem: Regression, output: np.ndarray) -> float:
     return float(np.abs(output - problem.answer).max() / np.abs(problem.answer).max())
 
 
-def make_lasso(**draw: Any) -> Regression:
+def make_lasso(rows: int = 2_000, features: int = 1_000, **draw: Any) -> Regression:
     from sklearn.linear_model import Lasso
 
-    X, y = regression_data(2_000, 1_000, **draw)
+    X, y = regression_data(rows, features, **draw)
     lam = 0.01 * np.abs(X.T @ y).max() / len(y)
     return Regression(X, y, lam, Lasso(lam, fit_intercept=False, tol=1e-13).fit(X, y).coef_)
 
@@ -97,10 +97,11 @@ def lasso_excess(problem: Regression, output: np.ndarray) -> float:
     return float((values[0] - values[1]) / (np.mean(y**2) / 2))
 
 
-def jaxreg_lasso(problem: Regression, tol: float | None) -> np.ndarray:
+def jaxreg_lasso(problem: Regression, tol: float | None) -> Answer:
     X, y, lam, _ = problem
     start = np.zeros(X.shape[1])
-    return jr.minimize(least_squares, start, (X, y), penalty=lam * jr.l1(), tol=tol).params
+    solution = jr.minimize(least_squares, start, (X, y), penalty=lam * jr.l1(), tol=tol)
+    return Answer(solution.params, solution)
 
 
 @jax.jit
@@ -111,9 +112,9 @@ def _jaxopt_lasso(data: Any, lam: Any, tol: Any) -> Any:
     return solver.run(jnp.zeros(data[0].shape[1]), lam, data).params
 
 
-def jaxopt_lasso(problem: Regression, tol: float | None) -> np.ndarray:
+def jaxopt_lasso(problem: Regression, tol: float | None) -> Answer:
     with jax.enable_x64(True):
-        return np.asarray(_jaxopt_lasso(problem[:2], problem.settings, tol or 1e-3))
+        return Answer(np.asarray(_jaxopt_lasso(problem[:2], problem.settings, tol or 1e-3)))
 
 
 CASES = [
@@ -123,10 +124,10 @@ CASES = [
         distance,
         1e-6,
         (
-            Contender("jaxreg", jaxreg_sgd, has_tolerance=False),
-            Contender("scikit-learn SGDRegressor", sklearn_sgd, ("sklearn.linear_model",), False),
+            Contender(OURS, jaxreg_sgd, digits=None),
+            Contender("scikit-learn SGDRegressor", sklearn_sgd, ("sklearn.linear_model",), None),
         ),
-        floor=lambda p: Work(5 * p.X.size * EPOCHS * len(p.settings), EPOCHS * p.X.nbytes),
+        is_drawn=True,
     ),
     Case(
         "minimize",
@@ -134,9 +135,9 @@ CASES = [
         lasso_excess,
         ACCURACY,
         (
-            Contender("jaxreg", jaxreg_lasso),
+            Contender(OURS, jaxreg_lasso),
             Contender("jaxopt ProximalGradient", jaxopt_lasso, ("jaxopt",)),
         ),
-        floor=lambda p: Work(p.X.size * p.X.shape[1], p.X.nbytes),  # as if by its Gram matrix
+        is_drawn=True,
     ),
 ]

@@ -25,9 +25,18 @@ def processor() -> str:
     return named[1] if named else platform.machine()
 
 
-def resident(kind: str = "VmHWM") -> float:
-    """This process's peak resident MB, or another entry of its status. It needs Linux."""
+def resident(kind: str) -> float:
+    """An entry of this process's status in MB, such as VmHWM for its peak. It needs Linux."""
     if not (status := Path("/proc/self/status")).exists():
         return float("nan")
     entries = dict(line.split(":", 1) for line in status.read_text().splitlines())
     return int(entries[kind].split()[0]) * 1024 / 1e6
+
+
+def reset_peak() -> float:
+    """Start the peak anew from the MB that are resident now, and return those."""
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return float("nan")
+    return resident("VmRSS")

@@ -1,4 +1,4 @@
-"""A group-lasso path, and a gradient through a lasso."""
+"""Paths of the group lasso and of MCP, and a gradient through a lasso."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,61 +8,112 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreg as jr
-from benchmarks.case import Case, Contender
+from benchmarks import external
+from benchmarks.case import OURS, Answer, Case, Contender
 from benchmarks.optimizers import Regression, distance, least_squares, regression_data
 from benchmarks.problems import ACCURACY, correlated_design
 
 GROUP_SIZE = 5
+GAMMA = 3.0  # of MCP
 
 
-class Grouped(NamedTuple):
+class Wide(NamedTuple):
     X: np.ndarray
     y: np.ndarray
     lams: np.ndarray
-    best: Any = None  # the objective at each λ
+    best: Any = None  # a lower bound on the objective at each λ
 
 
 def group_norms(values: np.ndarray) -> np.ndarray:
     return np.linalg.norm(values.reshape(*values.shape[:-1], -1, GROUP_SIZE), axis=-1)
 
 
-def group_objectives(problem: Grouped, coef: np.ndarray) -> np.ndarray:
+def group_objectives(problem: Wide, coef: np.ndarray) -> np.ndarray:
     losses = np.mean((coef @ problem.X.T - problem.y) ** 2, axis=1) / 2
     return losses + problem.lams * group_norms(coef).sum(axis=1)
 
 
-def make_groups() -> Grouped:
-    """1,000 × 5,000 in groups of 5, of which 20 matter; 50 λ down to λmax/20."""
+def wide_data(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """1,000 × 5,000, where ``count`` runs of ``size`` neighbouring columns matter."""
     rng = np.random.default_rng(0)
     X = correlated_design(rng, 1_000, 5_000)
-    matters = np.repeat(rng.permutation(1_000) < 20, GROUP_SIZE)
+    matters = np.repeat(rng.permutation(5_000 // size) < count, size)
     signal = X @ (rng.normal(size=5_000) * matters)
-    y = signal / signal.std() + 0.5 * rng.normal(size=1_000)
+    return X, signal / signal.std() + 0.5 * rng.normal(size=1_000)
+
+
+def make_groups() -> Wide:
+    """Groups of 5, of which 20 matter; 50 λ down to λmax/20.
+
+    The optimum is the dual objective at the scaled residuals of a tight solution. That is a lower
+    bound whoever supplies the solution, so a wrong one could only make every error larger.
+    """
+    X, y = wide_data(GROUP_SIZE, 20)
     lams = group_norms(X.T @ y).max() / len(y) * np.geomspace(1, 0.05, 50)
-    problem = Grouped(X, y, lams)
-    return problem._replace(best=group_objectives(problem, skglm_groups(problem, 1e-10)))
+    duals = y - jaxreg_groups(Wide(X, y, lams), 1e-10).output @ X.T
+    duals /= np.maximum(group_norms(duals @ X).max(axis=1) / (len(y) * lams), 1)[:, None]
+    return Wide(X, y, lams, np.mean(duals * (y - duals / 2), axis=1))
 
 
-def group_excess(problem: Grouped, coef: np.ndarray) -> float:
+def group_excess(problem: Wide, coef: np.ndarray) -> float:
     return float(np.max(group_objectives(problem, coef) - problem.best) / problem.best[0])
 
 
-def jaxreg_groups(problem: Grouped, tol: float | None) -> np.ndarray:
+def jaxreg_path(problem: Wide, penalty: Any, tol: float | None) -> Answer:
     X, y, lams, _ = problem
-    penalty = jr.group_lasso(np.arange(X.shape[1]) // GROUP_SIZE)
-    return jr.path(
-        X, y, "squared", penalty, lams, fit_intercept=False, tol=tol, progress=False
-    ).coef
+    path = jr.path(X, y, "squared", penalty, lams, fit_intercept=False, tol=tol)
+    return Answer(path.coef, path)
 
 
-def skglm_groups(problem: Grouped, tol: float | None) -> np.ndarray:
+def jaxreg_groups(problem: Wide, tol: float | None) -> Answer:
+    return jaxreg_path(problem, jr.group_lasso(np.arange(problem.X.shape[1]) // GROUP_SIZE), tol)
+
+
+def skglm_groups(problem: Wide, tol: float | None) -> Answer:
     from skglm import GroupLasso
 
     X = np.asfortranarray(problem.X)
     model = GroupLasso(GROUP_SIZE, tol=tol or 1e-4, fit_intercept=False, warm_start=True)
-    return np.array(
-        [model.set_params(alpha=a).fit(X, problem.y).coef_.copy() for a in problem.lams]
-    )
+    path = [model.set_params(alpha=lam).fit(X, problem.y).coef_.copy() for lam in problem.lams]
+    return Answer(np.array(path))
+
+
+def make_mcp() -> Wide:
+    """50 columns matter; 50 λ down to λmax/20."""
+    X, y = wide_data(1, 50)
+    return Wide(X, y, np.abs(X.T @ y).max() / len(y) * np.geomspace(1, 0.05, 50))
+
+
+def mcp_shortfall(problem: Wide, coef: np.ndarray) -> float:
+    """How far a path is from stationary, as a share of the null model's objective.
+
+    MCP is not convex, so two correct solvers may end in different local minima, and neither's
+    objective can judge the other. Each is judged at its own answer: by what the best move of one
+    coefficient alone would gain, summed over the coefficients, at the worst λ. The columns have
+    unit variance and γ > 1, so each move has a closed form, and only stationary points score 0.
+    """
+    X, y, lams = problem.X, problem.y, problem.lams[:, None]
+    unpenalized = coef + (y - coef @ X.T) @ X / len(y)
+
+    def cost(w: np.ndarray) -> np.ndarray:
+        size = np.minimum(np.abs(w), GAMMA * lams)
+        return (w - unpenalized) ** 2 / 2 + lams * size - size**2 / (2 * GAMMA)
+
+    size = np.abs(unpenalized)
+    best = np.sign(unpenalized) * np.clip((size - lams) / (1 - 1 / GAMMA), 0, size)
+    return float((cost(coef) - cost(best)).sum(axis=1).max() / (np.mean(y**2) / 2))
+
+
+def jaxreg_mcp(problem: Wide, tol: float | None) -> Answer:
+    return jaxreg_path(problem, jr.mcp(GAMMA), tol)
+
+
+def skglm_mcp(problem: Wide, tol: float | None) -> Answer:
+    from skglm import MCPRegression
+
+    X, y, lams, _ = problem
+    model = MCPRegression(gamma=GAMMA, tol=tol or 1e-4, fit_intercept=False)
+    return Answer(model.path(X, y, lams)[1].T)
 
 
 def halves(X: Any, y: Any) -> tuple[Any, Any]:
@@ -108,18 +159,28 @@ def _hypergradient(lams: Any, X: Any, y: Any, solve: Any, tol: float) -> Any:
     return least_squares(solve(lams, training, tol), validation)
 
 
-def hypergradient(solve: Any, problem: Regression, tol: float | None) -> np.ndarray:
+def hypergradient(solve: Any, problem: Regression, tol: float | None) -> Answer:
     with jax.enable_x64(True):
-        return np.asarray(_hypergradient(problem.settings, *problem[:2], solve=solve, tol=tol))
+        gradient = _hypergradient(problem.settings, *problem[:2], solve=solve, tol=tol)
+        return Answer(np.asarray(gradient))
 
 
+_skglm = functools.partial(Contender, "skglm", imports=("skglm",), digits=4, compiles=True)
+_ADELIE = Contender("adelie", functools.partial(external.adelie, group_size=GROUP_SIZE), digits=7)
 CASES = [
     Case(
         "group-path",
         make_groups,
         group_excess,
         ACCURACY,
-        (Contender("jaxreg", jaxreg_groups), Contender("skglm", skglm_groups, ("skglm",))),
+        (Contender(OURS, jaxreg_groups), _ADELIE, _skglm(skglm_groups)),
+    ),
+    Case(
+        "mcp-path",
+        make_mcp,
+        mcp_shortfall,
+        ACCURACY,
+        (Contender(OURS, jaxreg_mcp), _skglm(skglm_mcp)),
     ),
     Case(
         "hypergradient",
@@ -127,7 +188,7 @@ CASES = [
         distance,
         1e-4,
         (
-            Contender("jaxreg", functools.partial(hypergradient, jaxreg_solve)),
+            Contender(OURS, functools.partial(hypergradient, jaxreg_solve)),
             Contender("jaxopt", functools.partial(hypergradient, jaxopt_solve), ("jaxopt",)),
         ),
     ),
