@@ -11,6 +11,7 @@ import scipy.sparse
 from jax import Array
 
 from jaxreg import losses
+from jaxreg._native.library import core
 
 _CHUNK = 2**17  # entries of X in one compiled call, whose shape so depends on the features alone
 _STEEPEST = 1e12
@@ -65,14 +66,44 @@ class Progress(NamedTuple):
 
 
 def slope_at(loss: str, y: float, z: float, epsilon: float) -> float:
+    if core():
+        return float(core().sgd_slope(loss, y, z, epsilon))
     with jax.enable_x64(True):
         return float(jax.grad(LOSSES[loss], 1)(y, z, epsilon))
+
+
+def by_rows(X: Any) -> Any:
+    """X laid out as an epoch reads it. It is copied only if it must be."""
+    if not scipy.sparse.issparse(X):
+        return np.require(X, requirements=["C", "A"])
+    parts = (np.require(part, requirements=["C", "A"]) for part in (X.data, X.indices, X.indptr))
+    return scipy.sparse.csr_array(tuple(parts), X.shape)
 
 
 def run_epoch(
     loss: str, settings: Settings, state: Progress, data: tuple[Any, ...], order: np.ndarray
 ) -> Progress:
-    """Update on the rows ``order`` of ``data``, which holds X, y and the weights."""
+    """Update on the rows ``order`` of ``data``, which holds `by_rows` X, y and the weights."""
+    return (_run_native if core() else _run_jax)(loss, settings, state, data, order)
+
+
+def _run_native(
+    loss: str, settings: Settings, state: Progress, data: tuple[Any, ...], order: np.ndarray
+) -> Progress:
+    (X, y, weights), arrays = data, np.array([state.w, state.mean, state.paid], float)
+    numbers, t, owed = np.array(settings, float).tolist(), float(state.t), float(state.owed)
+    epoch = core().SgdEpoch(loss, numbers, arrays, t, owed, y, weights, order)
+    if scipy.sparse.issparse(X):
+        owed, objective = epoch.on_sparse(X.data, X.indices, X.indptr, X.shape[1])
+    else:
+        owed, objective = epoch.on_dense(X)
+    w, mean, paid = arrays
+    return Progress(w, mean, t + len(order), owed, paid, objective)
+
+
+def _run_jax(
+    loss: str, settings: Settings, state: Progress, data: tuple[Any, ...], order: np.ndarray
+) -> Progress:
     X, y, weights = data
     size, state = int(np.clip(_CHUNK // X.shape[1], 1, 512)), state._replace(objective=np.zeros(()))
     with jax.enable_x64(True):

@@ -35,6 +35,7 @@ from jaxreg.sklearn._epochs import (
     REGRESSION_LOSSES,
     Progress,
     Settings,
+    by_rows,
     run_epoch,
     slope_at,
 )
@@ -124,14 +125,15 @@ class _Stochastic(Sparsifiable, Estimator):
         seeds = draw_seeds(self.random_state, len(problems), strata is not None)
         coef = self.coef_.toarray() if scipy.sparse.issparse(self.coef_) else self.coef_
         shown, zero = np.c_[np.atleast_2d(coef), self.intercept_].astype(float), np.zeros(())
-        ends, counts = [], []
+        X, ends, counts = by_rows(problems[0].X), [], []
         for rows, seed, w, mean in zip(
             problems, seeds, self._iterates if self.average else shown, shown, strict=True
         ):
             state = Progress(w, mean, np.array(self.t_), zero, np.zeros_like(w), zero)
             epochs = orders(len(held_out), seed if self.shuffle else None)
-            budget = 1 if is_partial else self.max_iter
-            state, count = self._descend(state, rows, held_out, itertools.islice(epochs, budget))
+            epochs = itertools.islice(epochs, 1 if is_partial else self.max_iter)
+            rows = Rows(X, *(np.require(part, float, ["C", "A"]) for part in rows[1:]))
+            state, count = self._descend(state, rows, held_out, epochs)
             ends.append(state)
             counts.append(count)
         self.n_iter_ = max(counts)
@@ -151,13 +153,13 @@ class _Stochastic(Sparsifiable, Estimator):
         self, state: Progress, rows: Rows, held_out: np.ndarray, epochs: Iterator[np.ndarray]
     ) -> tuple[Progress, int]:
         settings, best, stale = self._settings(), np.inf, 0
+        X, y, weights = (values[held_out] for values in rows) if held_out.any() else rows
         for epoch, order in enumerate(epochs, 1):
             state = run_epoch(self.loss, settings, state, rows, order[~held_out[order]])
             if not np.isfinite(state.w).all():
                 raise ValueError(f"the weights overflowed in epoch {epoch}; scale X, or lower eta0")
             badness = state.objective / len(order)
             if held_out.any():
-                X, y, weights = (values[held_out] for values in rows)
                 z = X @ state.w[:-1] + state.w[-1]
                 judge, guess = (
                     (r2_score, z)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state
 
+from jaxreg._native.library import core
+
 _LARGEST = 2**31 - 1
 
 
@@ -26,11 +28,16 @@ def orders(n_rows: int, seed: int | None) -> Iterator[np.ndarray]:
     """Each epoch's rows: the powers of one permutation, or always in order without a seed."""
     if seed is None:
         return itertools.repeat(np.arange(n_rows))
-    rows, state = list(range(n_rows)), seed or 1
-    for i in range(n_rows - 1):  # Fisher–Yates, driven by Marsaglia's xorshift
+    rows = np.arange(n_rows)
+    (core().sgd_shuffle if core() else _shuffle)(rows, seed or 1)
+    return itertools.accumulate(itertools.repeat(rows), np.take)
+
+
+def _shuffle(rows: np.ndarray, state: int) -> None:
+    """Fisher–Yates, driven by Marsaglia's xorshift."""
+    for i in range(len(rows) - 1):
         state ^= (state << 13) & 0xFFFFFFFF
         state ^= state >> 17
         state ^= (state << 5) & 0xFFFFFFFF
-        j = i + (state & _LARGEST) % (n_rows - i)
+        j = i + (state & _LARGEST) % (len(rows) - i)
         rows[i], rows[j] = rows[j], rows[i]
-    return itertools.accumulate(itertools.repeat(np.array(rows)), np.take)
