@@ -13,6 +13,7 @@ from sklearn.svm import SVC
 from support import QUANTILE, N, close, cvx_fit, problem
 
 import jaxreg as jr
+from jaxreg._kernels.matrix import KernelMatrix
 
 WEIGHTS = np.random.default_rng(1).integers(0, 4, N).astype(float)
 FOLDS = np.arange(N) % 3
@@ -101,6 +102,25 @@ def test_past_the_budget_the_matrix_is_never_formed():
     tracemalloc.stop()
     assert peak < 8 * 3000**2 / 4
     close(blocked.linear_predictor(X), stored.linear_predictor(X), 1e-6)
+
+
+def test_a_fit_computes_few_rows_beside_its_support_vectors(monkeypatch):
+    X = np.random.default_rng(0).normal(size=(4000, 2))
+    y, entries, exp = X[:, 0] > 0, [], np.exp
+    X[:, 0] += 2 * y
+    monkeypatch.setattr(np, "exp", lambda x, **out: entries.append(x.size) or exp(x, **out))
+    fit = jr.fit(X, y, "hinge", 1 / 4000 * jr.l2(), kernel=jr.Kernel(gamma=0.5))
+    assert np.count_nonzero(fit.coef) * 4000 <= sum(entries) < 4000**2 / 3
+    close(fit.linear_predictor(X), SVC(gamma=0.5, tol=1e-10).fit(X, y).decision_function(X), 1e-4)
+
+
+def test_rows_do_not_depend_on_the_order_in_which_folds_ask_for_them():
+    X, every = problem(n=301)[0], np.arange(301)
+    first, second = (KernelMatrix(jr.Kernel(gamma=0.1), X, 2**20) for _ in range(2))
+    for rows in np.split(np.random.default_rng(0).permutation(301), [1, 8, 130]):
+        second.among(rows)
+    np.testing.assert_array_equal(first.among(every), second.among(every))
+    close(first.among(every), rbf_kernel(X, gamma=0.1), 1e-12)
 
 
 def test_a_sweep_shares_one_matrix_and_equals_lone_fits():

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg._kernels.dual import Dual, Verdict
 from jaxreg._kernels.face import improve_face
 from jaxreg._kernels.matrix import KernelMatrix
-from jaxreg._kernels.pairs import SMALLEST, improve_pairs, working_size
+from jaxreg._kernels.pairs import improve_pairs, working_size
 
 
 class Point(NamedTuple):
@@ -38,7 +37,7 @@ def ascend(
     check: Callable[[], None],
 ) -> tuple[Point, Verdict, int]:
     """Improve ``point`` until the certificate holds; also return the count of steps."""
-    (a, fitted), steps, since, is_fresh = point, 0, 0, False
+    (a, fitted), steps, spent, is_fresh = point, 0, 0, False
     is_unbounded = bool(np.isinf(dual.lower).any() and (dual.lower == -dual.upper).all())
     was_free = np.zeros(len(a), bool)
     while True:
@@ -51,13 +50,14 @@ def ascend(
             continue
         free, pull = (a > dual.lower) & (a < dual.upper), dual.pull(a, fitted)
         # A Newton step is due once the free rows have settled, and the pairs have cost as much.
+        # Costs are in rough nanoseconds.
         count, unsettled = int(free.sum()), int(np.sum(free != was_free))
-        size = working_size(count, memory)
-        cost = 1 + count / SMALLEST * (count / size) ** 2 / 2
-        if is_unbounded or since >= cost * min(1 + unsettled, 6):
-            new, since = improve_face(dual, matrix, a, pull, memory), 0
-        else:
-            with jax.enable_x64(True):
-                new, since = improve_pairs(dual, matrix, a, pull, size), since + 1
-        a, fitted, was_free = new, fitted + matrix.times(new - a), free
+        size, cost = working_size(count, memory), count**3 / 500 + 2 * count**2 + 1e5
+        with matrix.threads(count):
+            if is_unbounded or spent >= cost * min(1 + unsettled, 6):
+                new, spent = improve_face(dual, matrix, a, pull, memory), 0
+            else:
+                new, pairs = improve_pairs(dual, matrix, a, pull, size)
+                spent += (pairs * size + len(a) * (200 + min(size, pairs))) // 2
+            a, fitted, was_free = new, fitted + matrix.times(new - a), free
         steps, is_fresh = steps + 1, False

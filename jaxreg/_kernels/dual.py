@@ -35,8 +35,8 @@ class Dual(NamedTuple):
         """The larger of the relative duality gap and the KKT residual, beyond rounding."""
         pull, root = self.pull(a, fitted), np.sqrt(np.abs(diagonal))
         noise = 4 * _EPSILON * (np.abs(self.knot) + root * (root @ np.abs(a)))
-        highest = np.max(pull - noise, where=a < self.upper, initial=-np.inf)
-        lowest = np.min(pull + noise, where=a > self.lower, initial=np.inf)
+        highest = np.where(a < self.upper, pull - noise, -np.inf).max()
+        lowest = np.where(a > self.lower, pull + noise, np.inf).min()
         ends = [end for end in (highest, lowest) if np.isfinite(end)]
         intercept = float(np.mean(ends)) if self.has_intercept and ends else 0.0
         violation = max(highest - intercept, intercept - lowest, 0)

@@ -1,6 +1,7 @@
 """Kernel functions."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxreg._core import checks
 from jaxreg._core.resources import require_room
 
 _KINDS = ("linear", "polynomial", "rbf", "sigmoid", "precomputed")
+_SCALED = ("polynomial", "rbf", "sigmoid")  # those with a gamma
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,27 +51,32 @@ class Kernel:
         A, B = _in_float64(A), _in_float64(B)
         remedy = "pass kernel= to fit, which computes it in blocks"
         require_room("the kernel matrix", A.shape[0] * B.shape[0], float, remedy)
+        return self._against(B)(A)
+
+    def _against(self, B: Any) -> Callable[[Any], Any]:
+        """The function A ↦ k(A, B), with the work on B alone done once."""
+        if self.kind == "precomputed":
+            raise ValueError("a precomputed kernel has no formula to evaluate")
+        if self.gamma is None and self.kind in _SCALED:
+            raise ValueError("give the Kernel a gamma, or use the kernel of a fit")
+        B = _in_float64(B)
+        between = _rbf(B, self.gamma) if self.kind == "rbf" else lambda A: self._between(A, B)
+        return lambda A: between(_in_float64(A))
+
+    def _between(self, A: Any, B: Any) -> Any:
         if callable(self.kind):
             values = _dense(self.kind(A, B))
             if values.shape != (shape := (A.shape[0], B.shape[0])):
                 raise ValueError(f"kernel(A, B) must have shape {shape}, not {values.shape}")
             return values
-        if self.kind == "precomputed":
-            raise ValueError("a precomputed kernel has no formula to evaluate")
         if self.kind == "linear":
             return _dense(A @ B.T)
-        if self.gamma is None:
-            raise ValueError("give the Kernel a gamma, or use the kernel of a fit")
-        if self.kind == "rbf":
-            distances = _squared_distances(A, B)
-            distances *= -self.gamma
-            return np.exp(distances, out=distances)
         inner = self.gamma * _dense(A @ B.T) + self.coef0
         return np.tanh(inner) if self.kind == "sigmoid" else inner**self.degree
 
     def _for(self, X: Any, weights: np.ndarray) -> "Kernel":
         """The kernel with its default ``gamma`` worked out."""
-        if self.gamma is not None or self.kind not in ("polynomial", "rbf", "sigmoid"):
+        if self.gamma is not None or self.kind not in _SCALED:
             return self
         X, features = _in_float64(X), X.shape[1]
         mean = (weights @ X).mean()
@@ -90,14 +97,27 @@ def _dense(values: Any) -> np.ndarray:
 
 
 def _squares(X: Any) -> Any:
-    return (X * X).sum(axis=1)
+    return np.einsum("ij,ij->i", X, X) if isinstance(X, np.ndarray) else (X * X).sum(axis=1)
 
 
-def _squared_distances(A: Any, B: Any) -> Any:
-    if isinstance(A, np.ndarray) and isinstance(B, np.ndarray) and len(B):
-        centre = np.median(B[:: -(-len(B) // 9)], axis=0)  # or large means would cancel
-        A, B = A - centre, B - centre
-    distances = _dense((-2 * A) @ B.T)
-    distances += _squares(A)[:, None]
-    distances += _squares(B)
-    return np.maximum(distances, 0, out=distances)
+def _rbf(B: Any, gamma: Any) -> Callable[[Any], Any]:
+    """A ↦ exp(−gamma·‖a − b‖²). With two more columns, one product gives the exponents."""
+    is_dense = isinstance(B, np.ndarray) and len(B) > 0
+    if is_dense:
+        sample = np.sort(B[:: -(-len(B) // 9)], axis=0)
+        centre = sample[len(sample) // 2]  # or large means would cancel
+        shifted = B - centre
+        right = np.column_stack([shifted, np.ones(len(B)), _squares(shifted)]).T
+
+    def between(A: Any) -> Any:
+        if is_dense and isinstance(A, np.ndarray):
+            A = A - centre
+            exponents = (gamma * np.column_stack([2 * A, -_squares(A), -np.ones(len(A))])) @ right
+        else:
+            exponents = _dense((2 * gamma * A) @ B.T)
+            exponents -= gamma * _squares(A)[:, None]
+            exponents -= gamma * _squares(B)
+        exponents[exponents > 0] = 0
+        return np.exp(exponents, out=exponents)
+
+    return between

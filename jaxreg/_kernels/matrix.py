@@ -1,15 +1,21 @@
 """The kernel between training rows: stored if it fits the budget, else computed in blocks."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator
+import mmap
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from jaxreg._kernels.kernel import Kernel
+from jaxreg._core.blas import blas_threads
+from jaxreg._kernels.kernel import Kernel, _dense
+from jaxreg._native.library import core
 
 _BLOCK = 2**18  # entries computed at once, which stay in the processor's cache
+_BATCH = 48  # rows stored at once
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,23 +26,28 @@ class Basis:
     rows: Any  # None for a precomputed kernel
     shape: tuple[int, int]  # of the training X
 
-    def between(self, X: Any, columns: np.ndarray) -> Any:
-        """The kernel between the rows of ``X`` and the training rows ``columns``."""
+    def against(self, columns: np.ndarray | slice) -> Callable[[Any], Any]:
+        """The function from rows to the kernel between them and the training rows ``columns``."""
         if self.rows is None:
-            values = X[:, columns].toarray() if scipy.sparse.issparse(X) else X[:, columns]
-            return np.asarray(values, float)
-        values = self.kernel(X, self.rows[columns])
-        if not np.isfinite(values.sum()):
-            raise ValueError("the kernel has values that are not finite; scale X, or lower gamma")
-        return values
+            return lambda X: _dense(X[:, columns])
+        between = self.kernel._against(self.rows[columns])
+        return lambda X: _finite(between(X))
 
     def times(self, X: Any, coef: np.ndarray) -> np.ndarray:
         """k(X, training rows)·coef, skipping the rows of ``coef`` that are 0."""
         used = np.flatnonzero(coef.reshape(len(coef), -1).any(axis=1))
         product = np.zeros((X.shape[0], *coef.shape[1:]))
-        for part in _blocks(X.shape[0], len(used)) if len(used) else ():
-            product[part] = self.between(X[part], used) @ coef[used]
+        if len(used):
+            between, factors = self.against(used), coef[used]
+            for part in _blocks(X.shape[0], len(used)):
+                product[part] = between(X[part]) @ factors
         return product
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values.sum()):
+        raise ValueError("the kernel has values that are not finite; scale X, or lower gamma")
+    return values
 
 
 def _blocks(rows: int, width: int) -> Iterator[slice]:
@@ -45,34 +56,80 @@ def _blocks(rows: int, width: int) -> Iterator[slice]:
 
 
 class KernelMatrix:
+    """Stored rows are computed on first use, so a fit pays for little but its support vectors."""
+
     def __init__(self, kernel: Kernel, X: Any, memory: float) -> None:
         n_rows, is_given = X.shape[0], kernel.kind == "precomputed"
         if is_given and X.shape != (n_rows, n_rows):
             raise ValueError(f"with a precomputed kernel, X must be square, not {X.shape}")
         self.basis = Basis(kernel, None if is_given else X.copy(), X.shape)
-        self._X, self._stored, every = X, None, np.arange(n_rows)
+        self._X, self._lock, every = X, threading.Lock(), np.arange(n_rows)
+        self._stored: Any = None
+        self._slots = every.copy()  # where each row is stored, or −1 until it is
+        is_formula = not is_given and not callable(kernel.kind)
         if is_given and isinstance(X, np.ndarray):
-            self._stored = np.ascontiguousarray(X, float)
+            self._stored = np.require(X, float, ["C", "A"])
         elif 8 * n_rows**2 <= memory:
-            self._stored = np.empty((n_rows, n_rows))
-            for part in _blocks(n_rows, n_rows):
-                self._stored[part] = self.basis.between(X[part], every)
-        diagonals = []
-        for part in _blocks(n_rows, 1024):
-            block = self.among(every[part])
-            if np.abs(block - block.T).max() > 1e-5 * np.abs(block).max():
-                raise ValueError("the kernel must be symmetric: k(a, b) = k(b, a)")
-            diagonals.append(block.diagonal().copy())
-        self.diagonal = np.concatenate(diagonals)
+            # NumPy would ask for huge pages, whose first touch can cost more than the whole fit.
+            pages = mmap.mmap(-1, 8 * n_rows**2, access=mmap.ACCESS_COPY)
+            self._stored = np.ndarray((n_rows, n_rows), float, pages)
+            self._whole_rows = self.basis.against(slice(None))
+            if is_formula:
+                self._slots[:] = -1
+            else:
+                for part in _blocks(n_rows, n_rows):
+                    self._stored[part] = self._whole_rows(X[part])
+        with self.threads():
+            parts = _blocks(n_rows, 2048 if is_formula else 1024)
+            self.diagonal = np.concatenate([self._diagonal(every[p], is_formula) for p in parts])
+
+    def _diagonal(self, rows: np.ndarray, is_formula: bool) -> np.ndarray:
+        """Part of the diagonal. The block around it shows up a user's asymmetric kernel."""
+        block = self.basis.against(rows)(self._X[rows]) if is_formula else self.among(rows)
+        if not is_formula and np.abs(block - block.T).max() > 1e-5 * np.abs(block).max():
+            raise ValueError("the kernel must be symmetric: k(a, b) = k(b, a)")
+        return np.array(block.diagonal())
+
+    def threads(self, factored: int = 0) -> contextlib.AbstractContextManager[None]:
+        """One BLAS thread for narrow X and few ``factored`` rows: more would wait on each other."""
+        is_small = factored < 1024 and (self.basis.rows is None or self._X.shape[1] < 128)
+        return blas_threads(1) if is_small else contextlib.nullcontext()
 
     def among(self, rows: np.ndarray) -> Any:
         """K[rows][:, rows]."""
         if self._stored is None:
-            return self.basis.between(self._X[rows], rows)
-        return self._stored.take(rows[:, None] * len(self._stored) + rows)
+            return self.basis.against(rows)(self._X[rows])
+        return self._stored.take(self._fetch(rows)[:, None] * len(self._stored) + rows)
+
+    def holding(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A matrix, and the rows and columns of it that are K[rows][:, rows]."""
+        if self._stored is None:
+            every = np.arange(len(rows))
+            return np.require(self.among(rows), float, ["C", "A"]), every, every
+        return self._stored, self._fetch(rows), rows
 
     def times(self, coef: np.ndarray) -> Any:
         """K·coef for a vector, reading only the rows of its non-zero entries."""
         if self._stored is None:
             return self.basis.times(self._X, coef)
-        return np.asarray(scipy.sparse.csr_array(coef[None]) @ self._stored)[0]
+        used, product = np.flatnonzero(coef), np.zeros(len(coef))
+        slots, factors = self._fetch(used), coef[used]
+        if not core():
+            row = scipy.sparse.csr_array((factors, slots, [0, len(used)]), (1, len(coef)))
+            return (row @ self._stored)[0]
+        for part in _blocks(len(used), len(coef) // 256 + 1):  # short calls, for Ctrl-C
+            core().add_rows(self._stored, slots[part], factors[part], product)
+        return product
+
+    def _fetch(self, rows: np.ndarray) -> np.ndarray:
+        """The slots of ``rows``, which are stored side by side to touch little memory."""
+        with self._lock:
+            missing = rows[self._slots[rows] < 0]
+            for start in range(0, len(missing), _BATCH):
+                batch, first = missing[start : start + _BATCH], self._slots.max() + 1
+                # Products of one shape round alike, whichever fold asks for a row first.
+                values = self._whole_rows(self._X[np.resize(batch, _BATCH)])
+                self._stored[first : first + len(batch)] = values[: len(batch)]
+                self._slots[batch] = first + np.arange(len(batch))
+            slots: np.ndarray = self._slots[rows]
+        return slots

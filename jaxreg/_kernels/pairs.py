@@ -8,33 +8,50 @@ from jax import Array, lax
 from jaxreg._core.arrays import bucket, repeat_while
 from jaxreg._kernels.dual import Dual
 from jaxreg._kernels.matrix import KernelMatrix
+from jaxreg._native.library import core
 
-SMALLEST, _LARGEST = 128, 2048  # working sets; one slot stands for the lack of an intercept
-_REDUCTION = 0.1
+_SMALLEST, _LARGEST = 128, 2048  # working sets; one slot stands for the lack of an intercept
+_SPARE = 192  # rows beside the free ones; each costs a row of the kernel, even if it stays at 0
+_REDUCTION = 1e-3  # of the steepest slope, on one working set
+_SWEEPS = 16  # the most steps, for each row of it
 
 
 def working_size(n_free: int, memory: float) -> int:
     """Room for all free rows and some more. Sets that leave free rows out undo each other."""
-    most = min(_LARGEST, bucket(int((memory / 96) ** 0.5), SMALLEST))
-    return min(bucket(n_free + n_free // 8 + SMALLEST // 2, SMALLEST, bits=2), most)
+    most = min(_LARGEST, bucket(int((memory / 96) ** 0.5), _SMALLEST))
+    wanted = n_free + n_free // 8 + _SPARE
+    return min(wanted if core() else bucket(wanted, _SMALLEST, bits=2), most)
 
 
 def improve_pairs(
     dual: Dual, matrix: KernelMatrix, a: np.ndarray, pull: np.ndarray, size: int
-) -> np.ndarray:
-    """a, after steps among the ``size`` rows that most want to rise and to fall."""
-    half = size // 2 - 1
-    rows = np.union1d(_largest(pull, a < dual.upper, half), _largest(-pull, a > dual.lower, half))
+) -> tuple[np.ndarray, int]:
+    """a, after steps among the ``size`` rows that most want to rise and to fall; their count."""
+    rows = _working_set(dual, a, pull, size - 1)
     count = len(rows)
-    hessian, vectors = np.zeros((size, size)), np.zeros((4, size))
-    hessian[:count, :count] = matrix.among(rows)
-    hessian[range(count), range(count)] += dual.ridge[rows]
-    vectors[:, :count] = a[rows], pull[rows], dual.lower[rows], dual.upper[rows]
+    vectors = np.zeros((5, count + 1 if core() else size))
+    vectors[:, :count] = a[rows], pull[rows], dual.lower[rows], dual.upper[rows], dual.ridge[rows]
     if not dual.has_intercept:  # a partner that takes up any sum at no cost
-        vectors[2:, -1] = -np.inf, np.inf
+        vectors[2:4, -1] = -np.inf, np.inf
+    if core():
+        steps = core().ascend_pairs(*matrix.holding(rows), vectors, _REDUCTION, _SWEEPS * size)
+    else:
+        with jax.enable_x64(True):
+            vectors[0], steps = _ascend(np.pad(matrix.among(rows), (0, size - count)), vectors)
     a = a.copy()
-    a[rows] = np.asarray(_ascend(hessian, vectors))[:count]
-    return a
+    a[rows] = vectors[0, :count]
+    return a, int(steps)
+
+
+def _working_set(dual: Dual, a: np.ndarray, pull: np.ndarray, size: int) -> np.ndarray:
+    """The free rows, if they leave room, and those of the rest that most want to move."""
+    can_rise, can_fall = a < dual.upper, a > dual.lower
+    chosen = can_rise & can_fall
+    chosen &= np.count_nonzero(chosen) <= size - _SMALLEST // 4
+    half = (size - int(chosen.sum())) // 2
+    chosen[_largest(pull, can_rise & ~chosen, half)] = True
+    chosen[_largest(-pull, can_fall & ~chosen, half)] = True
+    return np.flatnonzero(chosen)
 
 
 def _largest(values: np.ndarray, allowed: np.ndarray, count: int) -> np.ndarray:
@@ -51,8 +68,9 @@ def _near_argmax(values: Array) -> Array:
 
 
 @jax.jit
-def _ascend(hessian: Array, vectors: Array) -> Array:
-    start, pull, lower, upper = vectors
+def _ascend(kernel: Array, vectors: Array) -> tuple[Array, Array]:
+    start, pull, lower, upper, ridge = vectors
+    hessian = kernel + jnp.diag(ridge)
     diagonal, slots = jnp.diagonal(hessian), jnp.arange(len(start))
     least_bend = 1e-14 * jnp.abs(diagonal).max() + 1e-100
     pull -= jnp.where(start < upper, pull, -jnp.inf).max()  # only differences matter
@@ -71,6 +89,6 @@ def _ascend(hessian: Array, vectors: Array) -> Array:
         a = jnp.where(slots == j, jnp.where(length == below, lower, a - length), a)
         return a, pull - length * (hessian[i] - hessian[j]), slopes[j]
 
-    cap = 4 * len(start)
-    end, _ = repeat_while(lambda s: s[2] > _REDUCTION * first, step, (start, pull, first), cap)
-    return end[0]
+    cap = _SWEEPS * len(start)
+    end, steps = repeat_while(lambda s: s[2] > _REDUCTION * first, step, (start, pull, first), cap)
+    return end[0], steps
