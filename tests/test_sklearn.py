@@ -54,7 +54,9 @@ def test_parameters_and_defaults_are_scikit_learns(name):
     for key, theirs in inspect.signature(peer_class(name)).parameters.items():
         is_changing = name.startswith("Logistic") and key in ("C", "Cs", "solver")
         assert is_changing or theirs.default in (ours[key].default, "deprecated", "warn")
-        assert ours[key].kind == theirs.kind
+        # 1.9 still takes this deprecated one by position. We follow 1.10, which takes none so.
+        is_leaving = (name, key) == ("LogisticRegression", "penalty")
+        assert ours[key].kind == (theirs.KEYWORD_ONLY if is_leaving else theirs.kind)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +128,8 @@ def test_logistic_regression_takes_alpha_or_c():
 @pytest.mark.parametrize("refit", [True, False])
 def test_cross_validated_logistic_regression(refit):
     options = {"Cs": [0.01, 0.3, 10], "cv": 3, "scoring": "neg_log_loss", "refit": refit, **TIGHT}
-    theirs = {"solver": "newton-cg", "use_legacy_attributes": False}
+    # In 1.9, the line search of newton-cg fails before it reaches this tolerance.
+    theirs = {"solver": "newton-cholesky", "use_legacy_attributes": False}
     pair = both("LogisticRegressionCV", WINE, options, theirs)
     agree(*pair, "coef_ intercept_ scores_ coefs_paths_", 1e-5)
     assert pytest.approx(pair[1].C_) == pair[0].C_
