@@ -2,36 +2,66 @@ PYTHON ?= python3
 VENV ?= .venv
 # More requirements for pip, such as "jax==0.10.2" or "jax[cuda13]".
 WITH ?=
+# Settings for the build of the core, such as cmake.define.JAXREG_VARIANTS=avx2.
+BUILD ?=
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install -q --no-compile
+CORE := $(wildcard jaxreg/_native/src/*.cpp jaxreg/_native/src/*.hpp)
 
-.PHONY: demo test lint docs benchmark gpu
+# Only the demo goes on without the core. Elsewhere that would hide a compile error.
+export JAXREG_REQUIRE_CORE ?= 1
 
-demo: $(VENV)/.ready
+.PHONY: demo test sanitize sanitized-tests lint docs benchmark gpu
+
+demo: JAXREG_REQUIRE_CORE = 0
+demo: $(VENV)/with-demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.ready
+test: $(VENV)/with-test
 	$(BIN)/python -m pytest -q -n auto --dist loadfile $(ARGS)
 
-lint: $(VENV)/.ready
+# The core's tests under ASan and UBSan, with the processor's widest vectors. It needs Linux and GCC.
+has = $(shell grep -m 1 -ow $(1) /proc/cpuinfo)
+VARIANT ?= $(if $(call has,avx512vl),avx512,$(if $(call has,avx2),avx2,baseline))
+sanitize:
+	$(MAKE) sanitized-tests VENV=$(VENV)-sanitize BUILD="cmake.build-type=RelWithDebInfo \
+		cmake.define.JAXREG_SANITIZE=ON cmake.define.JAXREG_VARIANTS=$(VARIANT)"
+
+# ASan must be loaded before Python, and find the C++ library then, or exceptions abort.
+sanitized-tests: $(VENV)/with-test
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 JAXREG_CORE=$(VARIANT) \
+	$(BIN)/python -m pytest -q --capture=sys $(or $(ARGS),tests/test_native.py tests/test_loops.py)
+
+lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CORE)
+	$(BIN)/clang-tidy --quiet $(filter %.cpp,$(CORE)) -- -std=c++20 -DJAXREG_MODULE=_baseline \
+		-isystem "$$($(BIN)/python -m nanobind --include_dir)" \
+		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
-docs: $(VENV)/.ready
-	$(BIN)/python -m pip install -q -e ".[docs]"
+docs: $(VENV)/with-docs
 	$(BIN)/python -m sphinx -q -W --keep-going docs build/site
 
-benchmark: $(VENV)/.ready
-	$(BIN)/python -m pip install -q -e ".[benchmark]"
+benchmark: $(VENV)/with-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu: WITH = "jax[cuda13]"
-gpu: $(VENV)/.ready
-	$(BIN)/python -m pip install -q $(WITH)
+gpu: $(VENV)/with-test
+	$(INSTALL) $(WITH)
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)
 	$(BIN)/python -m pytest -q tests/test_products.py tests/test_hard_cases.py -k products
 
-$(VENV)/.ready: pyproject.toml
+# The build's tools and files stay in the environment, so that only what changed compiles again.
+$(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e ".[test,lint]" $(WITH)
+	$(INSTALL) --upgrade cmake nanobind ninja scikit-build-core
+	touch $@
+
+# The checkout, editable, with one extra.
+$(VENV)/with-%: $(VENV)/ready CMakeLists.txt jaxreg/_native/src $(CORE)
+	$(INSTALL) --no-build-isolation $(addprefix --config-settings=,build-dir=$(VENV)/core $(BUILD)) \
+		-e ".[$*]" $(WITH)
 	touch $@
