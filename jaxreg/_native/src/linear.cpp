@@ -1,2 +1,337 @@
+// The linear models' entry from Python. Every shape is checked here, so that nothing else has to.
 #include <nanobind/nanobind.h>
-void bind_linear(nanobind::module_&) {}
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <string>
+
+#include "dense.hpp"
+#include "path.hpp"
+#include "sparse.hpp"
+
+namespace nb = nanobind;
+
+namespace jaxreg {
+namespace {
+
+template <class T, int kAxes>
+using Array = nb::ndarray<T, nb::ndim<kAxes>, nb::c_contig, nb::device::cpu>;
+template <int kAxes>
+using In = Array<const double, kAxes>;
+template <int kAxes>
+using Out = Array<double, kAxes>;
+template <class T>
+using Maybe = std::optional<T>;
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(std::string(what) + " has the wrong shape or values");
+}
+template <class A>
+void require_shape(const A& array, std::initializer_list<Index> shape, const char* what) {
+  require(std::equal(shape.begin(), shape.end(), array.shape_ptr()), what);
+}
+template <class A>
+void require_shape(const Maybe<A>& array, std::initializer_list<Index> shape, const char* what) {
+  if (array) require_shape(*array, shape, what);
+}
+template <class A>
+auto data(const Maybe<A>& array) {
+  return array ? array->data() : nullptr;
+}
+template <class A>
+auto flat(const A& array) {
+  return std::span(array.data(), array.size());
+}
+void require_below(List indices, Index least, Index end, const char* what) {
+  require(std::ranges::all_of(indices, [&](Index i) { return least <= i && i < end; }), what);
+}
+
+// Runs `work` without the interpreter's lock, and now and then calls report(newly solved fits).
+template <class Work>
+void in_background(nb::handle report, Work work) {
+  Index solved = 0;
+  auto catch_up = [&] {
+    const nb::gil_scoped_acquire lock;
+    if (PyErr_CheckSignals()) throw nb::python_error();
+    if (!report.is_none()) report(std::exchange(solved, 0));
+  };
+  {
+    const nb::gil_scoped_release unlock;
+    const Polling polling(catch_up);
+    work(solved);
+  }
+  catch_up();
+}
+
+// A user's loss: function(y, z) gives the rows' values, slopes and curvatures, as (3, rows).
+class Callback final : public Loss {
+ public:
+  explicit Callback(nb::callable function) : function_(std::move(function)) {
+    is_additive = false, may_be_flat = true;
+  }
+
+  void expand(std::span<const Rows> batch) const override {
+    const nb::gil_scoped_acquire lock;
+    const size_t each = batch[0].count * batch[0].outputs, total = each * batch.size();
+    const nb::object joined = nb::module_::import_("numpy").attr("empty")(nb::make_tuple(2, total));
+    double* const given = nb::cast<Out<2>>(joined).data();
+    for (size_t b = 0; b < batch.size(); ++b) {
+      std::copy_n(batch[b].y, each, given + b * each);
+      std::copy_n(batch[b].z, each, given + total + b * each);
+    }
+    const auto result = nb::cast<In<2>>(function_(joined));
+    require_shape(result, {3, Index(total)}, "the loss's expansion");
+    for (size_t b = 0; b < batch.size(); ++b) {
+      const double* const first = result.data() + b * each;
+      expand_each(batch.subspan(b, 1), [&](Vec /*y*/, Vec /*z*/, const Rows& /*rows*/, Index at) {
+        const Vec bend = load(first + 2 * total + at);  // a concave row counts as a flat one
+        return Expansion{load(first + at), load(first + total + at),
+                         bend > 0 && bend < kInfinity ? bend : Vec{}};
+      });
+    }
+  }
+
+ private:
+  nb::callable function_;
+};
+
+// l1, l2, lower, upper[, start, stop, rate] as rows; then each entry's group, and their weights.
+using Form = std::tuple<In<2>, Maybe<Array<const Index, 1>>, Maybe<In<1>>>;
+
+Terms read_terms(const Form& form, Index size) {
+  const auto& [rows, groups, weights] = form;
+  const bool is_tapered = rows.shape(0) == 7;
+  require_shape(rows, {is_tapered ? 7 : 4, size}, "the penalty");
+  require_shape(groups, {size}, "groups");
+  require(groups.has_value() == weights.has_value() && !(groups && is_tapered), "groups");
+  if (groups && weights) require_below(flat(*groups), -1, Index(weights->size()), "groups");
+  auto row = [&, first = rows.data()](Index k) {
+    return k < 4 || is_tapered ? first + k * size : nullptr;
+  };
+  return {row(0), row(1),       row(2),
+          row(3), row(4),       row(5),
+          row(6), data(groups), weights ? flat(*weights) : std::span<const double>()};
+}
+
+struct Request {
+  In<1> lams;  // with none, only the null model is fitted
+  double tol;
+  Index max_steps;
+  bool is_single;
+  nb::object report;
+};
+
+// Where one problem's path goes. The summary has a row for each λ: the value, the residual, the
+// status, the steps, and then the intercepts. Coefficients must start as zeros.
+struct Results {
+  Out<2> summary;
+  Maybe<Out<2>> coef;
+  Maybe<Array<const Index, 1>> held_out;
+  Maybe<Out<3>> predictor;  // (λ, held-out rows, outputs)
+
+  void check(const Request& request, Index features, Index outputs, Index rows) const {
+    const Index count = Index(request.lams.size());
+    require(std::ranges::all_of(flat(request.lams), [](double lam) { return lam >= 0; }), "lams");
+    require_shape(summary, {count, 4 + outputs}, "summary");
+    require_shape(coef, {count, features * outputs}, "coef");
+    require(held_out.has_value() == predictor.has_value(), "predictor");
+    if (!held_out) return;
+    require_below(flat(*held_out), 0, rows, "held_out");
+    require_shape(predictor, {count, Index(held_out->size()), outputs}, "predictor");
+  }
+
+  template <class Kind>
+  void record(Index k, const Kind& problem, const Newton& solver) const {
+    double* out = summary.data() + k * (4 + problem.outputs);
+    *out++ = problem.exact_loss() + problem.penalty.value(problem.working, problem.w);
+    *out++ = solver.residual, *out++ = double(solver.status), *out++ = double(solver.steps);
+    for (Index output = 0; output < problem.outputs; ++output)
+      *out++ = problem.intercept(output).first;
+    if (coef) {
+      const Index size = Index(coef->shape(1));
+      for (const Index e : problem.working) {
+        if (e < size && problem.w[e] != 0) coef->data()[k * size + e] = problem.w[e];
+      }
+    }
+    if constexpr (std::is_same_v<Kind, RowProblem>) {
+      if (!held_out || !predictor) return;
+      out = predictor->data() + k * held_out->size() * problem.outputs;
+      for (const Index row : flat(*held_out)) {
+        for (Index output = 0; output < problem.outputs; ++output)
+          *out++ = problem.predictor(row, output);
+      }
+    }
+  }
+};
+
+// λmax, and the λ at which the ridge terms leave about a tenth of a degree of freedom.
+using Scales = std::pair<double, double>;
+
+template <class Kind>
+Scales run(std::vector<Kind*> problems, const Results* results, const Request& request,
+           const Settings& settings, Index& solved) {
+  for (Kind* problem : problems) problem->is_single = request.is_single;
+  Path<Kind> path(problems, settings);
+  if (request.lams.size()) {
+    path.follow(flat(request.lams), [&](Index k, Index b, const Newton& solver) {
+      results[b].record(k, *problems[b], solver), ++solved;
+    });
+    return {};
+  }
+  path.fit_null_model();
+  const Kind& p = *problems[0];
+  double freedom = 0;
+  for (Index e = 0; e < p.size(); ++e) freedom += divide(square(p.norms[e]), p.penalty.l2(e));
+  // A kink has no curvature, so take that of a parabola like it.
+  const double outputs = double(p.outputs);
+  double bend = p.loss.is_kinked ? divide(p.sums.slope_squares, p.excess()) : p.sums.curvature;
+  if (p.loss.is_softmax) bend = p.sums.slope_squares;
+  return {path.lambda_max(), 10 * freedom * bend / square(outputs)};
+}
+
+// One problem for each row of `weights`. y and the offset are (outputs, rows).
+Scales solve_rows(const Design& X, const Loss& loss, const In<2>& y, const Maybe<In<2>>& offset,
+                  const Maybe<In<1>>& least, const In<2>& weights, const Form& form,
+                  const Maybe<In<1>>& start, bool fit_intercept, bool standardize,
+                  const Request& request, const std::vector<Results>& results) {
+  const Index outputs = Index(y.shape(0)), count = std::ssize(results), features = X.columns - 1;
+  require(X.is_finite && outputs > 0 && count > 0, "the problem");
+  require(count == 1 || (outputs == 1 && X.columns <= 4096), "the batch");
+  require_shape(y, {outputs, X.rows}, "y");
+  require_shape(offset, {outputs, X.rows}, "offset");
+  require_shape(least, {X.rows}, "least");
+  require_shape(weights, {count, X.rows}, "weights");
+  require_shape(start, {features * outputs}, "start");
+  for (const Results& each : results) each.check(request, features, outputs, X.rows);
+  const Terms terms = read_terms(form, features * outputs);
+
+  Scales scales;
+  in_background(request.report, [&](Index& solved) {
+    auto pad = [&](const double* values) {
+      Values rows(values ? outputs * X.length : 0, 0.0);
+      for (Index k = 0; values && k < outputs; ++k)
+        std::copy_n(values + k * X.rows, X.rows, &rows[k * X.length]);
+      return rows;
+    };
+    Data shared{X,
+                loss,
+                outputs,
+                pad(y.data()),
+                pad(data(offset)),
+                Values(outputs, 0.0),
+                data(least),
+                fit_intercept,
+                standardize,
+                count > 1};
+    for (Index k = 0; k < outputs && loss.is_of_residual && fit_intercept; ++k) {
+      double* const column = &shared.y[k * X.length];  // a large mean would round the residuals
+      const double level = median_of_medians(typical_rows(weights.data(), X.rows),
+                                             [&](Index i) { return column[i]; });
+      for (Index i = 0; i < X.rows; ++i) column[i] -= level;
+      shared.level[k] = level;
+    }
+    std::deque<RowProblem> problems;
+    std::vector<RowProblem*> batch;
+    for (Index b = 0; b < count; ++b) {
+      RowProblem::Columns columns(shared, weights.data() + b * X.rows);
+      batch.push_back(&problems.emplace_back(shared, std::move(columns), terms, data(start)));
+    }
+    const Settings settings{request.tol, request.max_steps, start.has_value(),
+                            2 * features > X.rows};
+    scales = run(batch, results.data(), request, settings, solved);
+  });
+  return scales;
+}
+
+// One problem for each row of `yx`, under its own form or under the only one.
+Scales solve_gram(const In<2>& xx, const In<2>& yx, const In<1>& yy, const In<1>& scale,
+                  const In<1>& centre, const In<1>& level, const std::vector<Form>& forms,
+                  const Request& request, const std::vector<Results>& results) {
+  const Index features = Index(xx.shape(0)), count = std::ssize(results);
+  require(features > 0 && (forms.size() == 1 || forms.size() == results.size()), "the problem");
+  require_shape(xx, {features, features}, "xx");
+  require_shape(yx, {count, features}, "yx");
+  require_shape(yy, {count}, "yy");
+  require_shape(level, {count}, "level");
+  require_shape(scale, {features}, "scale");
+  require_shape(centre, {features}, "centre");
+  for (const Results& each : results) each.check(request, features, 1, 0);
+  std::vector<Terms> terms;
+  terms.reserve(forms.size());
+  for (const Form& form : forms) terms.push_back(read_terms(form, features));
+
+  Scales largest;
+  in_background(request.report, [&](Index& solved) {
+    const Piecewise loss(-kInfinity, kInfinity, 1, {});
+    const auto matrix = std::make_shared<StoredHessian>(xx.data(), features);
+    const Values scales(scale.data(), scale.data() + features);
+    Values norms(features);
+    for (Index j = 0; j < features; ++j) norms[j] = std::sqrt(std::max(matrix->diagonal(j), 0.0));
+    for (Index t = 0; t < count; ++t) {
+      const Penalty penalty(terms[t % terms.size()], scales, 1, features);
+      GramProblem problem(loss, penalty, norms, matrix, yx.data() + t * features, yy.data()[t]);
+      problem.centre = flat(centre), problem.level[0] = level.data()[t];
+      const Settings settings{request.tol, request.max_steps, false, false};
+      const Scales own = run<GramProblem>({&problem}, &results[t], request, settings, solved);
+      largest = {std::max(largest.first, own.first), std::max(largest.second, own.second)};
+    }
+  });
+  return largest;
+}
+
+template <class T>
+void make_dense(Dense* self, const nb::ndarray<const T, nb::ndim<2>, nb::device::cpu>& X,
+                const Maybe<In<1>>& weights, Index threads) {
+  const Index rows = Index(X.shape(0)), down = X.stride(0), across = X.stride(1);
+  require_shape(weights, {rows}, "weights");
+  auto entry = [=, first = X.data()](Index i, Index j) {
+    return double(first[i * down + j * across]);
+  };
+  in_background(nb::none(), [&](Index& /*solved*/) {
+    new (self) Dense(rows, Index(X.shape(1)), entry, data(weights), threads);
+  });
+}
+
+void make_sparse(Sparse* self, Index rows, const Array<const Index, 1>& starts,
+                 const Array<const std::int32_t, 1>& places, const In<1>& entries,
+                 const Maybe<In<1>>& weights) {
+  require_shape(weights, {rows}, "weights");
+  new (self) Sparse(rows, flat(starts), flat(places), flat(entries), data(weights));
+}
+
+}  // namespace
+}  // namespace jaxreg
+
+void bind_linear(nb::module_& module) {
+  using namespace jaxreg;
+  const auto given = nb::arg().noconvert();  // a converted copy would swallow the results
+  const auto any = nb::arg();
+  const auto maybe = nb::arg().none();
+  const auto given_maybe = nb::arg().noconvert().none();
+  nb::class_<Design>(module, "Design").def_ro("is_finite", &Design::is_finite);
+  nb::class_<Dense, Design>(module, "Dense")
+      .def("__init__", make_dense<double>, given, maybe, any)
+      .def("__init__", make_dense<float>, given, maybe, any);
+  nb::class_<Sparse, Design>(module, "Sparse")
+      .def("__init__", make_sparse, any, any, any, any, maybe);
+
+  const nb::class_<Loss> base(module, "Loss");
+  nb::class_<Piecewise, Loss>(module, "Piecewise")
+      .def(nb::init<double, double, double, Maybe<double>>(), any, any, any, maybe);
+  nb::class_<Logistic, Loss>(module, "Logistic").def(nb::init<>());
+  nb::class_<Multinomial, Loss>(module, "Multinomial").def(nb::init<>());
+  nb::class_<Tweedie, Loss>(module, "Tweedie").def(nb::init<double>());
+  nb::class_<Callback, Loss>(module, "Callback").def(nb::init<nb::callable>());
+
+  nb::class_<Request>(module, "Request")
+      .def(nb::init<In<1>, double, Index, bool, nb::object>(), any, any, any, any, maybe);
+  nb::class_<Results>(module, "Results")
+      .def(nb::init<Out<2>, Maybe<Out<2>>, Maybe<Array<const Index, 1>>, Maybe<Out<3>>>(), given,
+           given_maybe, maybe, given_maybe);
+  module.def("solve_rows", solve_rows, any, any, any, maybe, maybe, any, any, maybe, any, any, any,
+             any);
+  module.def("solve_gram", solve_gram);
+}

@@ -4,7 +4,7 @@
 NB_MODULE(_processor, module) {
   module.def("variants", [] {
     nanobind::list widest_first;
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(_MSC_VER)
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {

@@ -1,0 +1,252 @@
+// A dense design: a centred float64 copy of X, by columns within each panel of rows.
+#pragma once
+
+#include <atomic>
+#include <future>
+
+#include "design.hpp"
+
+namespace jaxreg {
+
+class Dense final : public Design {
+ public:
+  // `entry(i, j)` reads X. Without `weights` the columns are not centred.
+  template <class Entry>
+  Dense(Index rows, Index features, Entry entry, const double* weights, Index threads)
+      : Design(rows, features) {
+    // An odd multiple of 32, since columns 2ᵏ entries apart would collide in the cache.
+    if (length > 1024)
+      height = std::min(32 * (std::clamp<Index>(2048 / columns, 8, 16) | 1), length);
+    values_.resize(length * columns);
+    if (features >= kFewestScreened) {
+      rounded_.resize(values_.size());
+      units_.resize((length + height - 1) / height * columns);
+    }
+    if (weights) {
+      const Indices sample = typical_rows(weights, rows);
+      for (Index j = 0; j < features; ++j) {
+        centre[j] = median_of_medians(sample, [&](Index i) { return entry(i, j); });
+      }
+    }
+    const Index strips = (columns + kStrip - 1) / kStrip;
+    const Index tiles = strips * ((length + height - 1) / height);
+    threads = std::clamp<Index>(std::ssize(values_) >> 18, 1, std::max<Index>(threads, 1));
+    std::atomic<bool> finite = true;
+    auto copy_share = [&](Index share) {
+      for (Index t = tiles * share / threads; t < tiles * (share + 1) / threads; ++t) {
+        if (!copy_tile(t / strips * height, t % strips * kStrip, entry)) finite = false;
+        poll();
+      }
+    };
+    std::vector<std::future<void>> others;
+    for (Index k = 1; k < threads; ++k)
+      others.push_back(std::async(std::launch::async, copy_share, k));
+    copy_share(0);
+    for (auto& other : others) other.get();
+    is_finite = finite;
+  }
+
+  void predict(Index top, List list, const double* w, Index count, double** z) const override {
+    // A few columns at a time, so that the processor's prefetcher can follow each of them.
+    for (Index c = 0, size = std::ssize(list); c < size; c += 16) {
+      const List part = list.subspan(c, std::min<Index>(16, size - c));
+      in_registers(count, [&]<int kCount>(Index l) {
+        constexpr int kDepth = kWidth == 8 || kCount < 3 ? 4 : 2;
+        constexpr Index kStep = Index(kDepth) * kWidth;
+        Index i = 0;
+        for (; i + kStep <= panel(top); i += kStep) {
+          predict_tile<kCount, kDepth>(top, i, part, w + c * count + l, count, z + l);
+        }
+        if (i < panel(top)) predict_tile<kCount, 2>(top, i, part, w + c * count + l, count, z + l);
+      });
+    }
+  }
+
+  void correlate(Index top, List list, double** r, Index count, double* g) const override {
+    in_registers(count, [&]<int kCount>(Index l) {
+      constexpr int kColumns = kWidth == 8 || kCount < 3 ? 4 : 2;
+      Index c = 0;
+      for (; c + kColumns <= std::ssize(list); c += kColumns) {
+        correlate_tile<kCount, kColumns>(top, &list[c], r + l, count, g + c * count + l);
+      }
+      for (; c < std::ssize(list); ++c) {
+        correlate_tile<kCount, 1>(top, &list[c], r + l, count, g + c * count + l);
+      }
+    });
+  }
+
+  double dot(Index j, const double* a, const double* b) const override {
+    if (!b) return total(j, [&](Vec x, Index i) { return x * load(a + i); });
+    return total(j, [&](Vec x, Index i) { return x * (load(a + i) * load(b + i)); });
+  }
+  double squares(Index j, const double* a) const override {
+    return total(j, [&](Vec x, Index i) { return x * (x * load(a + i)); });
+  }
+  void axpy(Index j, double factor, const double* b, double* u) const override {
+    total(j, [&](Vec x, Index i) {
+      store(u + i, load(u + i) + factor * (b ? x * load(b + i) : x));
+      return Vec{};
+    });
+  }
+  Index worth_factoring() const override { return 2 * rows + 100; }
+
+  // From the 16-bit copy, which is a quarter of the memory, plus all that its rounding can hide.
+  void bound(List list, const double* r, double* bounds) const override {
+    if (rounded_.empty()) return Design::bound(list, r, bounds);
+    using Floats = float __attribute__((vector_size(8 * kWidth)));
+    using Ints = std::int32_t __attribute__((vector_size(8 * kWidth)));
+    using Shorts = std::int16_t __attribute__((vector_size(4 * kWidth)));
+    double largest = 0;
+    for (Index i = 0; i < length; ++i) largest = std::max(largest, std::abs(r[i]));
+    std::vector<float, Aligned<float>> scaled(height);
+    Values errors(length > height ? list.size() : 0, 0.0);
+    for (Index top = 0; top < length; top += height) {
+      const Index size = panel(top);
+      double error = 1e-30;
+      for (Index i = 0; i < size; ++i)
+        error += std::abs(scaled[i] = float(divide(r[top + i], largest)));
+      error *= 0.51 + 0.002 * double(size);  // the copy's, and that of sums in float32
+      const double* unit = &units_[top / height * columns];
+      for (size_t c = 0; c < list.size(); ++c) {
+        const Index j = list[c];
+        if (c + 4 < list.size()) __builtin_prefetch(&rounded_[top * columns + list[c + 4] * size]);
+        const std::int16_t* x = &rounded_[top * columns + j * size];
+        Floats product{};
+        for (Index i = 0; i < size; i += 2 * Index(kWidth)) {
+          Shorts levels;
+          Floats factors;
+          std::memcpy(&levels, x + i, sizeof levels);
+          std::memcpy(&factors, &scaled[i], sizeof factors);
+          product +=
+              __builtin_convertvector(__builtin_convertvector(levels, Ints), Floats) * factors;
+        }
+        double& out = bounds[c];
+        out = (top ? out : 0) + unit[j] * sum(product);
+        if (top + size < length) {
+          errors[c] += unit[j] * error;
+        } else {
+          out = largest * (std::abs(out) + unit[j] * error + (top ? errors[c] : 0));
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr Index kStrip = 32, kFewestScreened = 64;
+
+  const double* column(Index top, Index j) const {
+    return &values_[top * columns + j * panel(top)];
+  }
+
+  template <class Entry>
+  bool copy_tile(Index top, Index left, Entry entry) {
+    const Index size = panel(top), real = std::min(size, rows - top);
+    const Index right = std::min(left + kStrip, columns);
+    double* const tile = &values_[top * columns];
+    for (Index i = 0; i < real; i += 8) {  // whole cache lines, in either order of X
+      for (Index j = left; j < std::min(right, columns - 1); ++j) {
+        for (Index k = i; k < std::min(i + 8, real); ++k) {
+          tile[j * size + k] = entry(top + k, j) - centre[j];
+        }
+      }
+    }
+    Vec faults{};
+    for (Index j = left; j < right; ++j) {
+      double* const x = tile + j * size;
+      if (j == columns - 1) std::fill(x, x + real, 1.0);
+      std::fill(x + real, x + size, 0.0);
+      Vec sizes{};
+      for (Index i = 0; i < size; i += kWidth) {
+        sizes = max(sizes, abs(load(x + i)));
+        faults += 0 * load(x + i);
+      }
+      if (sum(faults) != 0) return false;
+      if (rounded_.empty()) continue;
+      double largest = 1e-290;
+      for (int k = 0; k < kWidth; ++k) largest = std::max(largest, sizes[k]);
+      units_[top / height * columns + j] = largest / 32767;
+      std::int16_t* const levels = &rounded_[top * columns + j * size];
+      const double factor = 32767 / largest;
+      for (Index i = 0; i < size; ++i) {
+        levels[i] = std::int16_t(std::int32_t(x[i] * factor + 32768.5) - 32768);
+      }
+    }
+    return true;
+  }
+
+  template <class Term>
+  double total(Index j, Term term) const {
+    Vec even{}, odd{};
+    for (Index top = 0; top < length; top += height) {
+      const double* x = column(top, j);
+      for (Index i = 0, size = panel(top); i < size; i += 2 * Index(kWidth)) {
+        even += term(load(x + i), top + i);
+        odd += term(load(x + i + kWidth), top + i + kWidth);
+      }
+    }
+    return sum(even + odd);
+  }
+
+  // Calls kernel<n>(first) on groups of n vectors, whose sums fit the registers together.
+  template <class Kernel>
+  static void in_registers(Index count, Kernel kernel) {
+    for (Index l = 0; l < count; l += 6) {
+      [&]<int... kCounts>(std::integer_sequence<int, kCounts...>) {
+        ((std::min<Index>(count - l, 6) == kCounts ? kernel.template operator()<kCounts>(l)
+                                                   : void()),
+         ...);
+      }(std::integer_sequence<int, 1, 2, 3, 4, 5, 6>{});
+    }
+  }
+
+  template <int kCount, int kDepth>
+  void predict_tile(Index top, Index i, List list, const double* w, Index stride,
+                    double** z) const {
+    const double* const first = column(top, 0) + i;
+    const Index size = panel(top);
+    Vec sums[kCount][kDepth] = {};
+    for (const Index j : list) {
+      Vec x[kDepth];
+      for (Index d = 0; d < kDepth; ++d) {
+        x[d] = load(first + j * size + d * kWidth);
+        if (kCount > 2)
+          __builtin_prefetch(first + (j + columns) * size + d * kWidth, 0, 2);  // the next panel
+      }
+      for (int l = 0; l < kCount; ++l) {
+        for (int d = 0; d < kDepth; ++d) sums[l][d] += x[d] * w[l];
+      }
+      w += stride;
+    }
+#pragma GCC unroll 6
+    for (int l = 0; l < kCount; ++l) {
+      double* const out = z[l] + i;
+      for (Index d = 0; d < kDepth; ++d)
+        store(out + d * kWidth, load(out + d * kWidth) + sums[l][d]);
+    }
+  }
+
+  template <int kCount, int kColumns>
+  void correlate_tile(Index top, const Index* list, double** r, Index stride, double* g) const {
+    const double* x[kColumns];
+    for (int c = 0; c < kColumns; ++c) x[c] = column(top, list[c]);
+    Vec sums[kColumns][kCount] = {};
+    for (Index i = 0, size = panel(top); i < size; i += kWidth) {
+      Vec entries[kColumns];
+      for (int c = 0; c < kColumns; ++c) entries[c] = load(x[c] + i);
+      for (int l = 0; l < kCount; ++l) {
+        const Vec factor = load(r[l] + i);
+        for (int c = 0; c < kColumns; ++c) sums[c][l] += entries[c] * factor;
+      }
+    }
+#pragma GCC unroll 4
+    for (int c = 0; c < kColumns; ++c) {
+#pragma GCC unroll 6
+      for (int l = 0; l < kCount; ++l) g[c * stride + l] += sum(sums[c][l]);
+    }
+  }
+
+  Values values_, units_;
+  std::vector<std::int16_t, Aligned<std::int16_t>> rounded_;
+};
+
+}  // namespace jaxreg

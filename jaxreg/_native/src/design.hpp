@@ -1,0 +1,92 @@
+// The matrix [X − centre, 1], which the solver sees only through this interface.
+#pragma once
+
+#include <stdexcept>
+
+#include "poll.hpp"
+#include "vectors.hpp"
+
+namespace jaxreg {
+
+// The rows are cut into panels that stay in the cache, so that one reading of a panel serves both
+// X·w and Xᵀ·r. Row vectors have `length` entries.
+class Design {
+ public:
+  Design(Index rows, Index features)
+      : rows(rows), length(padded(rows)), columns(features + 1), height(length) {
+    if (rows < 1 || features < 1) throw std::invalid_argument("X has no rows or no columns");
+    centre.assign(features, 0.0);
+  }
+  virtual ~Design() = default;
+
+  // On the panel that starts at row `top`, for each of `count` vectors:
+  // z[l] += Σ_c w[c·count + l]·column list[c], and g[c·count + l] += column list[c]·r[l].
+  virtual void predict(Index top, List list, const double* w, Index count, double** z) const = 0;
+  virtual void correlate(Index top, List list, double** r, Index count, double* g) const = 0;
+
+  // Σ x·a·b over column j; u += factor·b·x; and Σ x²·a. A null `b` stands for ones.
+  virtual double dot(Index j, const double* a, const double* b) const = 0;
+  virtual void axpy(Index j, double factor, const double* b, double* u) const = 0;
+  virtual double squares(Index j, const double* a) const = 0;
+
+  // The most columns whose Hessian is better factored than multiplied by again and again.
+  virtual Index worth_factoring() const = 0;
+
+  virtual Index entries(Index /*j*/) const { return length; }
+
+  // Sets bounds[c] ≥ |column list[c]·r|.
+  virtual void bound(List list, const double* r, double* bounds) const {
+    for (const Index j : list) *bounds++ = std::abs(dot(j, r, nullptr));
+  }
+
+  Index panel(Index top) const { return std::min(height, length - top); }
+
+  Index rows, length, columns, height;
+  Values centre;
+  bool is_finite = true;
+};
+
+// Entry e of the coefficients is feature e / outputs of output e % outputs.
+// Calls visit(output, its features in `list`, place), where place(a) is an index into `list`.
+template <class Visit>
+void by_output(List list, Index outputs, Visit visit) {
+  if (outputs == 1) return visit(0, list, [](Index a) { return a; });
+  std::vector<Indices> features(outputs), places(outputs);
+  for (Index a = 0; a < std::ssize(list); ++a) {
+    const Index j = list[a] / outputs, k = list[a] - j * outputs;
+    features[k].push_back(j), places[k].push_back(a);
+  }
+  for (Index k = 0; k < outputs; ++k) {
+    if (!places[k].empty()) visit(k, features[k], [&](Index a) { return places[k][a]; });
+  }
+}
+
+// Rows at even steps of the running weight. Their median is a centre that no outlier spoils, and
+// that makes a constant column exactly 0.
+inline Indices typical_rows(const double* weights, Index rows) {
+  constexpr int kCount = 9;
+  double total = 0, running = 0;
+  for (Index i = 0; i < rows; ++i) total += weights[i];
+  Indices sample;
+  for (Index i = 0; i < rows; ++i) {
+    running += weights[i];
+    while (sample.size() < kCount && running > total * (double(sample.size()) + 0.5) / kCount) {
+      sample.push_back(i);
+    }
+  }
+  sample.resize(kCount, 0);
+  return sample;
+}
+
+template <class Entry>
+double median_of_medians(const Indices& sample, Entry entry) {
+  auto middle = [](double a, double b, double c) {
+    return std::max(std::min(a, b), std::min(std::max(a, b), c));
+  };
+  auto third = [&](int k) {
+    return middle(entry(sample[k]), entry(sample[k + 3]), entry(sample[k + 6]));
+  };
+  return middle(third(0), third(1), third(2));
+}
+
+}  // namespace jaxreg

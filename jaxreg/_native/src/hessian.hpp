@@ -1,0 +1,240 @@
+// The loss's Hessian H in the coefficients: as products with X, or as a stored matrix.
+#pragma once
+
+#include <memory>
+
+#include "design.hpp"
+
+namespace jaxreg {
+
+// It holds one vector v of moves, and answers questions about H·v.
+class Hessian {
+ public:
+  virtual ~Hessian() = default;
+
+  // out[b·|rows| + a] = H[rows[a], columns[b]].
+  virtual void block(List rows, List columns, double* out) = 0;
+  virtual double diagonal(Index e) = 0;
+  // H[e, intercept] / H[intercept, intercept], or 0 where that is of no use.
+  virtual double mean(Index /*e*/) { return 0; }
+
+  virtual void set(List list, const double* moves) = 0;
+  virtual void add(Index e, double move) = 0;
+  virtual double slope(Index e) = 0;  // (H·v)[e]
+  virtual void slopes(List list, double* out) {
+    for (const Index e : list) *out++ = slope(e);
+  }
+  virtual double energy() = 0;  // vᵀ·H·v, for the v of the last `set`
+
+  // Whether `energy` comes from the rows, and so keeps the digits that H's entries lose.
+  virtual bool has_rows() const = 0;
+};
+
+// Xᵀ·diag(h)·X for each output, or under a softmax Xᵀ·(diag(h) − h·hᵀ/Σh)·X.
+class RowHessian final : public Hessian {
+ public:
+  RowHessian(const Design& design, Values curvature, bool is_softmax)
+      : h(std::move(curvature)),
+        dz(h.size(), 0.0),
+        X_(design),
+        n_(design.length),
+        outputs_(std::ssize(h) / n_),
+        buffer_(n_) {
+    if (!is_softmax) return;
+    chance_ = h, shared_.assign(n_, 0.0);
+    for (Index k = 0; k < outputs_; ++k) axpy(1, &h[k * n_], shared_.data(), n_);
+    for (Index k = 0; k < outputs_; ++k) {
+      for (Index i = 0; i < n_; ++i) chance_[k * n_ + i] = divide(h[k * n_ + i], shared_[i]);
+    }
+  }
+
+  void block(List rows, List columns, double* out) override {
+    constexpr Index kChunk = 24;
+    const Index height = X_.height, size = std::ssize(rows);
+    Values images(std::min(kChunk, std::ssize(columns)) * height), products;
+    double* image[kChunk];
+    const double one = 1;
+    by_output(rows, outputs_, [&](Index m, List features, auto place) {
+      for (Index first = 0; first < std::ssize(columns); first += kChunk) {
+        const Index count = std::min(kChunk, std::ssize(columns) - first);
+        products.assign(features.size() * count, 0.0);
+        for (Index top = 0; top < n_; top += height) {
+          for (Index b = 0; b < count; ++b) {
+            const Index j = columns[first + b] / outputs_, k = columns[first + b] % outputs_;
+            double* const x = image[b] = &images[b * height];
+            const double* const bend = &h[m * n_ + top];
+            const Index panel = X_.panel(top);
+            std::fill_n(x, panel, 0.0);
+            if (k == m || is_softmax()) X_.predict(top, List(&j, 1), &one, 1, image + b);
+            for (Index i = 0; i < panel; ++i) x[i] *= bend[i];
+            if (!is_softmax()) continue;
+            for (Index i = 0; i < panel; ++i) x[i] *= double(k == m) - chance_[k * n_ + top + i];
+          }
+          X_.correlate(top, features, image, count, products.data());
+          poll();
+        }
+        for (Index a = 0; a < std::ssize(features); ++a) {
+          for (Index b = 0; b < count; ++b)
+            out[(first + b) * size + place(a)] = products[a * count + b];
+        }
+      }
+    });
+  }
+
+  double diagonal(Index e) override { return X_.squares(e / outputs_, own(e % outputs_)); }
+  double mean(Index e) override {
+    if (outputs_ > 1) return 0;
+    if (total_ == 0) total_ = X_.dot(X_.columns - 1, h.data(), nullptr);
+    return divide(X_.dot(e, h.data(), nullptr), total_);
+  }
+
+  void set(List list, const double* moves) override {
+    std::ranges::fill(dz, 0.0);
+    Values part;
+    by_output(list, outputs_, [&](Index k, List features, auto place) {
+      part.resize(features.size());
+      for (Index a = 0; a < std::ssize(part); ++a) part[a] = moves[place(a)];
+      for (Index top = 0; top < n_; top += X_.height) {
+        double* z = &dz[k * n_ + top];
+        X_.predict(top, features, part.data(), 1, &z);
+      }
+    });
+    if (!is_softmax()) return;
+    std::ranges::fill(shared_, 0.0);
+    for (Index k = 0; k < outputs_; ++k) {
+      for (Index i = 0; i < n_; ++i) shared_[i] += chance_[k * n_ + i] * dz[k * n_ + i];
+    }
+  }
+  void add(Index e, double move) override {
+    const Index j = e / outputs_, at = e % outputs_ * n_;
+    X_.axpy(j, move, nullptr, &dz[at]);
+    if (is_softmax()) X_.axpy(j, move, &chance_[at], shared_.data());
+  }
+  double slope(Index e) override {
+    const Index j = e / outputs_, at = e % outputs_ * n_;
+    return X_.dot(j, &h[at], &dz[at]) - (is_softmax() ? X_.dot(j, &h[at], shared_.data()) : 0);
+  }
+  void slopes(List list, double* out) override {
+    Values part;
+    by_output(list, outputs_, [&](Index k, List features, auto place) {
+      for (Index i = 0; i < n_; ++i) buffer_[i] = h[k * n_ + i] * relative(k, i);
+      part.assign(features.size(), 0.0);
+      for (Index top = 0; top < n_; top += X_.height) {
+        double* r = &buffer_[top];
+        X_.correlate(top, features, &r, 1, part.data());
+      }
+      for (Index a = 0; a < std::ssize(part); ++a) out[place(a)] = part[a];
+    });
+    poll();
+  }
+  double energy() override {
+    double total = 0;
+    for (Index k = 0; k < outputs_; ++k) {
+      for (Index i = 0; i < n_; ++i) buffer_[i] = h[k * n_ + i] > 0 ? square(relative(k, i)) : 0;
+      total += dot(&h[k * n_], buffer_.data(), n_);
+    }
+    return total;
+  }
+  bool has_rows() const override { return true; }
+
+  const Values h;  // weighted, with the outputs one after another
+  Values dz;       // X·v
+
+ private:
+  bool is_softmax() const { return !chance_.empty(); }
+  double relative(Index k, Index i) const {
+    return dz[k * n_ + i] - (is_softmax() ? shared_[i] : 0);
+  }
+
+  // The diagonal of the rows' Hessians.
+  const double* own(Index k) {
+    if (is_softmax() && own_.empty()) {
+      own_ = h;
+      for (size_t i = 0; i < h.size(); ++i) own_[i] *= std::max(1 - chance_[i], kEpsilon);
+    }
+    return &(is_softmax() ? own_ : h)[k * n_];
+  }
+
+  const Design& X_;
+  Index n_, outputs_;
+  Values buffer_, chance_, own_;
+  Values shared_;  // each row's mean of dz under its class probabilities
+  double total_ = 0;
+};
+
+// A Gram matrix that is given, or the entries of another Hessian, each computed once.
+class StoredHessian final : public Hessian {
+ public:
+  StoredHessian(const double* matrix, Index size)
+      : matrix_(matrix), stride_(size), known_(size), place_(size), image_(size) {
+    for (Index e = 0; e < size; ++e) known_[e] = place_[e] = e;
+  }
+  StoredHessian(std::unique_ptr<Hessian> source, Index size)
+      : source_(std::move(source)),
+        storage_(size * size),
+        matrix_(storage_.data()),
+        stride_(size),
+        place_(size, -1),
+        image_(size, 0.0) {}
+
+  // Computes the entries between `list` and all that came before. Other methods read only those.
+  void extend(List list) {
+    Index first = std::ssize(known_);
+    for (const Index e : list) {
+      if (place_[e] < 0) place_[e] = std::ssize(known_), known_.push_back(e);
+    }
+    Values part;
+    for (Index end = 0; first < std::ssize(known_); first = end) {
+      end = std::min(first + 24, std::ssize(known_));
+      part.resize((end - first) * end);
+      source_->block(List(known_).first(end), List(known_).subspan(first, end - first),
+                     part.data());
+      for (Index b = first; b < end; ++b) {
+        for (Index a = 0; a <= b; ++a) {
+          storage_[a * stride_ + b] = storage_[b * stride_ + a] = part[(b - first) * end + a];
+        }
+      }
+    }
+  }
+
+  void block(List rows, List columns, double* out) override {
+    for (const Index b : columns) {
+      for (const Index a : rows) *out++ = row(b)[place_[a]];
+    }
+  }
+  double diagonal(Index e) override { return row(e)[place_[e]]; }
+
+  void set(List list, const double* moves) override {
+    const Index size = std::ssize(known_), count = std::ssize(list);
+    double* __restrict const image = image_.data();
+    std::fill_n(image, size, 0.0);
+    Index a = 0;
+    for (; a + 4 <= count; a += 4) {
+      const double *p = row(list[a]), *q = row(list[a + 1]), *r = row(list[a + 2]),
+                   *s = row(list[a + 3]);
+      const double u = moves[a], v = moves[a + 1], w = moves[a + 2], x = moves[a + 3];
+      for (Index i = 0; i < size; ++i) image[i] += u * p[i] + v * q[i] + w * r[i] + x * s[i];
+    }
+    for (; a < count; ++a) add(list[a], moves[a]);
+    energy_ = 0;
+    for (a = 0; a < count; ++a) energy_ += moves[a] * slope(list[a]);
+  }
+  void add(Index e, double move) override { axpy(move, row(e), image_.data(), std::ssize(known_)); }
+  double slope(Index e) override { return image_[place_[e]]; }
+  double energy() override { return energy_; }
+  bool has_rows() const override { return false; }
+  const Values& image() const { return image_; }
+
+ private:
+  const double* row(Index e) const { return matrix_ + place_[e] * stride_; }
+
+  std::unique_ptr<Hessian> source_;
+  Values storage_;
+  const double* matrix_;
+  Index stride_;
+  Indices known_, place_;
+  Values image_;
+  double energy_ = 0;
+};
+
+}  // namespace jaxreg

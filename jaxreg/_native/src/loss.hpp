@@ -1,0 +1,216 @@
+// Losses. Each owns its rows' weights, and gives a value, a gradient in z, and curvature.
+#pragma once
+
+#include <optional>
+
+#include "vectors.hpp"
+
+namespace jaxreg {
+
+// Weighted sums over the rows and the outputs.
+struct Sums {
+  double value = 0;
+  double size = 0;  // of |loss|: the scale of the value's rounding
+  double slope_squares = 0, slope_sizes = 0;
+  double curvature = 0, steepest = 0;  // the mean of ∂²loss/∂z², and its largest value
+  double exact = 0, gap = 0;           // under an envelope: the loss itself, and its duality gap
+};
+
+// A run of one problem's rows. Outputs lie `stride` apart, and in the results `out_stride` apart.
+struct Rows {
+  Index count, outputs, stride, out_stride;
+  const double *weights, *y, *z;
+  const double* multipliers;  // of the envelope of a loss with a kink, with its `width`
+  double width;
+  double *slope, *curvature;  // results, which include the weights
+  Sums* sums;                 // is added to
+};
+
+class Loss {
+ public:
+  virtual ~Loss() = default;
+
+  // All the problems of a batch come together, so that a callback is paid for once.
+  virtual void expand(std::span<const Rows> batch) const = 0;
+
+  bool is_additive = true;  // whether it can be given a few rows at a time
+  bool is_quadratic = false;
+  bool is_piecewise = false;  // quadratic, so that a minimizer always exists
+  bool is_kinked = false;
+  bool is_of_residual = false;  // a function of y − z
+  bool may_be_flat = false;     // its curvature may be 0, so Newton steps need damping
+  bool has_entropy = false;     // its conjugate is an entropy, whose gap is at most a χ²
+  bool is_softmax = false;      // a row's Hessian is diag(h) − h·hᵀ/Σh
+};
+
+struct Expansion {
+  Vec value, slope, curvature;
+};
+struct Enveloped : Expansion {
+  Vec exact, gap;
+};
+
+// Weights, stores and sums expansions. Rows of weight 0 may hold anything.
+class Tally {
+ public:
+  explicit Tally(const Rows& rows) : rows_(rows) {}
+
+  template <class Row>
+  void add(Index i, Index output, const Row& row) {
+    __builtin_prefetch(rows_.weights + i + rows_.count, 0, 2);  // for the next run of rows
+    __builtin_prefetch(rows_.z + i + rows_.count, 1, 2);
+    const Vec weight = load(rows_.weights + i);
+    auto kept = [&](Vec x) { return weight > 0 ? x : Vec{}; };
+    const Vec value = weight * kept(row.value), slope = kept(row.slope), bend = kept(row.curvature);
+    store(rows_.slope + output * rows_.out_stride + i, weight * slope);
+    store(rows_.curvature + output * rows_.out_stride + i, weight * bend);
+    value_ += value, size_ += abs(value);
+    squares_ += weight * slope * slope, sizes_ += abs(weight * slope);
+    curvature_ += weight * bend, steepest_ = max(steepest_, bend);
+    if constexpr (std::is_same_v<Row, Enveloped>) {
+      exact_ += weight * kept(row.exact), gap_ += weight * kept(row.gap);
+    }
+  }
+
+  void finish() const {
+    Sums& sums = *rows_.sums;
+    sums.value += sum(value_), sums.size += sum(size_);
+    sums.slope_squares += sum(squares_), sums.slope_sizes += sum(sizes_);
+    sums.curvature += sum(curvature_), sums.exact += sum(exact_), sums.gap += sum(gap_);
+    for (int k = 0; k < kWidth; ++k) sums.steepest = std::max(sums.steepest, steepest_[k]);
+  }
+
+ private:
+  const Rows rows_;
+  Vec value_{}, size_{}, squares_{}, sizes_{}, curvature_{}, steepest_{}, exact_{}, gap_{};
+};
+
+// For a loss that is a sum over rows and outputs: formula(y, z, rows, place) is its expansion.
+template <class Formula>
+[[gnu::flatten]] void expand_each(std::span<const Rows> batch, Formula formula) {
+  for (const Rows& rows : batch) {
+    Tally tally(rows);
+    for (Index k = 0; k < rows.outputs; ++k) {
+      for (Index i = 0; i < rows.count; i += kWidth) {
+        const Index at = k * rows.stride + i;
+        tally.add(i, k, formula(load(rows.y + at), load(rows.z + at), rows, at));
+      }
+    }
+    tally.finish();
+  }
+}
+
+// The largest u·(z − knot) − ½·softness·u² over lower ≤ u ≤ upper, where the knot is y. With a
+// `margin` it is that instead, and the loss is mirrored for the rows with y ≤ 0.
+// At softness 0 there is a kink. The solver then sees an envelope, with ½·width·(u − multiplier)²
+// in place of the last term (the method of multipliers; Rockafellar, 1976).
+class Piecewise final : public Loss {
+ public:
+  Piecewise(double lower, double upper, double softness, std::optional<double> margin)
+      : lower_(lower), upper_(upper), softness_(softness), margin_(margin) {
+    is_piecewise = true;
+    is_of_residual = !margin;
+    is_kinked = softness == 0;
+    is_quadratic = lower == -kInfinity && upper == kInfinity;
+    may_be_flat = !is_quadratic;
+  }
+
+  void expand(std::span<const Rows> batch) const override {
+    expand_each(batch, [*this](Vec y, Vec z, const Rows& rows, Index at) {
+      Vec knot = y, lower = all(lower_), upper = all(upper_);
+      if (margin_) {
+        knot = y > 0 ? all(*margin_) : all(-*margin_);
+        lower = y > 0 ? all(lower_) : all(-upper_), upper = y > 0 ? all(upper_) : all(-lower_);
+      }
+      const double width = is_kinked ? rows.width : softness_;
+      const Vec miss = z - knot;
+      const Vec free = miss * (1 / width) + (is_kinked ? load(rows.multipliers + at) : Vec{});
+      const Vec slope = min(max(free, lower), upper);
+      Enveloped row{
+          {width * slope * (free - slope / 2), slope, free == slope ? all(1 / width) : Vec{}},
+          {},
+          {}};
+      if (is_kinked)
+        row.exact = max(lower * miss, upper * miss), row.gap = row.exact - slope * miss;
+      return row;
+    });
+  }
+
+ private:
+  double lower_, upper_, softness_;
+  std::optional<double> margin_;
+};
+
+// log(1 + eᶻ) − yz, by one exponential, with no cancellation however sure the model is.
+class Logistic final : public Loss {
+ public:
+  Logistic() { has_entropy = true; }
+
+  void expand(std::span<const Rows> batch) const override {
+    expand_each(batch, [](Vec y, Vec z, const Rows& /*rows*/, Index /*at*/) {
+      const Vec odds = exp(-abs(z)), likely = 1 / (1 + odds), unlikely = odds * likely;
+      const Vec wrong = z > 0 ? 1 - y : y;
+      return Expansion{wrong * abs(z) + log1p(odds), z > 0 ? wrong - unlikely : unlikely - wrong,
+                       unlikely * likely};
+    });
+  }
+};
+
+// e^((2 − p)z)/(2 − p) − y·e^((1 − p)z)/(1 − p), whose limits are Poisson (p = 1) and Gamma (2).
+class Tweedie final : public Loss {
+ public:
+  explicit Tweedie(double power) : up_(2 - power), down_(1 - power) { has_entropy = power == 1; }
+
+  void expand(std::span<const Rows> batch) const override {
+    if (down_ == 0) {
+      return expand_each(batch, [](Vec y, Vec z, const Rows& /*rows*/, Index /*at*/) {
+        const Vec mean = exp(z);
+        return Expansion{mean - y * z, mean - y, mean};
+      });
+    }
+    expand_each(batch, [up = up_, down = down_](Vec y, Vec z, const Rows& /*rows*/, Index /*at*/) {
+      const Vec rising = exp(up * z), falling = y * exp(down * z);
+      return Expansion{(up == 0 ? z : rising * (1 / up)) - falling * (1 / down), rising - falling,
+                       up * rising - down * falling};
+    });
+  }
+
+ private:
+  double up_, down_;
+};
+
+// logsumexp(z) − y·z. The likeliest class is worked out from the others, so that nothing cancels.
+class Multinomial final : public Loss {
+ public:
+  Multinomial() { is_softmax = has_entropy = true; }
+
+  void expand(std::span<const Rows> batch) const override {
+    for (const Rows& rows : batch) {
+      Tally tally(rows);
+      for (Index i = 0; i < rows.count; i += kWidth) {
+        auto z = [&](Index k) { return load(rows.z + k * rows.stride + i); };
+        auto y = [&](Index k) { return load(rows.y + k * rows.stride + i); };
+        auto odds = [&](Index k) { return rows.curvature + k * rows.out_stride + i; };
+        Vec highest = z(0), top{}, rest{}, rest_y{}, behind{};
+        for (Index k = 1; k < rows.outputs; ++k) {
+          top = z(k) > highest ? all(double(k)) : top, highest = max(highest, z(k));
+        }
+        for (Index k = 0; k < rows.outputs; ++k) {
+          store(odds(k), exp(z(k) - highest));
+          rest += top == double(k) ? Vec{} : load(odds(k));
+          rest_y += top == double(k) ? Vec{} : y(k);
+          behind += y(k) * (highest - z(k));
+        }
+        const Vec share = 1 / (1 + rest);
+        for (Index k = 0; k < rows.outputs; ++k) {
+          const Vec chance = load(odds(k)) * share;
+          const Vec slope = top == double(k) ? rest_y - rest * share : chance - y(k);
+          tally.add(i, k, Expansion{k ? Vec{} : log1p(rest) + behind, slope, chance});
+        }
+      }
+      tally.finish();
+    }
+  }
+};
+
+}  // namespace jaxreg

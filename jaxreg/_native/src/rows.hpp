@@ -1,0 +1,385 @@
+// A problem on the rows of a design. A batch of them is evaluated in one reading of X.
+#pragma once
+
+#include "problem.hpp"
+
+namespace jaxreg {
+
+// What the problems of a batch share. Arrays are padded, with the outputs one after another.
+struct Data {
+  const Design& X;
+  const Loss& loss;
+  Index outputs;
+  Values y, offset;     // the offset is empty if there is none
+  Values level;         // already taken off y
+  const double* least;  // each row's infimum, or null if it is not known
+  bool fit_intercept, standardize;
+  bool is_batch;
+};
+
+class RowProblem final : public Problem {
+ public:
+  // Each column's weighted moments.
+  struct Columns {
+    Columns(const Data& data, const double* row_weights) : weights(data.X.length, 0.0) {
+      const Design& X = data.X;
+      std::copy_n(row_weights, X.rows, weights.begin());
+      const Index pivot = std::ranges::max_element(weights) - weights.begin();
+      Values column;
+      for (Index j = 0; j < X.columns; ++j) {
+        const double mean = X.dot(j, weights.data(), nullptr),
+                     squares =
+                         std::max(X.squares(j, weights.data()), mean != 0 ? kLeastSquares : 0);
+        double variance = squares - mean * mean;
+        if (variance < 1e-4 * squares && j + 1 < X.columns) {  // again, with no cancellation
+          column.assign(X.length, 0.0);
+          X.axpy(j, 1, nullptr, column.data());
+          double first = 0, second = 0;
+          for (Index i = 0; i < X.rows; ++i) {
+            const double miss = weights[i] > 0 ? column[i] - column[pivot] : 0;
+            first += weights[i] * miss, second += weights[i] * miss * miss;
+          }
+          variance = second - first * first;
+        }
+        for (Index k = 0; k < data.outputs; ++k) norms.push_back(std::sqrt(squares));
+        if (j + 1 == X.columns) break;
+        scale.push_back(data.standardize && variance > 0 ? std::sqrt(variance) : 1);
+        means.push_back(mean);
+        if (squares == 0 || (data.fit_intercept && variance <= 0)) idle.push_back(j);
+        if (j % 64 == 0) poll();
+      }
+    }
+    Values weights, norms, scale, means;
+    Indices idle;  // the columns that are 0, or only repeat the intercept
+  };
+
+  // `start` holds coefficients to start from, or is null.
+  RowProblem(const Data& data, Columns columns, const Terms& terms, const double* start)
+      : Problem(data.loss,
+                Penalty(terms, columns.scale, data.outputs, data.X.columns * data.outputs),
+                std::move(columns.norms), data.outputs),
+        data_(data),
+        X_(data.X),
+        n_(X_.length),
+        weights_(std::move(columns.weights)),
+        z_(n_ * outputs) {
+    centre = X_.centre, level = data.level;
+    worth_factoring = X_.worth_factoring(), rows_read = double(n_);
+    least =
+        data.least ? weighted_mean(data.least, X_.rows, [](double x) { return x; }) : std::nan("");
+    if (loss.is_kinked) multipliers_.assign(z_.size(), 0.0), width = 1;
+    for (const Index j : columns.idle) {
+      for (Index k = 0; k < outputs; ++k) penalty.pin(j * outputs + k, 0);
+    }
+    choose_intercepts();
+    const Index first_intercept = size() - outputs;
+    for (Index e = 0; e < first_intercept; ++e) {
+      w[e] = penalty.bounds(e).clip(start ? start[e] : 0);
+      if (w[e] != 0 && data.fit_intercept) {
+        w[first_intercept + e % outputs] -= columns.means[e / outputs] * w[e];
+      }
+    }
+    for (Index e = first_intercept; e < size(); ++e) {
+      // Under a softmax only the differences between the intercepts matter.
+      if (!data.fit_intercept || (loss.is_softmax && e + 1 == size())) penalty.pin(e, w[e]);
+    }
+    if (data.fit_intercept && outputs == 1) shrinkable = first_intercept;
+    set.begin(penalty, w, outputs, X_.columns <= 32 ? 0 : X_.columns / (data.is_batch ? 2 : 1));
+  }
+
+  // Sets z, `sums` and the working set's g, for each problem's w.
+  static void evaluate(std::span<RowProblem* const> batch) {
+    RowProblem& first = *batch[0];
+    const Design& X = first.X_;
+    const Index outputs = first.outputs, n = X.length, count = std::ssize(batch) * outputs;
+    Indices joint, support;
+    if (batch.size() > 1) {
+      for (Index j = 0; j < X.columns; ++j) {
+        if (std::ranges::any_of(batch, [&](auto* each) { return each->set.contains(j); }))
+          joint.push_back(j);
+      }
+    }
+    const Indices& features = batch.size() > 1 ? joint : first.set.features;
+    Values coefficients(features.size() * count), gradients(coefficients.size(), 0.0);
+    for (const Index j : features) {
+      double* out = &coefficients[support.size() * count];
+      bool is_used = false;
+      for (const RowProblem* each : batch) {
+        for (Index k = 0; k < outputs; ++k) is_used |= (*out++ = each->w[j * outputs + k]) != 0;
+      }
+      if (is_used) support.push_back(j);
+    }
+
+    // The loss takes a panel at a time if it can. Its slopes and curvatures are then not kept.
+    const Index run = first.loss.is_additive ? X.height : n;
+    Values scratch(run < n ? 2 * count * run : 0);
+    std::vector<Rows> runs(batch.size());
+    std::vector<double*> vectors(count);
+    for (RowProblem* each : batch)
+      each->sums = {}, each->has_rows_ = run == n, each->measure_terms();
+    for (Index begin = 0; begin < n; begin += run) {
+      const Index end = std::min(begin + run, n);
+      for (Index top = begin; top < end; top += X.height) {
+        for (Index l = 0; l < count; ++l) {
+          const Index at = l % outputs * n + top;
+          vectors[l] = &batch[l / outputs]->z_[at];
+          if (first.data_.offset.empty()) {
+            std::fill_n(vectors[l], X.panel(top), 0.0);
+          } else {
+            std::copy_n(&first.data_.offset[at], X.panel(top), vectors[l]);
+          }
+        }
+        X.predict(top, support, coefficients.data(), count, vectors.data());
+      }
+      for (Index b = 0; b < std::ssize(batch); ++b) {
+        RowProblem& each = *batch[b];
+        runs[b] = run == n ? each.rows(each.z_, each.r_, each.h_, each.sums)
+                           : each.rows(begin, end, each.z_, &scratch[2 * b * outputs * run],
+                                       &scratch[(2 * b + 1) * outputs * run], run, each.sums);
+      }
+      first.loss.expand(runs);
+      for (Index top = begin; top < end; top += X.height) {
+        for (Index l = 0; l < count; ++l)
+          vectors[l] = runs[l / outputs].slope + l % outputs * run + top - begin;
+        X.correlate(top, features, vectors.data(), count, gradients.data());
+      }
+      poll();
+    }
+    const double* in = gradients.data();
+    for (const Index j : features) {
+      for (RowProblem* each : batch) {
+        for (Index k = 0; k < outputs; ++k) each->g[j * outputs + k] = *in++;
+      }
+    }
+  }
+
+  // One Hessian for a whole batch, from its mean curvature.
+  static std::shared_ptr<StoredHessian> shared_hessian(std::span<RowProblem* const> batch,
+                                                       double damping) {
+    Values mean(batch[0]->z_.size(), 0.0);
+    for (RowProblem* each : batch) axpy(1 / double(batch.size()), each->damped(damping), mean);
+    auto source = std::make_unique<RowHessian>(batch[0]->X_, std::move(mean), false);
+    return std::make_shared<StoredHessian>(std::move(source), batch[0]->size());
+  }
+
+  std::shared_ptr<Hessian> hessian(double damping) override {
+    return std::make_shared<RowHessian>(X_, damped(damping), loss.is_softmax);
+  }
+  double rounding() const override { return 2 * kEpsilon * slope(); }
+  double close_rounding(Index e) override {
+    if (squares_.empty() || squares_of_ != sums.slope_squares) {
+      squares_ = unweighted(), squares_of_ = sums.slope_squares;
+      for (size_t i = 0; i < r_.size(); ++i) squares_[i] *= r_[i];
+    }
+    return 2 * kEpsilon * std::sqrt(X_.squares(e / outputs, &squares_[e % outputs * n_]));
+  }
+
+  Index entries(Index e) const override { return X_.entries(outputs == 1 ? e : e / outputs); }
+  void begin_step() override { std::swap(z_, before_), z_.resize(before_.size()); }
+  Section along_step(double length) override {
+    Values z = before_, move = z_, r, h;
+    for (size_t i = 0; i < z.size(); ++i) {
+      move[i] = weights_[i % n_] > 0 ? move[i] - z[i] : 0, z[i] += length * move[i];
+    }
+    const double value = expand(z, r, h).value;
+    return {value, dot(r, move)};
+  }
+  bool stepped_far() const override {
+    double move = 0, size = 0;
+    for (size_t i = 0; i < z_.size(); ++i) {
+      if (weights_[i % n_] == 0) continue;
+      move = std::max(move, std::abs(z_[i] - before_[i])), size = std::max(size, std::abs(z_[i]));
+    }
+    return move > std::max(0.3, 1e-3 * size);
+  }
+  bool keeps_curvature(Hessian& hessian) override {
+    const auto& used = dynamic_cast<const RowHessian&>(hessian);
+    Values z = z_, r, h;
+    axpy(2, used.dz, z);
+    expand(z, r, h);
+    for (size_t i = 0; i < z.size(); ++i) {
+      const bool moves =
+          std::abs(used.dz[i]) > 8 * kEpsilon * (std::abs(z_[i]) + (loss.is_piecewise ? terms : 0));
+      if (moves && !(2 * h[i] + 1e-300 >= used.h[i])) return false;
+    }
+    return true;
+  }
+
+  double shrinking_cost() override {
+    if (loss.is_quadratic) return excess();
+    if (!loss.has_entropy || !has_rows_) return kInfinity;  // not worth another expansion
+    Vec total{};
+    for (size_t i = 0; i < r_.size(); i += kWidth) {
+      total += load(&r_[i]) == 0 ? Vec{} : load(&r_[i]) * load(&r_[i]) / load(&h_[i]);
+    }
+    return sum(total);
+  }
+
+  void complete_gradient() override {
+    keep_rows();
+    for (Index e = 0; e < size(); ++e) g[e] = X_.dot(e / outputs, &r_[e % outputs * n_], nullptr);
+  }
+
+  bool screen(double slack, double next_lam) override {
+    if (set.is_whole() || !penalty.selects) return false;
+    keep_rows();
+    const double share = strong_share(penalty.lam, next_lam);
+    // With r = factor·reference + rest, the bounds at the reference clear most entries unread.
+    double drift = 0;
+    Indices suspects;
+    const bool has_reference = !reference_.empty() && !penalty.has_groups();
+    if (has_reference) {
+      const double along = dot(r_, reference_);
+      const double factor = std::abs(divide(along, reference_size_));
+      drift = std::sqrt(std::max(sums.slope_squares - factor * std::abs(along), 0.0) +
+                        1e-12 * sums.slope_squares);
+      suspects = set.suspects(bounds_, factor, norms, slack + drift, share * penalty.lam);
+    }
+    if (!has_reference || 5 * std::ssize(suspects) > size()) {
+      bounds_.resize(size()), reference_ = unweighted(), reference_size_ = sums.slope_squares;
+      drift = 0;
+      for (Index e = std::ssize(every_); e < size(); ++e) every_.push_back(e);
+      bound(every_, bounds_);
+      suspects = set.suspects(bounds_, 1, norms, slack, share * penalty.lam);
+    } else {
+      bound(suspects, g);  // which nothing else reads outside the working set
+    }
+    const bool is_urgent = set.screen(penalty, w, suspects, share, [&](Index e) {
+      return (drift > 0 || set.contains(e / outputs) ? std::abs(g[e]) : bounds_[e]) +
+             slack * norms[e];
+    });
+    for (const Index j : set.arrivals) {
+      for (Index k = 0; k < outputs; ++k) g[j * outputs + k] = X_.dot(j, &r_[k * n_], nullptr);
+    }
+    return is_urgent;
+  }
+
+  // The first envelope at a λ is as wide as the loss, or a tenth of that from a warm start.
+  void open_envelope() override {
+    const bool is_warm = std::ranges::any_of(multipliers_, [](double u) { return u != 0; });
+    const double size = std::max(sums.exact, 1e-3 * null_excess);
+    width = (size > 0 ? size : 1) * (is_warm ? 0.1 : 1), last_gap_ = 0;
+  }
+  // It narrows while the gap falls slowly, unless z would then be too coarse to give the slopes.
+  void move_envelope() override {
+    multipliers_ = unweighted();
+    const double coarsest =
+        std::sqrt(kEpsilon) * weighted_mean(z_.data(), n_, [](double z) { return std::abs(z); });
+    if (sums.gap > 0.03 * last_gap_) width = std::min(std::max(width / 5, coarsest), width);
+    last_gap_ = sums.gap;
+  }
+
+  // The linear predictor of a row, less its offset.
+  double predictor(Index row, Index output) const {
+    const Index at = output * n_ + row;
+    return z_[at] - (data_.offset.empty() ? 0 : data_.offset[at]) + level[output];
+  }
+
+ private:
+  template <class Map>
+  double weighted_mean(const double* values, Index count, Map map) const {
+    double total = 0;
+    for (Index i = 0; i < count; ++i) total += weights_[i] > 0 ? weights_[i] * map(values[i]) : 0;
+    return total;
+  }
+
+  // The best of the intercepts that the usual links would give, whatever the loss is.
+  void choose_intercepts() {
+    std::vector<Values> guesses(data_.fit_intercept ? (loss.is_of_residual ? 2 : 4) : 1,
+                                Values(outputs, 0.0));
+    for (Index k = 0; k < outputs; ++k) {
+      double shift = 0, exposure = 0;
+      if (!data_.offset.empty()) {
+        const double* offset = &data_.offset[k * n_];
+        shift = weighted_mean(offset, n_, [](double x) { return x; });
+        Vec total{};
+        for (Index i = 0; i < n_; i += kWidth) {
+          total += load(&weights_[i]) * exp(min(load(offset + i) - shift, all(700)));
+        }
+        exposure = shift + std::log(sum(total));
+        offset_size += weighted_mean(offset, n_, [](double x) { return std::abs(x); });
+      }
+      const double mean = weighted_mean(&data_.y[k * n_], n_, [](double y) { return y; });
+      const double usual[] = {-shift, mean - shift, std::log(mean) - exposure,
+                              std::log(mean) - std::log1p(-mean) - shift};
+      for (size_t c = 0; c < guesses.size() && data_.fit_intercept; ++c) guesses[c][k] = usual[c];
+    }
+    double best = kInfinity;
+    for (const Values& guess : guesses) {
+      if (!std::isfinite(std::reduce(guess.begin(), guess.end()))) continue;
+      for (Index k = 0; k < outputs; ++k) std::fill_n(&z_[k * n_], n_, guess[k]);
+      if (!data_.offset.empty()) axpy(1, data_.offset, z_);
+      sums = expand(z_, r_, h_);
+      if (!(exact_loss() < best)) continue;
+      best = exact_loss(), null_excess = excess();
+      std::ranges::copy(guess, w.end() - outputs);
+    }
+  }
+
+  Rows rows(Index begin, Index end, const Values& z, double* r, double* h, Index stride,
+            Sums& into) const {
+    const double* multipliers = loss.is_kinked ? &multipliers_[begin] : nullptr;
+    return {
+        end - begin, outputs, n_, stride, &weights_[begin], &data_.y[begin], &z[begin], multipliers,
+        width,       r,       h,  &into};
+  }
+  Rows rows(const Values& z, Values& r, Values& h, Sums& into) const {
+    r.resize(z.size()), h.resize(z.size());
+    return rows(0, n_, z, r.data(), h.data(), n_, into);
+  }
+  Sums expand(const Values& z, Values& r, Values& h) const {
+    Sums total;
+    const Rows all_rows = rows(z, r, h, total);
+    loss.expand({&all_rows, 1});
+    poll();
+    return total;
+  }
+  void keep_rows() {
+    if (!std::exchange(has_rows_, true)) expand(z_, r_, h_);
+  }
+
+  double typical_curvature() const {
+    const double typical = divide(sums.slope_squares, sums.size * double(outputs));
+    return loss.is_kinked ? 1 / width : typical > 0 ? typical : 1;
+  }
+  Values damped(double damping) {
+    keep_rows();
+    Values h = h_;
+    for (Index k = 0; k < outputs; ++k)
+      axpy(damping * typical_curvature(), weights_.data(), &h[k * n_], n_);
+    return h;
+  }
+
+  // Each row's slope, without its weight.
+  Values unweighted() {
+    keep_rows();
+    Values slopes(r_.size());
+    for (Index k = 0; k < outputs; ++k) {
+      for (Index i = 0; i < n_; ++i) slopes[k * n_ + i] = divide(r_[k * n_ + i], weights_[i]);
+    }
+    return slopes;
+  }
+
+  // Sets out[e] ≥ |g[e]| for each of `list`.
+  void bound(List list, Values& out) const {
+    Values part;
+    by_output(list, outputs, [&](Index k, List features, auto place) {
+      part.resize(features.size());
+      X_.bound(features, &r_[k * n_], part.data());
+      for (Index a = 0; a < std::ssize(part); ++a) out[list[place(a)]] = part[a];
+    });
+  }
+
+  const Data& data_;
+  const Design& X_;
+  const Index n_;
+  Values weights_, z_, before_, multipliers_;
+  Values reference_, bounds_;  // the slopes at the last full screening, and its bounds on |g|
+  Values r_, h_;               // each row's weighted slope and curvature, current if `has_rows_`
+  Values squares_;
+  bool has_rows_ = false;
+  double last_gap_ = 0, squares_of_ = 0, reference_size_ = 0;
+  Indices every_;
+};
+
+}  // namespace jaxreg
