@@ -13,7 +13,6 @@ from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_diabetes
 
 import jaxreg as jr
-from jaxreg._core import resources
 
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # skglm takes far longer to compile than to solve
 
@@ -32,13 +31,40 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+ON_BOTH_ENGINES = {
+    *("certificates", "checkpoint", "cross_validation", "fit", "hard_cases", "inputs", "kernels"),
+    *("kinks", "losses", "path", "properties", "published", "real_data", "released", "ridge"),
+    *("shapes", "sklearn", "storage", "streaming", "structured"),
+}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--products", action="store_true", help="solve as on an accelerator")
+    parser.addoption(
+        "--engine",
+        choices=["native", "jax"],
+        default="native",
+        help="jax runs the linear models' tests as an install with no compiled core would",
+    )
 
 
 def pytest_configure(config):
-    if config.getoption("--products"):
-        resources.is_cpu = lambda *_: False
+    if config.getoption("--engine") == "jax":
+        os.environ["JAXREG_CORE"] = "none"
+
+
+def pytest_collection_modifyitems(config, items):
+    """The JAX engine compiles for every shape, so each run takes only its own share."""
+
+    def is_wanted(item):
+        if config.getoption("--engine") == "native":
+            return not item.get_closest_marker("compiles_long") or config.option.keyword
+        return item.get_closest_marker("compiles_long") or (
+            item.path.stem.removeprefix("test_") in ON_BOTH_ENGINES
+            and not item.get_closest_marker("native_only")
+        )
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -2,6 +2,7 @@
 
 Wherever a ``loss`` is asked for, give one of these objects, its name (such as ``"poisson"``),
 or any smooth function ``loss(y, z)`` of two scalars written with ``jax.numpy``.
+The built-in losses compute in JAX if an argument is JAX's, and otherwise in NumPy.
 """
 
 import typing as _typing
@@ -10,11 +11,14 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
+import numpy as _np
+import scipy.special as _scipy_special
 from jax import Array
-from jax.scipy.special import xlogy
 
 from jaxreg._core import checks as _checks
 from jaxreg._core import module as _module
+from jaxreg._core.arrays import namespace as _namespace
 
 __all__ = [
     "Absolute",
@@ -51,13 +55,17 @@ class _Pieces(_typing.NamedTuple):
     softness: float = 0.0
 
 
+def _special(*values: Any) -> Any:
+    return _scipy_special if _namespace(*values) is _np else jax.scipy.special
+
+
 class Loss(_module.Module):
     """The base class of losses. A subclass defines ``__call__``; autodiff does the rest."""
 
     _is_classifier: ClassVar[bool] = False
     _is_of_residual: ClassVar[bool] = False  # a function of y − z
 
-    def __call__(self, y: Any, z: Any) -> Array:
+    def __call__(self, y: Any, z: Any) -> Any:
         """The loss of target ``y`` at the linear predictor ``z``."""
         raise NotImplementedError
 
@@ -65,14 +73,19 @@ class Loss(_module.Module):
         """The prediction at ``z``: the inverse link."""
         return z
 
-    def deviance(self, y: Any, z: Any) -> Array:
+    def deviance(self, y: Any, z: Any) -> Any:
         """The default held-out score: the unit deviance of a likelihood, or else the loss."""
         return self._rows(y, z)
 
-    def _rows(self, y: Array, z: Array) -> Array:
+    def _rows(self, y: Any, z: Any) -> Any:
         """The loss of many rows, with as many axes as ``z``."""
-        values: Array = jnp.vectorize(lambda y, z: self(y, z))(y, z)
-        return values.astype(z.dtype)
+        if self._is_built_in:
+            return self(y, z).astype(z.dtype)
+        return jnp.vectorize(lambda y, z: self(y, z))(y, z).astype(z.dtype)
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self) in _NAMED.values()
 
     def _expand(self, y: Array, z: Array) -> _Expansion:
         def first(z: Array) -> tuple[Array, Array]:
@@ -82,7 +95,7 @@ class Loss(_module.Module):
         slope, curvature, value = jax.jvp(first, (z,), (jnp.ones_like(z),), has_aux=True)
         return _Expansion(value, slope, curvature)
 
-    def _least(self, y: Array) -> Array | None:
+    def _least(self, y: Any) -> Any:
         """The infimum over z for a convex loss, which gives a duality gap; None if unknown."""
         return None
 
@@ -95,10 +108,10 @@ class Loss(_module.Module):
 
 
 class _Likelihood(Loss):
-    def deviance(self, y: Any, z: Any) -> Array:
+    def deviance(self, y: Any, z: Any) -> Any:
         return 2 * (self._rows(y, z) - self._least(y))
 
-    def _least(self, y: Array) -> Array:
+    def _least(self, y: Any) -> Any:
         raise NotImplementedError
 
 
@@ -111,14 +124,14 @@ class Squared(_Likelihood):
 
     _is_of_residual = True
 
-    def __call__(self, y: Any, z: Any) -> Array:
-        return jnp.square(y - z) / 2
+    def __call__(self, y: Any, z: Any) -> Any:
+        return _namespace(y, z).square(y - z) / 2
 
     def _pieces(self, y: Any) -> _Pieces:
         return _Pieces(y, -jnp.inf, jnp.inf, 1.0)
 
-    def _least(self, y: Array) -> Array:
-        return jnp.zeros_like(y)
+    def _least(self, y: Any) -> Any:
+        return _namespace(y).zeros_like(y)
 
 
 class Logistic(_Likelihood):
@@ -130,12 +143,13 @@ class Logistic(_Likelihood):
 
     _is_classifier = True
 
-    def __call__(self, y: Any, z: Any) -> Array:
-        loss: Array = y * jax.nn.softplus(-z) + (1 - y) * jax.nn.softplus(z)
-        return loss
+    def __call__(self, y: Any, z: Any) -> Any:
+        if _namespace(y, z) is _np:  # its logaddexp is several times slower
+            return _np.log1p(_np.exp(-_np.abs(z))) + _np.where(z > 0, 1 - y, y) * _np.abs(z)
+        return y * jax.nn.softplus(-z) + (1 - y) * jax.nn.softplus(z)
 
     def mean(self, z: Any) -> Any:
-        return jax.nn.sigmoid(z)
+        return _special(z).expit(z)
 
     def _expand(self, y: Array, z: Array) -> _Expansion:
         # One exponential, and no cancellation however sure the model is.
@@ -145,8 +159,8 @@ class Logistic(_Likelihood):
         slope = jnp.where(z > 0, wrong - unlikely, unlikely - wrong)
         return _Expansion(wrong * jnp.abs(z) + jnp.log1p(odds), slope, unlikely / (1 + odds))
 
-    def _least(self, y: Array) -> Array:
-        return -xlogy(y, y) - xlogy(1 - y, 1 - y)
+    def _least(self, y: Any) -> Any:
+        return _special(y).entr(y) + _special(y).entr(1 - y)
 
 
 class Multinomial(_Likelihood):
@@ -161,13 +175,13 @@ class Multinomial(_Likelihood):
 
     _is_classifier = True
 
-    def __call__(self, y: Any, z: Any) -> Array:
-        return -jnp.sum(y * jax.nn.log_softmax(z), axis=-1)
+    def __call__(self, y: Any, z: Any) -> Any:
+        return -(y * _special(y, z).log_softmax(z, axis=-1)).sum(axis=-1)
 
     def mean(self, z: Any) -> Any:
-        return jax.nn.softmax(z)
+        return _special(z).softmax(z, axis=-1)
 
-    def _rows(self, y: Array, z: Array) -> Array:
+    def _rows(self, y: Any, z: Any) -> Any:
         return self(y, z)[..., None]
 
     def _expand(self, y: Array, z: Array) -> _Expansion:
@@ -182,13 +196,13 @@ class Multinomial(_Likelihood):
         value = jnp.log1p(rest) + jnp.sum(y * behind, axis=-1, keepdims=True)
         return _Expansion(value, slope, chance, chance)
 
-    def _least(self, y: Array) -> Array:
-        return -jnp.sum(xlogy(y, y), axis=-1, keepdims=True)
+    def _least(self, y: Any) -> Any:
+        return _special(y).entr(y).sum(axis=-1, keepdims=True)
 
 
 class _LogLink(_Likelihood):
     def mean(self, z: Any) -> Any:
-        return jnp.exp(z)
+        return _namespace(z).exp(z)
 
     def _check(self, y: Any) -> None:
         _checks.require("y", y, y >= 0, f"≥ 0 for the {type(self).__name__} loss")
@@ -201,12 +215,11 @@ class Poisson(_LogLink):
     1.0
     """
 
-    def __call__(self, y: Any, z: Any) -> Array:
-        loss: Array = jnp.exp(z) - y * z
-        return loss
+    def __call__(self, y: Any, z: Any) -> Any:
+        return _namespace(y, z).exp(z) - y * z
 
-    def _least(self, y: Array) -> Array:
-        return y - xlogy(y, y)
+    def _least(self, y: Any) -> Any:
+        return y + _special(y).entr(y)
 
 
 class Gamma(_LogLink):
@@ -216,12 +229,11 @@ class Gamma(_LogLink):
     3.0
     """
 
-    def __call__(self, y: Any, z: Any) -> Array:
-        loss: Array = y * jnp.exp(-z) + z
-        return loss
+    def __call__(self, y: Any, z: Any) -> Any:
+        return y * _namespace(y, z).exp(-z) + z
 
-    def _least(self, y: Array) -> Array:
-        return 1 + jnp.log(y)
+    def _least(self, y: Any) -> Any:
+        return 1 + _namespace(y).log(y)
 
     def _check(self, y: Any) -> None:
         _checks.require("y", y, y > 0, "> 0 for the Gamma loss")
@@ -242,14 +254,12 @@ class Tweedie(_LogLink):
         _checks.require("power", power, (power > 1) & (power < 2), rule)
         object.__setattr__(self, "power", power)
 
-    def __call__(self, y: Any, z: Any) -> Array:
-        up, down = 2 - self.power, 1 - self.power
-        loss: Array = jnp.exp(up * z) / up - y * jnp.exp(down * z) / down
-        return loss
+    def __call__(self, y: Any, z: Any) -> Any:
+        up, down, xp = 2 - self.power, 1 - self.power, _namespace(y, z, self.power)
+        return xp.exp(up * z) / up - y * xp.exp(down * z) / down
 
-    def _least(self, y: Array) -> Array:
-        least: Array = y ** (2 - self.power) / ((2 - self.power) * (self.power - 1))
-        return least
+    def _least(self, y: Any) -> Any:
+        return y ** (2 - self.power) / ((2 - self.power) * (self.power - 1))
 
 
 class Huber(Loss):
@@ -265,15 +275,17 @@ class Huber(Loss):
     def __post_init__(self) -> None:
         object.__setattr__(self, "delta", _checks.number("delta", self.delta, positive=True))
 
-    def __call__(self, y: Any, z: Any) -> Array:
-        miss = jnp.abs(y - z)
-        return jnp.where(miss <= self.delta, (y - z) ** 2 / 2, self.delta * (miss - self.delta / 2))
+    def __call__(self, y: Any, z: Any) -> Any:
+        xp, miss = _namespace(y, z, self.delta), abs(y - z)
+        return xp.where(miss <= self.delta, (y - z) ** 2 / 2, self.delta * (miss - self.delta / 2))[
+            ()
+        ]
 
     def _pieces(self, y: Any) -> _Pieces:
         return _Pieces(y, -self.delta, self.delta, 1.0)
 
-    def _least(self, y: Array) -> Array:
-        return jnp.zeros_like(y)
+    def _least(self, y: Any) -> Any:
+        return _namespace(y).zeros_like(y)
 
 
 class SquaredHinge(Loss):
@@ -285,33 +297,34 @@ class SquaredHinge(Loss):
 
     _is_classifier = True
 
-    def __call__(self, y: Any, z: Any) -> Array:
-        return jnp.square(jax.nn.relu(1 - jnp.where(y > 0, z, -z)))
+    def __call__(self, y: Any, z: Any) -> Any:
+        xp = _namespace(y, z)
+        short = 1 - xp.where(y > 0, z, -z)
+        return xp.square(xp.where(short <= 0, 0, short))
 
     def _pieces(self, y: Any) -> _Pieces:
-        sign = 2.0 * (y > 0) - 1
-        lower, upper = jnp.where(y > 0, -jnp.inf, 0), jnp.where(y > 0, 0, jnp.inf)
+        sign, xp = 2.0 * (y > 0) - 1, _namespace(y)
+        lower, upper = xp.where(y > 0, -xp.inf, 0), xp.where(y > 0, 0, xp.inf)
         return _Pieces(sign, lower, upper, 0.5)
 
-    def _least(self, y: Array) -> Array:
-        return jnp.zeros_like(y)
+    def _least(self, y: Any) -> Any:
+        return _namespace(y).zeros_like(y)
 
 
 class _Kinked(Loss):
     """Two straight pieces that meet at 0."""
 
-    def __call__(self, y: Any, z: Any) -> Array:
+    def __call__(self, y: Any, z: Any) -> Any:
         knot, lower, upper, _ = self._pieces(y)
         # At the knot the steeper piece gives the slope, or the perceptron would never leave 0.
         is_above = (z > knot) | ((z == knot) & (upper > -lower))
-        loss: Array = jnp.where(is_above, upper, lower) * (z - knot) + 0.0
-        return loss
+        return _namespace(y, z, upper).where(is_above, upper, lower) * (z - knot) + 0.0
 
     def _pieces(self, y: Any) -> _Pieces:
         raise NotImplementedError
 
-    def _least(self, y: Array) -> Array:
-        return jnp.zeros_like(y)
+    def _least(self, y: Any) -> Any:
+        return _namespace(y).zeros_like(y)
 
 
 class Hinge(_Kinked):
@@ -378,7 +391,7 @@ class Quantile(_Kinked):
 class _Custom(Loss):
     function: Callable[[Any, Any], Any]
 
-    def __call__(self, y: Any, z: Any) -> Array:
+    def __call__(self, y: Any, z: Any) -> Any:
         value = jnp.asarray(self.function(y, z))
         if value.shape != jnp.shape(z):
             raise ValueError(f"loss(y, z) must return one number for a row, not {value.shape}")

@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxreg._linear.fit as _fit
 from jaxreg._core import checks as _checks
-from jaxreg._linear import dataset as _dataset
+from jaxreg._data import dataset as _dataset
 from jaxreg._penalties import balls as _balls
 
 if _typing.TYPE_CHECKING:

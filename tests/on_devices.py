@@ -14,8 +14,8 @@ from sklearn.model_selection import GroupKFold
 from support import close, least_squares, normal_equations, problem
 
 import jaxreg as jr
-from jaxreg._linear import newton
-from jaxreg._sweep import gram_route
+from jaxreg._newton import gram_backend
+from jaxreg._newton import steps as newton
 
 warnings.simplefilter("error", jr.ConvergenceWarning)
 ROWS = 50  # which four devices do not divide
@@ -51,9 +51,16 @@ def minimize_on_shards():
 
 def four_devices():
     devices, (X, y) = jax.devices(), problem(n=ROWS)
-    with spy(gram_route, "walk") as walk:
+    used, solve_all = set(), gram_backend._solve_all
+
+    def watched(*arguments):
+        cells = solve_all(*arguments)
+        used.add(cells.coef.device)
+        return cells
+
+    with mock.patch.object(gram_backend, "_solve_all", watched):
         spread = jr.cross_validate(X, y, lams=LAMS, folds=6, devices=devices[1:])
-    assert {call.args[0].device for call in walk.call_args_list} == set(devices[1:])
+    assert used == set(devices[1:])
     same(spread, jr.cross_validate(X, y, lams=LAMS, folds=6))
 
     X, y = problem("logistic", n=ROWS)

@@ -9,8 +9,7 @@ import pytest
 from support import child_environment, close, problem
 
 import jaxreg as jr
-from jaxreg._sweep.gram_route import GramRoute
-from jaxreg._sweep.newton_route import NewtonRoute
+from jaxreg._sweep.tables import Tables
 
 X, Y = problem()
 
@@ -27,10 +26,10 @@ jr.cross_validate(*problem(), lams=8, folds=5, checkpoint=sys.argv[1])
 """
 
 
-def solved_tasks(monkeypatch, route):
-    tasks, solve = [], route.solve
-    monkeypatch.setattr(route, "solve", lambda *a: tasks.append(a[1]) or solve(*a))
-    return tasks
+def solved_splits(monkeypatch):
+    splits, record = [], Tables.record
+    monkeypatch.setattr(Tables, "record", lambda *a: splits.append(a[-1].split) or record(*a))
+    return splits
 
 
 def test_a_killed_sweep_resumes_with_the_same_result(tmp_path, monkeypatch):
@@ -44,9 +43,9 @@ def test_a_killed_sweep_resumes_with_the_same_result(tmp_path, monkeypatch):
                 break
             time.sleep(0.1)
         child.kill()
-    tasks = solved_tasks(monkeypatch, GramRoute)
+    splits = solved_splits(monkeypatch)
     resumed = jr.cross_validate(X, Y, lams=8, folds=5, checkpoint=tmp_path)
-    assert [list(task.splits) for task in tasks] == [[5]]
+    assert splits == [5]
     np.testing.assert_array_equal(resumed.scores, whole.scores)
     np.testing.assert_array_equal(resumed.path.coef, whole.path.coef)
     np.testing.assert_array_equal(resumed.path.intercept, whole.path.intercept)
@@ -55,9 +54,9 @@ def test_a_killed_sweep_resumes_with_the_same_result(tmp_path, monkeypatch):
 def test_a_checkpoint_serves_other_chunks_and_keeps_multipliers(tmp_path, monkeypatch):
     options = {"penalty": jr.l1_ball(1), "lams": [0.5, 1], "folds": 3, "checkpoint": tmp_path}
     first = jr.cross_validate(X, Y, **options)
-    tasks = solved_tasks(monkeypatch, NewtonRoute)
+    splits = solved_splits(monkeypatch)
     again = jr.cross_validate(X, Y, memory=1000, **options)
-    assert not tasks
+    assert not splits
     assert repr(again) == repr(first)
     close(again.path.multiplier, first.path.multiplier, 1e-15)
 

@@ -73,10 +73,16 @@ def test_float32_gradients_scale_with_the_outer_loss(solve):
     ("penalty", "strength"),
     [
         (lambda a: jr.l1(a), 0.3 * Q + 0.1),
-        (lambda a: a * jr.sparse_group_lasso(IDS), 0.4),
-        (lambda a: jr.l2_ball(squared_radius=a), 0.5),
+        pytest.param(
+            lambda a: a * jr.sparse_group_lasso(IDS), 0.4, marks=pytest.mark.compiles_long
+        ),
+        pytest.param(lambda a: jr.l2_ball(squared_radius=a), 0.5, marks=pytest.mark.compiles_long),
         (jr.l1_ball, 1.2),
-        (lambda a: jr.slope(a), 0.1 * FALLING - np.arange(P) / 999),
+        pytest.param(
+            lambda a: jr.slope(a),
+            0.1 * FALLING - np.arange(P) / 999,
+            marks=pytest.mark.compiles_long,
+        ),
         (lambda a: a * jr.mcp(8), 0.3),
     ],
     ids=["l1", "groups", "l2 ball", "l1 ball", "slope", "mcp"],
@@ -97,8 +103,12 @@ def test_minimize_in_the_penalty_the_data_and_a_closure(penalty, strength, x64):
     ("loss", "penalty", "second"),
     [
         ("squared", lambda a: a * jr.l1() + jr.box(-1, 10 * a), True),
-        ("poisson", lambda a: a * jr.group_lasso(IDS), False),
-        ("multinomial", lambda a: a * jr.elastic_net(0.5), False),
+        pytest.param(
+            "poisson", lambda a: a * jr.group_lasso(IDS), False, marks=pytest.mark.compiles_long
+        ),
+        pytest.param(
+            "multinomial", lambda a: a * jr.elastic_net(0.5), False, marks=pytest.mark.compiles_long
+        ),
     ],
     ids=["squared", "poisson", "multinomial"],
 )

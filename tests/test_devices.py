@@ -25,6 +25,7 @@ def run(*commands, devices):
         assert [child.wait(900) for child in children] == [0] * len(commands)
 
 
+@pytest.mark.compiles_long
 def test_four_devices_give_what_one_does():
     run("four_devices()", devices=4)
 

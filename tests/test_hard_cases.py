@@ -11,6 +11,7 @@ import jaxreg as jr
 
 FILES = sorted((Path(__file__).parent / "hard_cases").glob("*.json"))
 CASES = {file.stem: json.loads(file.read_text()) for file in FILES}
+PRODUCTS = pytest.param("products", marks=pytest.mark.compiles_long)
 LOSSES = {
     "squared": lambda y, z: (y - z) ** 2 / 2,
     "logistic": lambda y, z: np.logaddexp(0, z) - y * z,
@@ -19,7 +20,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("how", ["fit", "path", "sparse", "products"])
+@pytest.mark.parametrize("how", ["fit", "path", "sparse", PRODUCTS])
 @pytest.mark.parametrize("name", CASES)
 def test_hard_case(name, how):
     case = CASES[name]

@@ -11,8 +11,11 @@ ROOT = Path(jr.__file__).parent
 LAYERS = [
     {"_core"},
     {"losses", "_penalties", "features"},
-    {"_native"},
-    {"_solvers", "_kernels"},
+    {"_data", "_solvers"},
+    {"_backend"},
+    {"_designs"},
+    {"_native", "_newton"},
+    {"_kernels"},
     {"_linear"},
     {"_sweep"},
     {"_analysis"},

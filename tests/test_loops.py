@@ -14,7 +14,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 import jaxreg as jr
 import jaxreg.sklearn as models
 from jaxreg._kernels import matrix, pairs
-from jaxreg._kernels.ascent import Point, ascend
+from jaxreg._kernels.ascent import DualPoint, ascend
 from jaxreg._kernels.dual import Dual
 from jaxreg._native.library import core
 from jaxreg.sklearn import _epochs, _shuffle
@@ -178,7 +178,7 @@ def test_pair_steps_alone_reach_the_optimum_as_in_jax(has_intercept, ridge):
 
 def test_the_ascent_matches_libsvm():
     held = matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, 2**20)
-    start = Point(*np.zeros((2, N)))
+    start = DualPoint(*np.zeros((2, N)))
     end, verdict, _ = ascend(svm_dual(), held, start, 1e-9, 100, 2**20, lambda: None)
     peer = sklearn.svm.SVC(C=3, gamma=0.2, tol=1e-10).fit(X, Y, WEIGHTS)
     assert_allclose(end.fitted + verdict.intercept, peer.decision_function(X), atol=1e-5)

@@ -1,4 +1,4 @@
-"""The accelerators' kernel, on the CPU."""
+"""The JAX engine as it runs on an accelerator, tried on the CPU."""
 
 import jax
 import numpy as np
@@ -6,8 +6,7 @@ import pytest
 from support import N, close, problem
 
 import jaxreg as jr
-from jaxreg._linear import driver
-from jaxreg._sweep import batch_route, gram_route
+from jaxreg._newton import backend, driver, gram_backend
 
 X, Y = problem()
 WEIGHTS = np.random.default_rng(0).integers(0, 4, N)
@@ -22,7 +21,7 @@ WEIGHTS = np.random.default_rng(0).integers(0, 4, N)
     ],
     ids=["net", "mcp", "logistic"],
 )
-def test_both_kernels_cross_validate_alike(loss, penalty):
+def test_both_engines_cross_validate_alike(loss, penalty):
     X, y = problem(loss)
     options = {"y": np.c_[y, y[::-1]], "sample_weight": WEIGHTS, "standardize": True}
     one, other = (
@@ -36,28 +35,25 @@ def test_both_kernels_cross_validate_alike(loss, penalty):
 
 
 def test_all_folds_and_lams_are_solved_in_one_batch(monkeypatch):
-    counts, walk = [], gram_route.walk
-    monkeypatch.setattr(gram_route, "walk", lambda *a: counts.append(a[3]) or walk(*a))
-    cv = jr.cross_validate(X, Y, lams=8, folds=3, method="products")
-    assert cv.converged.all()
-    assert not counts  # the null models are 0, and need no walk either
+    monkeypatch.delattr(backend.NewtonBackend, "__init__")  # which takes one λ after another
+    assert jr.cross_validate(X, Y, lams=8, folds=3, method="products").converged.all()
 
 
 def test_a_batch_keeps_to_its_memory_budget(monkeypatch):
-    sizes, solve = [], batch_route._solve_all
+    sizes, solve = [], gram_backend._solve_all
 
     def measured(*arguments):
         sizes.append(solve.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
         return solve(*arguments)
 
-    monkeypatch.setattr(batch_route, "_solve_all", measured)
+    monkeypatch.setattr(gram_backend, "_solve_all", measured)
     rng = np.random.default_rng(0)
     X, Y = rng.normal(size=(400, 100)), rng.normal(size=(400, 12))
     assert jr.path(X, Y, lams=20, method="products", memory=2**22).converged.all()
     assert 0 < max(sizes) <= 2**22
 
 
-@pytest.mark.parametrize("method", ["coordinates", "products", "ridge"])
+@pytest.mark.parametrize("method", ["auto", "coordinates", "products", "ridge"])
 def test_vmap_over_lam_does_not_copy_x_for_each(method):
     def solve(lam, X, y):
         if method == "ridge":

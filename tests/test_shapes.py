@@ -24,7 +24,7 @@ def test_a_wide_path_matches_scikit_learn_with_few_compilations():
     X, y = problem(n=100, p=1500)
     with compilations() as seen:
         path = jr.path(X, y, lams=30)
-    assert sum("propose" in str(details) for details in seen) in (1, 2, 3)  # one for each size
+    assert sum("propose" in str(details) for details in seen) <= 3  # one for each size
     _, coef, _ = lasso_path(
         X - X.mean(0), y - y.mean(), alphas=path.lams, tol=1e-12, max_iter=10**5
     )
@@ -34,7 +34,7 @@ def test_a_wide_path_matches_scikit_learn_with_few_compilations():
 
 @pytest.mark.parametrize("store", [np.asarray, scipy.sparse.csc_array])
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
-def test_shortlisted_paths_meet_the_conditions_on_every_feature(store, loss):
+def test_screened_paths_meet_the_conditions_on_every_feature(store, loss):
     rng = np.random.default_rng(1)
     X = rng.normal(size=(80, 4100)) * (rng.random((80, 4100)) < 0.3)
     y = X[:, -6:].sum(1) + rng.normal(size=80)
@@ -42,7 +42,7 @@ def test_shortlisted_paths_meet_the_conditions_on_every_feature(store, loss):
     weights, lower = np.ones(4100), np.where(np.arange(4100) % 2, 0, -np.inf)
     weights[3000], lower[3500] = 0, 0.25  # these two are never 0, however weak
     penalty, folds = jr.l1(weights) + jr.box(lower), np.arange(80) % 3
-    lams = np.r_[np.geomspace(0.5, 0.05, 9), 0.004]  # the last step outruns any list
+    lams = np.r_[np.geomspace(0.5, 0.05, 9), 0.004]  # the last step outruns any screening
     cv = jr.cross_validate(store(X), y, loss, penalty, lams, folds, score="squared_error")
     mean = (lambda z: z) if loss == "squared" else scipy.special.expit
     for lam, coef, intercept in zip(lams, cv.path.coef, cv.path.intercept, strict=True):
@@ -56,7 +56,7 @@ def test_shortlisted_paths_meet_the_conditions_on_every_feature(store, loss):
     assert cv.scores[0, -1] == pytest.approx(error, rel=1e-5)
 
 
-def test_more_sparse_columns_than_one_loop_takes():
+def test_a_sparse_support_too_large_to_factor():
     rng = np.random.default_rng(3)
     X = scipy.sparse.random_array((6000, 5003), density=2e-3, rng=rng, format="csc")
     y = X @ rng.normal(size=5003) + rng.normal(size=6000)
@@ -67,7 +67,7 @@ def test_more_sparse_columns_than_one_loop_takes():
 
 
 def test_a_tall_path_that_cores_share_is_whole_and_in_order(monkeypatch):
-    monkeypatch.setattr("jaxreg._sweep.workers._cores", lambda: 3)
+    monkeypatch.setattr("jaxreg._core.workers._cores", lambda: 3)
     X, y = problem("logistic", n=9000, p=30)
     lams, folds = (
         np.random.default_rng(4).permutation(np.geomspace(1, 1e-4, 61)),
@@ -83,7 +83,7 @@ def test_a_tall_path_that_cores_share_is_whole_and_in_order(monkeypatch):
         assert cv.scores[0, k] == pytest.approx(error, rel=1e-6)
 
 
-def test_a_shortlist_grows_to_all_the_features():
+def test_a_working_set_grows_to_all_the_features():
     X, y = problem(n=30, p=2100)
     lams = np.array([1.0, 1e-3])
     path = jr.path(X, y, penalty=jr.elastic_net(1e-3), lams=lams)

@@ -7,8 +7,8 @@ import pytest
 from support import N, P, close, least_squares, normal_equations, problem
 
 import jaxreg as jr
-from jaxreg._linear import streamed
-from jaxreg._sweep.fold_moments import FoldMoments
+from jaxreg._designs import streamed
+from jaxreg._designs.fold_moments import FoldMoments
 
 X, Y = problem()
 SMALL = 2000  # bytes, fewer than X has

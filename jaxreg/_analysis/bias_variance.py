@@ -12,9 +12,10 @@ from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified
-from jaxreg._linear.dataset import is_sparse
-from jaxreg._linear.fit import TOLERANCES, fit
-from jaxreg._linear.ridge import read_lams, ridge
+from jaxreg._data.dataset import is_sparse
+from jaxreg._linear.fit import fit
+from jaxreg._linear.problem import TOLERANCES, read_lams
+from jaxreg._linear.ridge import ridge
 from jaxreg._penalties.elementwise import is_plain_ridge, l2
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.sweeps import read_concrete

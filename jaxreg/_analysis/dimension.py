@@ -7,11 +7,11 @@ import scipy.linalg
 import scipy.optimize
 
 from jaxreg import losses
-from jaxreg._analysis.study import Solved, Study
+from jaxreg._analysis.study import StudiedFit, Study
 from jaxreg._core import checks
 from jaxreg._core.module import Module
 from jaxreg._core.result import table
-from jaxreg._linear.dataset import read_features
+from jaxreg._data.dataset import read_features
 from jaxreg._linear.results import Fit, Path
 from jaxreg._sweep.sweeps import read_concrete
 
@@ -32,7 +32,7 @@ def effective_dim(
     return study.export(study.tabulate(_dimension))
 
 
-def _dimension(solved: Solved) -> Any:
+def _dimension(solved: StudiedFit) -> Any:
     rows, leverage = solved.rows, solved.leverage
     gains = leverage.gains(solved.strength)
     if np.array_equal(rows.response, rows.bend):

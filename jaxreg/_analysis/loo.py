@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg._analysis.study import Solved, Study
+from jaxreg._analysis.study import StudiedFit, Study
 from jaxreg._core.module import Module, static
 from jaxreg._core.result import table
+from jaxreg._data.folds import Split
 from jaxreg._linear.results import Fit, Path
 from jaxreg._sweep.scores import read_score
-from jaxreg._sweep.splits import Split
 
 _LEAST_SLACK = 1e-12  # 1 − leverage; below it the row alone determines its prediction
 
@@ -63,7 +63,7 @@ def loo(
     score = read_score(score, data, [Split(used, np.flatnonzero(used))])
     predictors = []
 
-    def measure(solved: Solved) -> Any:
+    def measure(solved: StudiedFit) -> Any:
         y = data.y[..., *solved.columns]
         z = _left_out(solved).reshape(y.shape).astype(y.dtype)
         predictors.extend([z] if study.is_lone else [])
@@ -79,7 +79,7 @@ def loo(
     return LeaveOneOut(study.export(mean), None, best, lam, study.result, score.name)
 
 
-def _left_out(solved: Solved) -> Any:
+def _left_out(solved: StudiedFit) -> Any:
     """Each row's z after a Newton step on the others' loss + (1 − its weight)·penalty."""
     rows, leverage, weights = solved.rows, solved.leverage, solved.weights[:, None]
     gains = leverage.gains(solved.strength * (1 - weights))

@@ -13,19 +13,18 @@ from jaxreg import losses
 from jaxreg._analysis.face import face_of
 from jaxreg._analysis.leverage import Leverage, free_columns, leverage
 from jaxreg._core.arrays import lead
-from jaxreg._core.boundary import Boundary
-from jaxreg._linear.dataset import Dataset
+from jaxreg._core.boundary import EXACT
+from jaxreg._data.dataset import Dataset
 from jaxreg._linear.fit import fit
-from jaxreg._linear.lanes import Lane, Model, build_lanes, independent_targets
+from jaxreg._linear.problem import independent_targets
 from jaxreg._linear.results import Fit
+from jaxreg._newton.lanes import Lane, Model, build_lanes
 from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.sweeps import path, read_concrete
 
-_EXACT = Boundary(np.dtype(np.float64), on_host=True, traced=False)
 
-
-class Rows(NamedTuple):
+class RowTerms(NamedTuple):
     """Each row's loss at a fit. Arrays have the axes (rows[, outputs[, outputs]])."""
 
     deviance: Any
@@ -35,10 +34,10 @@ class Rows(NamedTuple):
     response: Any  # −∂²loss/∂z∂y · ∂ŷ/∂z, which is ``bend`` for a canonical link
 
 
-class Solved(NamedTuple):
+class StudiedFit(NamedTuple):
     """One fit. Its penalty is ``strength`` times the one that ``leverage`` was made for."""
 
-    rows: Rows
+    rows: RowTerms
     weights: np.ndarray
     leverage: Leverage
     strength: float
@@ -90,9 +89,9 @@ class Study:
         outputs = self.data.y[0].size // (self.n_targets or 1)
         return int(outputs - isinstance(self.data.loss, losses.Multinomial))
 
-    def tabulate(self, measure: Callable[[Solved], Any]) -> np.ndarray:
+    def tabulate(self, measure: Callable[[StudiedFit], Any]) -> np.ndarray:
         """``measure`` of every fit, with the axes (λ, ...[, independent target])."""
-        with _EXACT.computing():
+        with EXACT.computing():
             table = np.array([measure(solved) for solved in self._solutions()])
         if not self.n_targets:
             return table
@@ -108,9 +107,9 @@ class Study:
         index = np.where(np.isnan(badness), np.inf, badness).argmin(axis=0)
         return self.result.lams[index], self.result._each_target_at((index,))
 
-    def _solutions(self) -> Iterator[Solved]:
-        y, offset, penalty = _EXACT.cast((self.data.y, self.data.offset, self.penalty))
-        data = dataclasses.replace(self.data, y=y, offset=offset, boundary=_EXACT)
+    def _solutions(self) -> Iterator[StudiedFit]:
+        y, offset, penalty = EXACT.cast((self.data.y, self.data.offset, self.penalty))
+        data = dataclasses.replace(self.data, y=y, offset=offset, boundary=EXACT)
         model = Model.of(data, self.fit_intercept, self.standardize)
         fits = [self.result] if self.is_lone else list(self.result)
         lams = np.ones(1) if self.is_lone else np.asarray(self.result.lams, float)
@@ -135,9 +134,11 @@ class Study:
                     known.clear()
                 if base not in known:
                     known[base] = self._leverage(lane, base, rows, *local)
-                yield Solved(rows, data.weights, known[base], lam / base if base else 1, columns)
+                yield StudiedFit(
+                    rows, data.weights, known[base], lam / base if base else 1, columns
+                )
 
-    def _leverage(self, lane: Lane, lam: float, rows: Rows, *local: np.ndarray) -> Leverage:
+    def _leverage(self, lane: Lane, lam: float, rows: RowTerms, *local: np.ndarray) -> Leverage:
         face = face_of(_penalty_at(lane, np.asarray(lam)), *local)
         columns = free_columns(self.data.X, np.asarray(lane.scale), face, rows.z.shape[1])
         return leverage(columns, rows.bend, self.data.weights, face.curvature, self.fit_intercept)
@@ -149,7 +150,7 @@ _penalty_at = jax.jit(Lane.penalty_at)
 @jax.jit
 def _expand(
     model: Model, lane: Lane, coef: Array, intercept: Array
-) -> tuple[Rows, Array, Array, Array]:
+) -> tuple[RowTerms, Array, Array, Array]:
     """The rows' derivatives; then w, the loss's gradient in it, and its Hessian's diagonal."""
     loss, scale, weights = model.loss, lead(lane.scale, coef), lead(lane.weights, lane.y)
     shifted = model.design.dot(coef) + (intercept + model.centre @ coef - lane.level)
@@ -169,6 +170,6 @@ def _expand(
         return plain if coupling is None else plain - coupling[:, None] * coupling[..., None]
 
     deviance, z, flat = (values.reshape(len(z), -1) for values in (deviance, z, slope))
-    rows = Rows(deviance.sum(axis=1), z, flat, matrices(curvature), matrices(response))
+    rows = RowTerms(deviance.sum(axis=1), z, flat, matrices(curvature), matrices(response))
     diagonal = model.design.squared_tdot(weights * jnp.abs(curvature)) / scale**2
     return rows, coef * scale, model.design.tdot(weights * slope) / scale, diagonal

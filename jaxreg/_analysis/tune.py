@@ -16,11 +16,13 @@ from jaxreg._core.arrays import Layout, lead
 from jaxreg._core.boundary import Boundary, warn
 from jaxreg._core.module import Module, PyTree, as_pytree
 from jaxreg._core.result import table
-from jaxreg._linear.fit import TOLERANCES, Method, fit, solve_traced
-from jaxreg._linear.lanes import Model, check_penalty, independent_targets, lanes_of
+from jaxreg._data.folds import read_folds
+from jaxreg._linear.fit import fit
+from jaxreg._linear.problem import TOLERANCES, check_penalty, independent_targets, step_limit
 from jaxreg._linear.results import Fit
+from jaxreg._newton.lanes import Model, lanes_of
+from jaxreg._newton.single import Method, solve_traced
 from jaxreg._penalties.penalty import Penalty, as_penalty
-from jaxreg._sweep.splits import read_folds
 from jaxreg._sweep.sweeps import read_concrete
 
 _REACH = 1e6  # how far from its start a hyperparameter may go by default, as a factor
@@ -102,7 +104,7 @@ def tune(
         held_out = _HeldOut(
             as_pytree(penalty),
             Model.of(data, fit_intercept, standardize),
-            Method.of(data.loss, first),
+            Method.of(first, step_limit(None, data.loss)),
             y_by_lane,
             offset_by_lane,
             np.arange(n_targets) if n_targets else None,

@@ -15,30 +15,37 @@ from jaxreg._core.module import Module, PyTree, static
 State = TypeVar("State")
 
 
+def namespace(*values: Any) -> Any:
+    """``jax.numpy`` if any of ``values`` is JAX's, and else NumPy, which starts no XLA."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
 def epsilon(x: Any) -> float:
     """The machine epsilon of an array's type."""
     return float(jnp.finfo(x.dtype).eps)
 
 
-def lead(values: Array, like: Array) -> Array:
+def lead(values: Array, like: Any) -> Array:
     """Append axes to ``values`` so that it broadcasts along the leading axes of ``like``."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
-def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
+def divide(numerator: ArrayLike, denominator: ArrayLike) -> Any:
     """The quotient, and 0 where the denominator is 0."""
-    zero = denominator == 0
-    return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
+    xp, zero = namespace(numerator, denominator), denominator == 0
+    return xp.where(zero, 0, numerator / xp.where(zero, 1, denominator))
 
 
-def sqrt(x: Array) -> Array:
+def sqrt(x: Any) -> Any:
     """The square root, with value and slope 0 at and below 0."""
-    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+    xp = namespace(x)
+    return xp.where(x <= 0, 0, xp.sqrt(xp.where(x <= 0, 1, x)))
 
 
 def norm(x: Array) -> Array:
     """The Euclidean norm of all entries, with gradient 0 at 0."""
-    return sqrt(jnp.sum(x * x))
+    length: Array = sqrt(jnp.sum(x * x))
+    return length
 
 
 def magnitude(x: Array) -> Array:
@@ -68,18 +75,6 @@ def scatter(like: Array, seed: ArrayLike) -> Array:
     return jnp.cos(seed * (index % 1009) ** 2 + index)
 
 
-def at(array: Array, index: Array) -> Array:
-    """``array[index]``, for an index that is not negative."""
-    row: Array = lax.dynamic_index_in_dim(array, index, 0, False, allow_negative_indices=False)
-    return row
-
-
-def put(array: Array, value: Array, index: Array) -> Array:
-    """``array`` with ``value`` at an index that is not negative."""
-    array = lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
-    return array
-
-
 def select(condition: ArrayLike, chosen: State, otherwise: State) -> State:
     """``jnp.where`` over two pytrees."""
     result: State = jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
@@ -97,11 +92,13 @@ def repeat_while(
     )
 
 
-def apply_if(flag: Array, function: Callable[[State], State], state: State) -> State:
+def apply_if(flag: Any, function: Callable[[State], State], state: State) -> State:
     """``function(state)`` where ``flag`` holds, else ``state``.
 
     Under vmap, `lax.cond` on a batched flag copies all that ``function`` reads for each member.
     """
+    if not isinstance(flag, jax.Array):
+        return function(state) if flag else state
     return select(flag, lax.cond(_in_any_member(flag), function, lambda same: same, state), state)
 
 
@@ -117,17 +114,6 @@ def bucket(size: int, smallest: int = 8, bits: int = 1) -> int:
     """Round up to ``bits`` significant bits, which bounds the number of compilations."""
     grain = 1 << max(int(size).bit_length() - bits, 0)
     return max(smallest, -(-size // grain) * grain)
-
-
-def totals(*arrays: Array) -> tuple[Array, ...]:
-    """Sum each of several arrays of one shape, in one pass.
-
-    XLA splits a lone reduction into three kernels, which is most of the cost in a tight loop.
-    """
-    zeros = tuple(np.zeros((), array.dtype) for array in arrays)
-    axes = tuple(range(arrays[0].ndim))
-    arrays = lax.optimization_barrier(arrays)  # or they are computed one entry at a time
-    return tuple(lax.reduce(arrays, zeros, lambda a, b: tuple(map(jnp.add, a, b)), axes))
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -147,7 +133,7 @@ class Layout(Module):
     @classmethod
     def of(cls, tree: PyTree) -> "Layout":
         leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple(jnp.shape(leaf) for leaf in leaves))
+        return cls(structure, tuple(np.shape(leaf) for leaf in leaves))
 
     @property
     def is_lone(self) -> bool:
@@ -156,7 +142,8 @@ class Layout(Module):
     def pack(self, tree: PyTree) -> Array:
         leaves = jax.tree.leaves(tree)
         if self.is_lone:
-            return jnp.asarray(leaves[0])
+            lone: Array = namespace(*leaves).asarray(leaves[0])
+            return lone
         return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
 
     def unpack(self, packed: Array) -> PyTree:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from jaxreg._core import xla
 from jaxreg._core.checks import is_traced, number
 from jaxreg._core.module import PyTree
 from jaxreg._core.status import ADVICE, ConvergenceWarning, Status
@@ -63,7 +64,8 @@ class Boundary:
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        """Set the precision for this thread alone."""
+        """Begin work that needs XLA, and set its precision for this thread alone."""
+        xla.enter(may_forget=not self.traced)
         needs_x64 = not self.traced and self.dtype == np.float64
         # A CPU multiplies in full precision anyway, and "highest" stops it from vectorizing sums.
         precision = "default" if jax.default_backend() == "cpu" else "highest"
@@ -128,6 +130,9 @@ class Boundary:
         share = f" in {failed.sum()} of {failed.size} fits" if failed.size > 1 else ""
         worst = np.asarray(residual)[failed].max()
         warn(f"{what} did not converge{share} (residual {worst:.1e}, tol {tol:.1e}): {causes}.")
+
+
+EXACT = Boundary(np.dtype(np.float64), on_host=True, traced=False)
 
 
 def warn(message: str, category: type[Warning] | None = None) -> None:

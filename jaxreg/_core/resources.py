@@ -1,4 +1,4 @@
-"""What a call may use: devices, memory, and the kernel that suits them."""
+"""What a call may use: devices, memory, and the engine that suits them."""
 
 import dataclasses
 import os
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxreg._core import checks
+from jaxreg._core import checks, xla
 
 _MEMORY = 2**29
 _METHODS = ("auto", "coordinates", "products")
@@ -19,7 +19,8 @@ _METHODS = ("auto", "coordinates", "products")
 class Resources:
     devices: tuple[Any, ...]  # in the order of their processes; empty for JAX's default device
     memory: int  # the budget, in bytes
-    by_products: bool  # whether quadratics are solved by matrix products, not coordinates
+    by_products: bool  # whether to solve as on an accelerator
+    by_coordinates: bool  # whether the native engine was asked for by name
 
     @classmethod
     def of(
@@ -32,8 +33,8 @@ class Resources:
             devices = X.sharding.device_set
         devices = () if devices is None else _read_devices(devices)
         budget = checks.number("memory", _MEMORY if memory is None else memory, positive=True)
-        by_products = method == "products" or (method == "auto" and not is_cpu(*devices[:1]))
-        return cls(devices, int(budget), by_products)
+        by_products = method == "products" or (method == "auto" and not xla.is_cpu(*devices[:1]))
+        return cls(devices, int(budget), by_products, method == "coordinates")
 
     @property
     def own_devices(self) -> tuple[Any, ...]:
@@ -54,12 +55,6 @@ def _read_devices(devices: Any) -> tuple[Any, ...]:
     if processes not in ({jax.process_index()}, set(range(jax.process_count()))):
         raise ValueError("devices must be this process's own, or include some of every process")
     return tuple(sorted(set(listed), key=lambda device: (device.process_index, device.id)))
-
-
-def is_cpu(device: Any = None) -> bool:
-    """Whether ``device``, or else JAX's default one, is a CPU."""
-    device = device or jax.config.jax_default_device or jax.default_backend()
-    return bool(getattr(device, "platform", device) == "cpu")
 
 
 def with_automatic_axes(array: Any) -> Any:

@@ -11,12 +11,12 @@ from jaxreg._kernels.matrix import KernelMatrix
 from jaxreg._kernels.pairs import improve_pairs, working_size
 
 
-class Point(NamedTuple):
+class DualPoint(NamedTuple):
     a: np.ndarray
     fitted: np.ndarray  # K·a
 
 
-def rescaled(point: Point, old: Dual, new: Dual, growth: float) -> Point:
+def rescaled(point: DualPoint, old: Dual, new: Dual, growth: float) -> DualPoint:
     """The best multiple of the last solution, for bounds that have grown by ``growth``."""
     a, fitted = point
     bend = a @ fitted + new.ridge @ a**2
@@ -24,18 +24,18 @@ def rescaled(point: Point, old: Dual, new: Dual, growth: float) -> Point:
     scaled = np.clip(factor * a, new.lower, new.upper)
     if factor == growth:  # rounding must not take a row off its bound
         scaled = np.where(a == old.lower, new.lower, np.where(a == old.upper, new.upper, scaled))
-    return Point(scaled, factor * fitted)
+    return DualPoint(scaled, factor * fitted)
 
 
 def ascend(
     dual: Dual,
     matrix: KernelMatrix,
-    point: Point,
+    point: DualPoint,
     tol: float,
     max_steps: int,
     memory: float,
     check: Callable[[], None],
-) -> tuple[Point, Verdict, int]:
+) -> tuple[DualPoint, Verdict, int]:
     """Improve ``point`` until the certificate holds; also return the count of steps."""
     (a, fitted), steps, spent, is_fresh = point, 0, 0, False
     is_unbounded = bool(np.isinf(dual.lower).any() and (dual.lower == -dual.upper).all())
@@ -45,7 +45,7 @@ def ascend(
         verdict = dual.certify(a, fitted, matrix.diagonal)
         if not verdict.residual > max(tol, np.finfo(float).eps) or steps == max_steps:
             if is_fresh:
-                return Point(a, fitted), verdict, steps
+                return DualPoint(a, fitted), verdict, steps
             fitted, is_fresh = matrix.times(a), True  # the updates' rounding errors add up
             continue
         free, pull = (a > dual.lower) & (a < dual.upper), dual.pull(a, fitted)

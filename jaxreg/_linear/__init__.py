@@ -1,1 +1,1 @@
-"""Linear models: designs, quadratic kernels, Newton steps and certificates."""
+"""Linear models: the choice of engine, `fit`, `ridge`, and their results."""

@@ -7,42 +7,56 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import losses
+from jaxreg._backend import Cells
 from jaxreg._core.checks import is_traced
+from jaxreg._data.dataset import Dataset
 from jaxreg._kernels.matrix import Basis
-from jaxreg._linear.dataset import Dataset
-from jaxreg._linear.driver import Cells
+from jaxreg._penalties.composite import Composite
 
 
-def intercepts(data: Dataset, cells: Cells, centre: Any, feature_axis: int) -> Any:
-    """level − centre·coef, summed in float64 where possible: large column means cancel in it."""
-    if is_traced((cells, centre)):
-        intercept = cells.level - jnp.tensordot(centre, cells.coef, (0, feature_axis))
+def as_returned(
+    data: Dataset,
+    cells: Cells,
+    centre: Any,
+    penalty: Composite,
+    axis: int,
+    targets: slice = slice(None),
+) -> Cells:
+    """``cells`` in the caller's precision, with the intercept as their level.
+
+    The coefficients' features are on ``axis``, and their last axis holds ``targets``.
+    """
+    coef, level, dtype = cells.coef, cells.level, data.boundary.dtype
+    lower: Any = penalty.separable.lower
+    upper: Any = penalty.separable.upper
+    if len(lower) != coef.shape[axis]:  # a kernel machine, which has no bounds
+        lower, upper = np.array([-np.inf]), np.array([np.inf])
+    if data.y.ndim == 2:
+        lower, upper = (v[:, None] if v.ndim == 1 else v[:, targets] for v in (lower, upper))
+    # Unscaling or rounding may have crossed a bound by the last bit.
+    if is_traced((cells, centre, penalty)):
+        coef = coef + jax.lax.stop_gradient(jnp.clip(coef, lower, upper) - coef)
+        level = level if centre is None else level - jnp.tensordot(centre, coef, (0, axis))
     else:
-        coef = np.moveaxis(np.asarray(cells.coef), feature_axis, -1)
-        # einsum casts as it goes, and wakes no BLAS threads to compete with the solvers.
-        shift = np.einsum("...j,j->...", coef, np.asarray(centre, np.float64))
-        intercept = (np.asarray(cells.level) - shift).astype(coef.dtype)
+        coef, level = np.asarray(coef, dtype), np.asarray(level)
+        if np.isfinite(lower).any() or np.isfinite(upper).any():
+            coef = np.clip(coef, np.asarray(lower), np.asarray(upper))
+        if centre is not None:  # in float64, since large column means cancel here
+            # einsum casts as it goes, and wakes no BLAS threads to compete with the solvers.
+            moved = np.moveaxis(coef, axis, -1)
+            level = level - np.einsum("...j,j->...", moved, np.asarray(centre, float))
     if isinstance(data.loss, losses.Multinomial):  # only their differences are determined
-        return intercept - intercept.mean(axis=-1, keepdims=True)
-    return intercept
+        level = level - level.mean(axis=-1, keepdims=True)
+    value, residual = cells.value.astype(dtype), cells.residual.astype(dtype)
+    return cells._replace(coef=coef, level=level.astype(dtype), value=value, residual=residual)
 
 
-def within_bounds(coef: Any, bounds: tuple[Any, Any]) -> Any:
-    """Undo the last bit by which unscaling may have crossed a bound."""
-    if is_traced((coef, bounds)):
-        return coef + jax.lax.stop_gradient(jnp.clip(coef, *bounds) - coef)
-    return np.clip(coef, *map(np.asarray, bounds))
-
-
-def result_fields(
-    data: Dataset, cells: Cells, intercept: Any, basis: Basis | None = None
-) -> dict[str, Any]:
-    """The fields that `Fit` and `Path` share."""
+def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> dict[str, Any]:
+    """The fields that `Fit` and `Path` share, from cells whose level is the intercept."""
     fields = cells._asdict()
-    del fields["level"]
     return {
+        "intercept": fields.pop("level"),
         **fields,
-        "intercept": intercept,
         "loss": data.loss,
         "feature_names": data.feature_names,
         "target_names": data.target_names,

@@ -5,35 +5,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxreg import losses
+from jaxreg._backend import Cells, Job
 from jaxreg._core import checks
-from jaxreg._core.arrays import lead
-from jaxreg._core.boundary import under_transformation
-from jaxreg._core.module import Module, static
+from jaxreg._core.arrays import namespace
 from jaxreg._core.resources import Resources
-from jaxreg._linear.assembly import intercepts, result_fields, within_bounds
-from jaxreg._linear.closed_form import centre_rows, factorize
-from jaxreg._linear.continuation import along_the_path, needs_the_path
-from jaxreg._linear.dataset import Dataset, read_dataset
-from jaxreg._linear.design import Dense
-from jaxreg._linear.driver import Cells, Driver, has_null_model
-from jaxreg._linear.lane_problem import differentiable, solve_first_order, start_at
-from jaxreg._linear.lanes import Lane, Model, build_lanes, check_penalty, independent_targets
-from jaxreg._linear.machine import Machine, refuse_with_kernel, ridge_strength
-from jaxreg._linear.newton import Start
+from jaxreg._core.workers import Workers
+from jaxreg._data.dataset import Dataset, read_dataset
+from jaxreg._data.folds import everything
+from jaxreg._kernels.backend import refuse_with_kernel
+from jaxreg._linear.assembly import as_returned, result_fields
+from jaxreg._linear.engines import choose_backend, is_native
+from jaxreg._linear.problem import TOLERANCES, check_penalty, independent_targets, step_limit
 from jaxreg._linear.results import Fit
-from jaxreg._penalties.elementwise import is_plain_net, is_plain_ridge
-from jaxreg._penalties.penalty import Penalty, as_penalty, is_smooth
-from jaxreg._solvers.implicit import frozen
+from jaxreg._linear.traced import called_back, ridge_start
+from jaxreg._newton.lane_problem import differentiable
+from jaxreg._newton.lanes import Model, build_lanes
+from jaxreg._newton.single import Method, solve_lanes, solve_traced, start_of
+from jaxreg._penalties.elementwise import is_plain_ridge
+from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._solvers.loop import History
 from jaxreg._solvers.minimize import checked_solver, step_budget
 from jaxreg._solvers.problem import Solver
 from jaxreg._solvers.sgd import SGD
-
-TOLERANCES = 1e-9, 1e-5  # the defaults in float64 and float32
-_STEPS, _KINKED_STEPS = 200, 2000
 
 
 def fit(
@@ -71,7 +66,7 @@ def fit(
         fit_intercept: whether to fit an intercept.
         standardize: penalize the coefficients of columns scaled to unit variance. Coefficients
             and the bounds of a `box` stay in the data's units.
-        solver: a solver of `minimize`. By default, proximal Newton steps with coordinate descent.
+        solver: a solver of `minimize`. By default, proximal Newton steps.
         tol: the residual to reach; by default 1e-9, or 1e-5 in float32.
         max_steps: by default 200 Newton steps (2,000 for a loss with a kink), or the
             ``solver``'s own default.
@@ -81,8 +76,9 @@ def fit(
             penalty is then a multiple of `l2`, and ``coef`` has an entry for each row of X.
         memory: a budget in bytes, by default 512 MiB. A larger kernel matrix is computed in blocks,
             and a larger memory-mapped X is read in blocks.
-        method: how a Newton step is solved: by ``"coordinates"``, which ``"auto"`` picks on a CPU,
-            or by matrix ``"products"``, which it picks on an accelerator.
+        method: the engine. ``"coordinates"`` is the native one, wherever it can serve, and
+            ``"products"`` is JAX's. ``"auto"`` picks the first on a CPU, and the second on an
+            accelerator or under a JAX transformation.
 
     >>> X, y = 2 * np.eye(4), [4, -2, 0.2, 0]
     >>> fit = jr.fit(X, y, penalty=0.5 * jr.l1(), fit_intercept=False)
@@ -100,125 +96,122 @@ def fit(
         raise ValueError("history=True needs a solver, such as solver=jr.ProximalGradient()")
     if isinstance(data.loss, losses._Kinked) and not isinstance(solver, SGD | None):
         raise ValueError(f"{data.loss} has a kink: use the default solver, or jr.SGD")
-    with boundary.computing():
-        tol = boundary.tolerance(tol, *TOLERANCES)
-        if kernel is not None:
-            refuse_with_kernel(solver=solver, start=start, standardize=standardize or None)
-            machine = Machine.of(data, kernel, fit_intercept, tol, max_steps, resources.memory)
-            return machine.fit(ridge_strength(penalty))
-        plan = Method.of(data.loss, penalty, solver, max_steps, history)
-        penalty = boundary.cast(penalty)
-        bounds = check_penalty(data, penalty, standardize)
-        is_differentiable = boundary.traced or solver is not None
-        model = Model.of(data, fit_intercept, standardize, resources, None, is_differentiable)
-        n_targets = independent_targets(data, penalty)
-        xp: Any = jnp if checks.is_traced(data.weights) else np
-        weights = xp.broadcast_to(data.weights, (n_targets or 1, len(data.y)))
-        lanes = build_lanes(
-            model, data, penalty, weights, np.arange(n_targets) if n_targets else None
-        )
-        solve = solve_traced if boundary.traced else _solve
-        first = (
-            None if start is None else start_at(model, lanes, _read_start(start, data, n_targets))
-        )
-        cells, log = solve(model, lanes, boundary.cast(plan), tol, first)
-        if not boundary.traced:
-            cells, log = jax.tree.map(np.array, (cells, log))
-        cells, log = jax.tree.map(lambda v: v.T if n_targets else v[0], (cells, log))
-        if log is not None and not boundary.traced:
-            log = log._first(cells.steps.max())
-        cells = cells._replace(coef=within_bounds(cells.coef, bounds))
-        boundary.report("fit", cells.status, cells.residual, tol)
-        fields = result_fields(data, cells, intercepts(data, cells, model.centre, 0))
-        return boundary.export(Fit(**fields, history=log))
+    if kernel is not None:
+        refuse_with_kernel(solver=solver)
+        if boundary.traced:
+            raise TypeError("a fit with a kernel cannot run under jit, grad or vmap")
+    if solver is None:
+        budget, log_length = step_limit(max_steps, data.loss, kernel), 0
+    else:
+        budget, log_length = step_budget(checked_solver(solver, penalty), max_steps, history)
+    start = None if start is None else _read_start(start, data)
+    with Workers() as workers:
+        flags = fit_intercept, standardize
+        job = lone_job(data, penalty, *flags, tol, budget, resources, workers, start)
+        if boundary.traced or solver is not None:
+            with boundary.computing():
+                (cells, log), basis = _solve_in_jax(job, solver, log_length), None
+        else:
+            (cells, basis), log = solve_path(job, np.ones(1), kernel), None
+            cells = Cells(*(values if values is None else values[0] for values in cells))
+    boundary.report("fit", cells.status, cells.residual, job.tol)
+    return boundary.export(Fit(**result_fields(data, cells, basis), history=log))
 
 
-def _read_start(start: Any, data: Dataset, n_targets: int) -> Any:
-    """The coefficients to start from, with a leading axis of lanes."""
+def _read_start(start: Any, data: Dataset) -> Any:
     coef, shape = checks.numeric("start", start), (data.X.shape[1], *data.y.shape[1:])
     if coef.shape != shape:
         raise ValueError(f"start must have the shape of coef, {shape}, not {coef.shape}")
     checks.finite("start", coef)
-    coef = data.boundary.as_floats(coef)
-    return coef.T if n_targets else coef[None]
+    return data.boundary.as_floats(coef if checks.is_traced(coef) else np.asarray(coef))
 
 
-def newton_budget(max_steps: int | None, loss: losses.Loss) -> int:
-    default = _KINKED_STEPS if isinstance(loss, losses._Kinked) else _STEPS
-    return default if max_steps is None else checks.count("max_steps", max_steps)
+def lone_job(
+    data: Dataset,
+    penalty: Penalty,
+    fit_intercept: bool,
+    standardize: bool,
+    tol: Any,
+    max_steps: int,
+    resources: Resources,
+    workers: Workers,
+    start: Any = None,
+) -> Job:
+    """One penalty, on all the rows."""
+    penalty, tol = data.boundary.cast(penalty), data.boundary.tolerance(tol, *TOLERANCES)
+    resolved, n_targets = (
+        check_penalty(data, penalty, standardize),
+        independent_targets(data, penalty),
+    )
+    settings = fit_intercept, standardize, tol, max_steps, resources, workers
+    return Job(data, [everything(data)], [penalty], [resolved], n_targets, *settings, start=start)
 
 
-class Method(Module):
-    """How to solve lanes at their own strengths."""
+def solve_path(
+    job: Job, lams: np.ndarray, kernel: Any = None, is_closed_form: bool = False
+) -> tuple[Cells, Any]:
+    """The cells of a `lone_job` as they are returned, with λ first; and a kernel's basis."""
+    backend = choose_backend(job, kernel, is_closed_form)
 
-    solver: Solver | None  # None for Newton steps
-    max_steps: Any
-    log_length: int = static()
-    is_ridge: bool = static()
-    is_smooth: bool = static()
-    has_null_model: bool = static()
-    is_net: bool = static()
+    def work(task: Any) -> list[Cells]:
+        return [
+            as_returned(job.data, paths.cells, paths.centre, job.resolved[0], 1, paths.columns(job))
+            for paths in backend.solve(task, 0, lams)
+        ]
 
-    @classmethod
-    def of(
-        cls,
-        loss: losses.Loss,
-        penalty: Penalty,
-        solver: Any = None,
-        max_steps: Any = None,
-        history: bool = False,
-    ) -> "Method":
-        if solver is None:
-            budget, length = newton_budget(max_steps, loss), 0
-        else:
-            budget, length = step_budget(checked_solver(solver, penalty), max_steps, history)
-        traits = is_plain_ridge(penalty), is_smooth(penalty), has_null_model(penalty)
-        return cls(solver, budget, length, *traits, is_plain_net(penalty))
+    parts = [cells for each in backend.run(work, backend.tasks()) for cells in each]
+    if len(parts) == 1:
+        return parts[0], backend.basis
+    return jax.tree.map(lambda *each: np.concatenate(each, axis=-1), *parts), backend.basis
 
 
-def _solve(
-    model: Model, lanes: Lane, method: Method, tol: Any, start: Start | None
-) -> tuple[Cells, History | None]:
-    if method.solver is not None:
-        solved: tuple[Cells, History | None] = solve_first_order(
-            model,
-            lanes,
-            start and start.w,
-            method.solver,
-            tol,
-            method.max_steps,
-            method.is_smooth,
-            method.log_length,
-        )
-        return solved
-    if method.is_ridge and model.is_quadratic and isinstance(model.design, Dense):
-        start = _ridge_start(model.design.matrix, model, lanes)
-    elif start is None and needs_the_path(model, lanes, method.has_null_model):
-        start = along_the_path(model, lanes, method.max_steps, tol)
-    driver = Driver(model, lanes, method.max_steps, start=start)
-    starts_there = model.is_quadratic and method.is_net
-    if start is None and method.has_null_model and not (starts_there or under_transformation()):
-        driver.fit_null_model(tol)
-    return driver.cells(driver.solve(1.0, tol), tol), None
+def _solve_in_jax(job: Job, solver: Solver | None, log_length: int) -> tuple[Cells, History | None]:
+    """As a pure program with implicit derivatives, or by one of `minimize`'s solvers."""
+    data, boundary, penalty, n_targets = (
+        job.data,
+        job.data.boundary,
+        job.penalties[0],
+        job.n_targets,
+    )
+    model = Model.of(data, job.fit_intercept, job.standardize, job.resources)
+    weights = namespace(data.weights).broadcast_to(data.weights, (len(job.targets), len(data.y)))
+    lanes = build_lanes(model, data, penalty, weights, np.arange(n_targets) if n_targets else None)
+    is_plain = solver is None and data.is_dense and data.loss._is_built_in
+    log = None
+    if is_plain and job.resources.by_coordinates and is_native(job):
+        cells = called_back(_on_host(job), data, penalty, job.tol, job.start, n_targets)
+        level = cells.level + jax.lax.stop_gradient(model.centre) @ cells.coef
+        cells = jax.tree.map(lambda v: v.T if n_targets else v[None], cells._replace(level=level))
+        cells = differentiable(model, lanes, cells, job.tol)
+    else:
+        start = job.start
+        if is_plain and model.is_quadratic and is_plain_ridge(penalty):
+            lam = sum((term.strength for term in penalty._terms), jnp.zeros((), boundary.dtype))
+            arrays = boundary.as_floats((data.X, data.y - data.offset, data.weights, lam))
+            start = ridge_start(*arrays, model.fit_intercept, model.standardize)
+        method = boundary.cast(Method.of(penalty, job.max_steps, solver, log_length))
+        solve = solve_traced if boundary.traced else solve_lanes
+        first = start_of(model, lanes, start, bool(n_targets))
+        cells, log = solve(model, lanes, method, job.tol, first)
+    if not boundary.traced:
+        cells, log = jax.tree.map(np.array, (cells, log))
+    cells, log = jax.tree.map(lambda v: v.T if n_targets else v[0], (cells, log))
+    if log is not None and not boundary.traced:
+        log = log._first(cells.steps.max())
+    return as_returned(data, cells, model.centre, job.resolved[0], 0), log
 
 
-@jax.jit
-def solve_traced(
-    model: Model, lanes: Lane, method: Method, tol: Array, start: Start | None = None
-) -> tuple[Cells, History | None]:
-    """Solve as one compiled program, with implicit derivatives."""
-    cells, log = frozen(lambda: _solve(model, lanes, method, tol, start))
-    return differentiable(model, lanes, cells, tol), log
+def _on_host(job: Job) -> Any:
+    """A function that solves ``job`` once its numbers are known. It keeps none of its tracers."""
+    flags, limits = (job.fit_intercept, job.standardize), (job.max_steps, job.resources)
 
+    def solve(data: Dataset, penalty: Penalty, tol: Any, start: Any) -> Cells:
+        with Workers() as workers:
+            own = lone_job(data, penalty, *flags, tol, *limits, workers, start)
+            numbers = jax.tree.leaves((own.resolved, data.weights, data.loss))
+            if any(np.isnan(each).any() for each in numbers):
+                raise ValueError("a strength or a weight is negative or NaN")
+            cells, _ = solve_path(own, np.ones(1))
+        return Cells(*(values[0] for values in cells[:-1]))
 
-@jax.jit
-def _ridge_start(X: Array, model: Model, lanes: Lane) -> Start:
-    """The closed form, which is accurate where the normal equations are not."""
-    weights, scale = lanes.weights[0], lanes.scale[0]
-    Y = jnp.moveaxis(lanes.y, 1, 0).reshape(len(X), -1)
-    (A, mean), (B, level) = (centre_rows(v, weights, model.fit_intercept) for v in (X, Y))
-    factors = factorize(A / scale, (mean + model.centre) / scale)
-    W = factors.solve(factors.project(B), lanes.penalty.separable.l2.ravel()[0])
-    intercept = (level - mean @ (W / lead(scale, W))).reshape(lanes.start.shape)
-    w = jnp.moveaxis(W.reshape(len(W), *lanes.start.shape), 0, 1)
-    return Start(w, intercept, jnp.zeros(len(w), jnp.int32))
+    return solve

@@ -13,9 +13,9 @@ from jaxreg._core import checks
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified
+from jaxreg._data.dataset import is_sparse, read_features, read_offset, require_finite
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
-from jaxreg._linear.dataset import is_sparse, read_features, read_offset, require_finite
 from jaxreg._solvers.loop import History
 
 _SHOWN = 12  # coefficients in a printed result
@@ -59,6 +59,7 @@ class LinearResult(Certified):
         width = self._basis.shape[1] if self._basis else coef.shape[axis]
         if X.shape[1] != width:
             raise ValueError(f"X has {X.shape[1]} columns, but the fit has {width}")
+        X = X.tocsr() if self._basis and is_sparse(X) else X
         columns = xp.moveaxis(coef, axis, 0)
         flat = columns.reshape(len(columns), -1)
         if is_sparse(X) and not isinstance(X, JAXSparse) and checks.is_traced(flat):
@@ -72,7 +73,7 @@ class LinearResult(Certified):
         """The predicted mean of y, or for a classifier the predicted label."""
         z = self.linear_predictor(X, offset)
         if self.classes is None:
-            return self._mean(z)
+            return predicted_mean(self.loss, z)
         index = z.argmax(-1) if isinstance(self.loss, losses.Multinomial) else (z > 0) * 1
         if isinstance(z, jax.Array) and self.classes.dtype.kind in "biuf":
             return jnp.asarray(self.classes)[index]
@@ -87,12 +88,7 @@ class LinearResult(Certified):
         z = self.linear_predictor(X, offset)
         if isinstance(self.loss, losses.Logistic):
             z = (jnp if isinstance(z, jax.Array) else np).stack([-z, z], axis=-1)
-        return self._mean(z)
-
-    def _mean(self, z: Any) -> Any:
-        boundary = Boundary.of(z)
-        with boundary.computing():
-            return boundary.export(self.loss.mean(z))
+        return predicted_mean(self.loss, z)
 
     def _check_names(self, names: tuple[Any, ...] | None) -> None:
         fitted = self.feature_names
@@ -107,6 +103,16 @@ class LinearResult(Certified):
             faults = {"out of order": [a for a, b in zip(names, fitted, strict=False) if a != b]}
         listed = "; ".join(f"{k}: {checks.listing(v)}" for k, v in faults.items() if v)
         raise ValueError(f"the columns of X differ from those that were fitted ({listed})")
+
+
+def predicted_mean(loss: losses.Loss, z: Any) -> Any:
+    """The loss's inverse link at ``z``, in the type and the precision of ``z``."""
+    if isinstance(z, np.ndarray) and type(loss).mean.__module__ == losses.__name__:
+        with np.errstate(over="ignore"):
+            return loss.mean(z)
+    boundary = Boundary.of(z)
+    with boundary.computing():  # a user's own link is written in JAX
+        return boundary.export(loss.mean(z))
 
 
 def _are_plain(labels: tuple[Any, ...]) -> bool:

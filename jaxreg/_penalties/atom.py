@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreg._core.arrays import lead
+from jaxreg._core.arrays import lead, namespace
 from jaxreg._core.checks import is_traced, numeric
 from jaxreg._core.module import Module, PyTree, static
 from jaxreg._penalties.separable import Separable
@@ -40,17 +40,17 @@ class PerEntry(Module):
         if self.listed and isinstance(params, list | tuple):
             outer = jax.tree.structure(params, is_leaf=lambda node: node is not params)
             values = jax.tree.unflatten(outer, list(values))
-        elif isinstance(params, jax.Array) and not jax.tree_util.all_leaves([values]):
-            values = jnp.asarray(values) if isinstance(values, list | tuple) else values
+        elif isinstance(params, jax.Array | np.ndarray) and isinstance(values, list | tuple):
+            values = namespace(*jax.tree.leaves(values)).asarray(values)
 
-        def spread(array: Array, leaf: Array) -> Array:
+        def spread(array: Array, leaf: Array) -> Any:
             sizes = zip(array.shape, leaf.shape, strict=False)
             if array.ndim > leaf.ndim or any(size not in (1, wanted) for size, wanted in sizes):
                 raise ValueError(
                     f"{self.name} has shape {array.shape}, which does not match the leading "
                     f"axes of parameters of shape {leaf.shape}"
                 )
-            return jnp.broadcast_to(lead(array, leaf), leaf.shape).astype(leaf.dtype)
+            return namespace(leaf).broadcast_to(lead(array, leaf), leaf.shape).astype(leaf.dtype)
 
         return jax.tree.map(
             lambda array, branch: jax.tree.map(lambda leaf: spread(array, leaf), branch),

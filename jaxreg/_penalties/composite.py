@@ -3,14 +3,14 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreg._core.arrays import Layout
+from jaxreg._core.arrays import Layout, namespace
 from jaxreg._core.module import Module, PyTree, static
 from jaxreg._penalties.atom import Block, Elementwise, Norm, PerEntry, Term, keep, merge
 from jaxreg._penalties.separable import Separable
@@ -162,18 +162,21 @@ class Composite(Module):
 
 def resolve(terms: Sequence[Term], params: PyTree) -> Composite:
     """Sort ``terms`` into a `Composite` over the packed form of ``params``."""
-    layout = Layout.of(params)
+    xp, layout = namespace(*jax.tree.leaves((terms, params))), Layout.of(params)
+    params = jax.tree.map(xp.asarray, params)
     x = layout.pack(params)
     active = [(term, chosen) for term in terms if any(chosen := term.selection(params))]
 
-    def strength_of(term: Term) -> Array:
+    def strength_of(term: Term) -> Any:
         # A traced strength was never checked. NaN makes a negative one fail, not mislead.
-        return jnp.where(term.strength >= 0, term.strength, jnp.nan).astype(x.dtype)
+        return xp.where(term.strength >= 0, term.strength, jnp.nan).astype(x.dtype)
 
-    def spread(chosen: tuple[bool, ...], numbers: PerEntry | None, filler: float) -> Array:
+    def spread(chosen: tuple[bool, ...], numbers: PerEntry | None, filler: float) -> Any:
+        if all(chosen):
+            return xp.ones_like(x) if numbers is None else layout.pack(numbers.over(params))
         part = keep(params, chosen)
-        part = jax.tree.map(jnp.ones_like, part) if numbers is None else numbers.over(part)
-        return layout.pack(merge(part, layout.unpack(jnp.full_like(x, filler)), chosen))
+        part = jax.tree.map(xp.ones_like, part) if numbers is None else numbers.over(part)
+        return layout.pack(merge(part, layout.unpack(xp.full_like(x, filler)), chosen))
 
     placed = [
         Placed(term.atom, strength_of(term), layout, chosen)
@@ -195,7 +198,7 @@ def resolve(terms: Sequence[Term], params: PyTree) -> Composite:
         add = functools.partial(atom.add_to, spread=functools.partial(spread, chosen))
         unfit = [block.atom for block in blocks if not _chains(atom, chosen, block)]
         if unfit and atom.is_smooth:
-            weights = keep(layout.unpack(add(Separable.zero(x), jnp.ones((), x.dtype)).l2), chosen)
+            weights = keep(layout.unpack(add(Separable.zero(x), xp.ones((), x.dtype)).l2), chosen)
             smooth.append(Placed(Ridge(weights), strength_of(term), layout, chosen))
         else:
             form = add(form, strength_of(term))

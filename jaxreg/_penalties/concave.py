@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreg._core.arrays import namespace
 from jaxreg._core.checks import number, require
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.atom import Elementwise, PerEntry, Spread
@@ -27,7 +28,7 @@ class MCP(Elementwise):
 
     def add_to(self, form: Separable, strength: Array, spread: Spread) -> Separable:
         lam = strength * spread(self.weights, 0)
-        rate = spread(None, 0) * jnp.where(self.gamma > self._start, 1, jnp.nan)
+        rate = spread(None, 0) * namespace(lam).where(self.gamma > self._start, 1, jnp.nan)
         taper = Taper(self._start * lam, self.gamma * lam, rate / (self.gamma - self._start))
         if form.taper is not None:  # on other leaves
             taper = jax.tree.map(jnp.add, taper, form.taper)

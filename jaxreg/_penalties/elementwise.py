@@ -3,10 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreg._core.arrays import namespace
 from jaxreg._core.checks import is_traced, number, require, strengths
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.atom import Elementwise, PerEntry, Spread
@@ -58,9 +58,11 @@ class Box(Elementwise):
         return "box"
 
     def add_to(self, form: Separable, strength: Array, spread: Spread) -> Separable:
-        lower = jnp.maximum(form.lower, spread(self.lower, -np.inf))
-        upper = jnp.minimum(form.upper, spread(self.upper, np.inf))
-        empty = jnp.where(lower <= upper, 0, jnp.nan)  # an empty set must fail, not clip
+        xp = namespace(form.lower)
+        lower = xp.maximum(form.lower, spread(self.lower, -np.inf))
+        upper = xp.minimum(form.upper, spread(self.upper, np.inf))
+        # An empty set must fail, not clip.
+        empty = xp.where(lower <= upper, 0, np.nan).astype(lower.dtype)
         return form._replace(
             l1=form.l1 + empty, l2=form.l2 + empty, lower=lower + empty, upper=upper + empty
         )
@@ -151,6 +153,6 @@ def is_plain_ridge(penalty: Penalty) -> bool:
     """Whether the penalty is λ·½‖w‖² for some λ ≥ 0, terms of strength 0 aside."""
     return all(
         (isinstance(term.atom, L2) and term.atom.weights is None and not term.masks)
-        or (isinstance(term.strength, float) and term.strength == 0 and not term.atom.is_constraint)
+        or (not is_traced(term.strength) and term.strength == 0 and not term.atom.is_constraint)
         for term in penalty._terms
     )

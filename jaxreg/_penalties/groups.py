@@ -34,15 +34,26 @@ class Groups(Norm):
         """Each group's value at each of its entries."""
         raise NotImplementedError
 
+    def ids(self, shape: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
+        """Indices of groups that broadcast to ``shape``, and the shape of the groups' weights."""
+        raise NotImplementedError
+
+    def membership(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """On the host, each entry's group and each group's weight, as two vectors."""
+        ids, groups = self.ids(shape)
+        return np.broadcast_to(ids, shape).ravel(), np.ravel(self._weights(groups))
+
+    def _weights(self, groups: tuple[int, ...]) -> Any:
+        if self.weights is not None and self.weights.shape != groups:
+            raise ValueError(
+                f"weights has shape {self.weights.shape}, but the groups have {groups}"
+            )
+        return np.ones(groups, np.float32) if self.weights is None else self.weights
+
     def _norms(self, leaf: Array) -> tuple[Array, Array]:
         """Each group's norm and weight."""
         norms = sqrt(self.reduce("sum", leaf * leaf))
-        weights = jnp.ones_like(norms) if self.weights is None else self.weights
-        if weights.shape != norms.shape:
-            raise ValueError(
-                f"weights has shape {weights.shape}, but the groups have {norms.shape}"
-            )
-        return norms, weights
+        return norms, jnp.asarray(self._weights(norms.shape), norms.dtype)
 
     def norm(self, leaf: Array) -> Array:
         return jnp.sum(jnp.multiply(*self._norms(leaf)))
@@ -64,14 +75,18 @@ class Groups(Norm):
 class GroupsById(Groups):
     groups: Any  # each feature's index into ``weights``
 
-    def reduce(self, how: str, leaf: Array) -> Array:
-        if leaf.shape[:1] != self.groups.shape:
+    def ids(self, shape: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
+        if shape[:1] != self.groups.shape:
             raise ValueError(
                 f"groups has {len(self.groups)} ids, which does not match the first axis of "
-                f"parameters of shape {leaf.shape}"
+                f"parameters of shape {shape}"
             )
+        return self.groups.reshape(-1, *(1,) * (len(shape) - 1)), self.weights.shape
+
+    def reduce(self, how: str, leaf: Array) -> Array:
+        groups = self.ids(leaf.shape)[0].ravel()
         rows = getattr(jnp, how)(leaf.reshape(len(leaf), -1), axis=1)
-        return _SEGMENTS[how](rows, self.groups, len(self.weights))
+        return _SEGMENTS[how](rows, groups, len(self.weights))
 
     def spread(self, values: Array, leaf: Array) -> Array:
         return jnp.broadcast_to(lead(values[self.groups], leaf), leaf.shape)
@@ -96,6 +111,11 @@ class GroupsByAxis(Groups):
                 "the leaves with jr.on"
             )
         return tuple(axis % ndim for axis in self.axis)
+
+    def ids(self, shape: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
+        axes = self._axes(len(shape))
+        groups = tuple(size for axis, size in enumerate(shape) if axis not in axes)
+        return np.expand_dims(np.arange(np.prod(groups, dtype=int)).reshape(groups), axes), groups
 
     def reduce(self, how: str, leaf: Array) -> Array:
         values: Array = getattr(jnp, how)(leaf, axis=self._axes(leaf.ndim))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreg._core.arrays import clip, divide, magnitude, shrink
+from jaxreg._core.arrays import clip, divide, magnitude, namespace, shrink
 from jaxreg._core.module import Module
 
 
@@ -35,7 +35,7 @@ class Separable(Module):
 
     @classmethod
     def zero(cls, x: Array) -> Self:
-        zeros = jnp.zeros_like(x)
+        zeros = namespace(x).zeros_like(x)
         return cls(zeros, zeros, zeros - jnp.inf, zeros + jnp.inf)
 
     def times(self, strength: ArrayLike) -> Self:

@@ -3,21 +3,24 @@
 import functools
 import hashlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._backend import Job, Task
 from jaxreg._core.archive import read_archive, write_archive
 from jaxreg._core.processes import from_each
 from jaxreg._kernels.kernel import Kernel
-from jaxreg._penalties.custom import CustomProx, CustomSet
+from jaxreg._penalties.custom import Custom, CustomProx, CustomSet
 from jaxreg._penalties.penalty import Penalty
-from jaxreg._sweep.route import Sweep, Task
 from jaxreg._sweep.scores import Score
 from jaxreg._sweep.tables import Tables
 
+Marks = Callable[[bool], dict[str, str]]
 Chunk = tuple[int, Task]  # at a grid point
 
 _BLOCK = 2**20  # entries hashed at once
@@ -25,20 +28,23 @@ _PROBED_ROWS = 64
 
 
 class Checkpoint:
-    def __init__(self, folder: Any, marks: dict[str, str], is_shared: bool) -> None:
+    def __init__(self, folder: Any, marks: Marks, is_shared: bool) -> None:
         """Begin a folder, or check that it belongs to the sweep with these ``marks``."""
         self._folder = Path(folder, f"process-{jax.process_index()}" if is_shared else "")
         self._everyone: Any = from_each if is_shared else lambda function: [function()]
         self._everyone(functools.partial(self._claim, marks))
 
-    def _claim(self, marks: dict[str, str]) -> None:
-        folder, file = self._folder, self._folder / "sweep.npz"
+    def _claim(self, marks_of: Marks) -> None:
+        marks_of, folder = functools.cache(marks_of), self._folder
+        file = folder / "sweep.npz"
         if not file.exists():
             if folder.is_file() or any(folder.glob("[!.]*")):
                 raise ValueError(f"{folder} holds something else; give checkpoint a new folder")
             folder.mkdir(parents=True, exist_ok=True)
-            write_archive(file, {"checkpoint": marks}, {})
+            write_archive(file, {"checkpoint": {**marks_of(False), "probes": "own code"}}, {})
         found, _ = read_archive(file, "checkpoint")
+        self.is_of_first_release = "probes" not in found
+        marks = marks_of(self.is_of_first_release)
         if changed := [name for name in marks if found.get(name) != marks[name]]:
             raise ValueError(
                 f"the checkpoint {folder} is of a sweep with other {', '.join(changed)}; "
@@ -66,25 +72,33 @@ class Checkpoint:
 
 
 def fingerprints(
-    sweep: Sweep, penalties: list[Penalty], lams: Any, score: Score | None, kernel: Any
+    job: Job, lams: Any, max_steps: int, score: Score | None, kernel: Any, probes_all: bool
 ) -> dict[str, str]:
     """A digest of each argument that bears on the answer.
 
-    A function is known by its name, and by its values at probes of many sizes.
+    A function is known by its name, and by its values at probes of many sizes. The folders of the
+    first release probed built-in penalties too, as ``probes_all`` does. Digests take in the names
+    of classes and their fields, so tests/released holds folders that must still resume.
     """
-    data, X = sweep.data, sweep.data.own_rows[0]
+    data, X, penalties = job.data, job.data.own_rows[0], job.penalties
+    X = X if data.is_dense else X.tocsr()
     rows = np.linspace(0, len(data.y) - 1, _PROBED_ROWS).astype(int)
     y, coef = data.y[rows], np.empty((X.shape[1], *data.y.shape[1:]), data.y.dtype)
-    losses = [np.asarray(data.loss._rows(y, z)) for z in _probes(y)]
-    values = [[_probed(penalty, w) for w in _probes(coef)] for penalty in penalties]
+    losses = []
+    if probes_all or not data.loss._is_built_in:
+        with data.boundary.computing():
+            losses = [
+                np.asarray(data.loss._rows(jnp.asarray(y), jnp.asarray(z))) for z in _probes(y)
+            ]
+    values = [[_probed(penalty, w, probes_all) for w in _probes(coef)] for penalty in penalties]
     if score and score.function:
-        test = next(
-            s.test for s in sweep.splits if s.test is not None and data.weights[s.test].any()
-        )
-        arguments = data, bool(sweep.n_targets), data.y[test], _probes(data.y[test])[2:4]
+        test = next(s.test for s in job.splits if s.test is not None and data.weights[s.test].any())
+        arguments = data, bool(job.n_targets), data.y[test], _probes(data.y[test])[2:4]
         score = score.name, score.of_rows(*arguments, data.weights[test])  # type: ignore[assignment]
     function = kernel.kind if isinstance(kernel, Kernel) else kernel
-    sample = X[:_PROBED_ROWS]
+    with jax.enable_x64(data.y.dtype == np.float64 or jax.config.jax_enable_x64):
+        sample = X[:_PROBED_ROWS]
+        gram = _rounded(Kernel(function)(sample, sample)) if callable(function) else 0
     arguments_by_name = {
         "X": X if data.is_dense else (X.shape, X.data, X.indices, X.indptr),
         "y": data.y,
@@ -93,19 +107,21 @@ def fingerprints(
         "loss": (data.loss, _rounded(losses)),
         "penalty or grid": (penalties, _rounded(values)),
         "lams": lams,
-        "folds or resamples": [(split.repeats, split.test) for split in sweep.splits],
+        "folds or resamples": [(split.repeats, split.test) for split in job.splits],
         "score": _rounded(score),
-        "kernel": (kernel, _rounded(Kernel(function)(sample, sample)) if callable(function) else 0),
-        "fit_intercept or standardize": (bool(sweep.fit_intercept), bool(sweep.standardize)),
-        "tol or max_steps": (sweep.tol, sweep.max_steps),
+        "kernel": (kernel, gram),
+        "fit_intercept or standardize": (bool(job.fit_intercept), bool(job.standardize)),
+        "tol or max_steps": (job.tol, max_steps),
     }
     return {name: _digest(value) for name, value in arguments_by_name.items()}
 
 
-def _probed(penalty: Penalty, w: np.ndarray) -> list[Any]:
+def _probed(penalty: Penalty, w: np.ndarray, probes_all: bool) -> list[Any]:
     """Each term's value, and the prox of those that are the user's own."""
     terms = [
-        (Penalty((term,)), isinstance(term.atom, CustomProx | CustomSet)) for term in penalty._terms
+        (Penalty((term,)), isinstance(term.atom, CustomProx | CustomSet))
+        for term in penalty._terms
+        if probes_all or term.masks or isinstance(term.atom, Custom)
     ]
     return [(term(w), term.prox(w, 1.0) if is_own else None) for term, is_own in terms]
 

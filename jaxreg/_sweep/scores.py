@@ -1,5 +1,6 @@
 """Held-out scores."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -7,30 +8,33 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxreg import losses
-from jaxreg._core.arrays import bucket, lead
+from jaxreg._backend import Job, Paths, pieces
+from jaxreg._core.arrays import namespace
+from jaxreg._core.boundary import EXACT
+from jaxreg._core.callbacks import by_blocks
 from jaxreg._core.processes import over_rows
-from jaxreg._linear.dataset import Dataset
-from jaxreg._sweep.route import Block, Sweep, padded, pieces
-from jaxreg._sweep.splits import Split
+from jaxreg._data.dataset import Dataset
+from jaxreg._data.folds import Split
 
 _MOST_ROWS = 4096  # read at once
+_CACHED = 2**16  # predictions scored at once
 
 
-def _misclassified(loss: losses.Loss, y: Array, z: Array) -> Array:
+def _misclassified(loss: losses.Loss, y: Any, z: Any) -> Any:
+    xp = namespace(z)
     if isinstance(loss, losses.Multinomial):
-        return 1 - jnp.take_along_axis(y, z.argmax(-1, keepdims=True), -1)
-    return jnp.where(z > 0, 1 - y, y)
+        return 1 - xp.take_along_axis(xp.broadcast_to(y, z.shape), z.argmax(-1, keepdims=True), -1)
+    return xp.where(z > 0, 1 - y, y)
 
 
-_OF_ROWS: dict[str, Callable[[losses.Loss, Array, Array], Array]] = {
+_OF_ROWS: dict[str, Callable[[losses.Loss, Any, Any], Any]] = {
     "deviance": lambda loss, y, z: loss.deviance(y, z),
     "squared_error": lambda loss, y, z: (y - loss.mean(z)) ** 2,
-    "absolute_error": lambda loss, y, z: jnp.abs(y - loss.mean(z)),
+    "absolute_error": lambda loss, y, z: abs(y - loss.mean(z)),
     "misclassification": _misclassified,
 }
 
@@ -48,26 +52,29 @@ class Score:
     def is_squared_error(self, loss: losses.Loss) -> bool:
         return type(loss) is losses.Squared and self in (Score("deviance"), Score("squared_error"))
 
-    def of(self, sweep: Sweep, block: Block) -> np.ndarray:
-        """The held-out score of each cell of ``block``."""
-        if block.squared_error is not None:
-            return block.squared_error
-        data, test = sweep.data, sweep.splits[block.split].test
+    def of(self, job: Job, paths: Paths) -> np.ndarray:
+        """The held-out score of each cell of ``paths``."""
+        if paths.squared_error is not None:
+            return paths.squared_error
+        data, test = job.data, job.splits[paths.split].test
         assert test is not None
-        test = test[data.weights[test] > 0]
+        used = data.weights[test] > 0
+        test, count = test[used], len(paths.cells.residual)
         if not len(test):
-            return np.full(block.cells.residual.shape, np.nan)
-        columns = (slice(block.targets.start, block.targets.stop),) if sweep.n_targets else ()
+            return np.full(paths.cells.residual.shape, np.nan)
+        columns = (paths.columns(job),) if job.n_targets else ()
         y, offset = data.y[test, *columns], data.offset[test, *columns]
-        weights, (coef, level) = data.weights[test], block.cells[:2]
+        weights, (coef, level) = data.weights[test], paths.cells[:2]
         parts = []
-        for lams in pieces(range(len(coef)), sweep.fitting(6 * y.size, len(coef))):
+        most = min(count, _CACHED // y.size + 1) if paths.predictor is not None else count
+        for lams in pieces(range(count), job.fitting(6 * y.size, most)):
             part = slice(lams.start, lams.stop)
-            if block.predictor is None:
-                z = _product(sweep, test, block.centre, coef[part]) + level[part, None]
+            if paths.predictor is None:
+                z = _product(job, test, paths.centre, coef[part]) + level[part, None]
             else:
-                z = block.predictor[part][:, test]
-            parts.append(self.of_rows(data, bool(sweep.n_targets), y, z + offset, weights))
+                z = paths.predictor[part] if used.all() else paths.predictor[part][:, used]
+            parts.append(self.of_rows(data, bool(job.n_targets), y, z + offset, weights))
+            job.workers.check()
         return np.concatenate(parts)
 
     def of_rows(
@@ -75,21 +82,22 @@ class Score:
     ) -> np.ndarray:
         """Scores of shape (λ,), or (λ, targets) ``by_target``, from ``z`` of (λ, rows, ...)."""
         if self.function is None and self.name in _OF_ROWS:
-            index = padded(range(len(y)), bucket(len(y), bits=3))
-            shares = weights[index] * (np.arange(len(index)) < len(y)) / weights.sum()
-            arguments = data.boundary.cast((data.loss, y[index], z[:, index], shares))
-            means = np.asarray(_mean_of_rows(self.name, *arguments))
+            with np.errstate(all="ignore"):
+                values = _values(self.name, data.loss, y, z)
+                means: np.ndarray = np.einsum("i,li...->l...", weights / weights.sum(), values)
             return means if by_target else means.reshape(len(z), -1).sum(axis=1)
         one = (
             functools.partial(_by_user, self.function)
             if self.function
             else functools.partial(_auc, data.loss)
         )
-        if by_target:
+        z = z.astype(y.dtype, copy=False)
+        with jax.enable_x64(True) if y.dtype == np.float64 else contextlib.nullcontext():
+            if not by_target:
+                return np.array([one(y, each, weights) for each in z])
             return np.array(
                 [[one(*pair, weights) for pair in zip(y.T, each.T, strict=True)] for each in z]
             )
-        return np.array([one(y, each, weights) for each in z])
 
 
 def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
@@ -111,20 +119,23 @@ def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
     return Score(name)
 
 
-def _product(sweep: Sweep, rows: np.ndarray, centre: np.ndarray, coef: np.ndarray) -> np.ndarray:
+def _product(job: Job, rows: np.ndarray, centre: Any, coef: np.ndarray) -> np.ndarray:
     """(X[rows] − centre)·coef, of shape (λ, rows, ...)."""
-    X, columns = sweep.data.X, np.moveaxis(coef, 1, 0)
+    X, columns = job.data.X, np.moveaxis(coef, 1, 0)
     used = np.flatnonzero(coef.any(axis=(0, *range(2, coef.ndim))))
-    flat, centre = columns[used].reshape(len(used), columns[0].size), centre[used]
+    flat, centre = (
+        columns[used].reshape(len(used), columns[0].size),
+        np.zeros(len(used)) if centre is None else centre[used],
+    )
 
     def dense(X: np.ndarray, rows: np.ndarray) -> np.ndarray:
         z = np.empty((len(rows), flat.shape[1]), coef.dtype)
-        for part in pieces(range(len(rows)), sweep.fitting(3 * X.shape[1], _MOST_ROWS)):
+        for part in pieces(range(len(rows)), job.fitting(3 * X.shape[1], _MOST_ROWS)):
             block = X[rows[part.start : part.stop]][:, used].astype(coef.dtype, copy=False)
             z[part.start : part.stop] = (block - centre) @ flat
         return z
 
-    if sweep.data.is_dense:
+    if job.data.is_dense:
         z: np.ndarray = over_rows(X, rows, dense)
     else:  # in float64, since the two terms may cancel
         wide = flat.astype(np.float64)
@@ -132,12 +143,20 @@ def _product(sweep: Sweep, rows: np.ndarray, centre: np.ndarray, coef: np.ndarra
     return np.moveaxis(z.reshape(len(rows), *columns.shape[1:]), 0, 1)
 
 
+def _values(name: str, loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> Any:
+    """Each row's score, shaped like ``z``. Only the code of a user's loss runs in JAX."""
+    if loss._is_built_in:
+        return _OF_ROWS[name](jax.tree.map(np.asarray, loss), y, z)
+    if isinstance(loss, losses.Multinomial):
+        with EXACT.computing():
+            return np.asarray(_compiled(name, loss, np.broadcast_to(y, z.shape), z))
+    flat = np.broadcast_to(y, z.shape).ravel(), z.ravel()
+    return by_blocks(functools.partial(_compiled, name), loss, *flat).reshape(z.shape)
+
+
 @functools.partial(jax.jit, static_argnames="name")
-def _mean_of_rows(name: str, loss: losses.Loss, y: Array, z: Array, shares: Array) -> Array:
-    weights = lead(shares, y)
-    return jax.vmap(
-        lambda z: jnp.where(weights > 0, weights * _OF_ROWS[name](loss, y, z), 0).sum(0)
-    )(z)
+def _compiled(name: str, loss: losses.Loss, y: Array, z: Array) -> Any:
+    return _OF_ROWS[name](loss, y, z)
 
 
 def _auc(loss: losses.Loss, y: np.ndarray, z: np.ndarray, weights: np.ndarray) -> float:

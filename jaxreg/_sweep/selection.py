@@ -8,7 +8,7 @@ from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified
 from jaxreg._linear.results import Fit, Path
-from jaxreg._sweep.engine import Outcome
+from jaxreg._sweep.schedule import Solutions
 from jaxreg._sweep.scores import Score
 
 
@@ -76,11 +76,11 @@ class CrossValidation(Certified):
 
 
 def select(
-    outcome: Outcome, fold_weights: np.ndarray, score: Score, boundary: Boundary
+    solutions: Solutions, fold_weights: np.ndarray, score: Score, boundary: Boundary
 ) -> CrossValidation:
     """Average the folds, and choose each target's grid point and its two λ."""
-    path, used = outcome.path, fold_weights > 0
-    scores, shares = outcome.scores[used], fold_weights[used] / fold_weights.sum()
+    path, used = solutions.path, fold_weights > 0
+    scores, shares = solutions.scores[used], fold_weights[used] / fold_weights.sum()
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):  # scores may be infinite
         mean = np.tensordot(shares, scores, 1)
         variance = np.tensordot(shares, (scores - mean) ** 2, 1) / (len(shares) - 1)
@@ -91,7 +91,10 @@ def select(
     badness = np.where(np.isnan(mean), np.inf, score.sign * mean).reshape(*lams.shape, -1)
     targets = np.arange(badness.shape[-1])
     point = badness.min(axis=1).argmin(axis=0)
-    curves, strength = badness[point, :, targets], (-lams if outcome.sweeps_bound else lams)[point]
+    curves, strength = (
+        badness[point, :, targets],
+        (-lams if solutions.sweeps_bound else lams)[point],
+    )
 
     def simplest_within(limit: np.ndarray) -> np.ndarray:
         return np.where(curves <= limit[:, None], strength, -np.inf).argmax(axis=1)
@@ -108,11 +111,11 @@ def select(
         for (name, values), i in zip(path.grid.items(), grid_index, strict=True)
     }
     arrays = {
-        "status": outcome.status,
-        "residual": outcome.residual,
+        "status": solutions.status,
+        "residual": solutions.residual,
         "mean": mean,
         "se": se,
-        "scores": outcome.scores,
+        "scores": solutions.scores,
         "lam_min": lams[point, index_min][each],
         "lam_1se": lams[point, index_1se][each],
         "best": path._each_target_at((*grid_index, index_min[each])),

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxreg._core.resources import Resources
-from jaxreg._linear.dataset import Dataset, read_dataset, read_shared_dataset
+from jaxreg._data.dataset import Dataset, read_dataset, read_shared_dataset
+from jaxreg._data.folds import read_folds
 from jaxreg._linear.results import Path
-from jaxreg._sweep.engine import Options, run_sweep
+from jaxreg._sweep.schedule import Options, run_sweep
 from jaxreg._sweep.scores import read_score
 from jaxreg._sweep.selection import CrossValidation, select
-from jaxreg._sweep.splits import read_folds
 
 
 def path(
@@ -65,8 +65,8 @@ def path(
     resources = Resources.of(devices, memory, method, X)
     data = read_concrete("path", X, y, loss, sample_weight, offset, resources.spans_processes)
     options = Options.among(locals())
-    outcome = run_sweep("path", data, options, [], None)
-    return outcome.path._exported(data.boundary)
+    solutions = run_sweep("path", data, options, [], None)
+    return solutions.path._exported(data.boundary)
 
 
 def cross_validate(
@@ -122,9 +122,9 @@ def cross_validate(
     splits = read_folds(data, folds, groups, seed)
     score = read_score(score, data, splits)
     options = Options.among(locals())
-    outcome = run_sweep("cross_validate", data, options, splits, score)
+    solutions = run_sweep("cross_validate", data, options, splits, score)
     fold_weights = np.array([data.weights[split.test].sum() for split in splits])
-    return select(outcome, fold_weights, score, data.boundary)
+    return select(solutions, fold_weights, score, data.boundary)
 
 
 def read_concrete(

@@ -5,29 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg._linear.assembly import intercepts
-from jaxreg._linear.driver import Cells
-from jaxreg._sweep.route import Block, Sweep, Task
+from jaxreg._backend import Cells, Job, Paths, Task
+from jaxreg._linear.assembly import as_returned
 from jaxreg._sweep.scores import Score
 
 
 class Tables:
-    """A sweep's results, with the axes (split, grid point, λ, ...), filled in as blocks arrive."""
+    """A sweep's results, with the axes (split, grid point, λ, ...), filled in as paths arrive."""
 
     def __init__(
-        self,
-        sweep: Sweep,
-        n_kept: int,
-        orders: np.ndarray,
-        score: Score | None,
-        bounds: list[Any],
-        n_coef: int,
+        self, job: Job, n_kept: int, orders: np.ndarray, score: Score | None, n_coef: int
     ) -> None:
-        self._sweep, self._orders, self._score, self._bounds = sweep, orders, score, bounds
+        self._job, self._orders, self._score = job, orders, score
         self._lock = threading.Lock()
-        data, dtype = sweep.data, sweep.data.boundary.dtype
-        targets = (sweep.n_targets,) if sweep.n_targets else ()
-        kept, every = (n_kept, *orders.shape), (len(sweep.splits), *orders.shape, *targets)
+        data, dtype = job.data, job.data.boundary.dtype
+        targets = (job.n_targets,) if job.n_targets else ()
+        kept, every = (n_kept, *orders.shape), (len(job.splits), *orders.shape, *targets)
         self.scores = np.full(every, np.nan, dtype)
         self.cells = Cells(
             coef=np.empty((*kept, n_coef, *data.y.shape[1:]), dtype),
@@ -38,20 +31,17 @@ class Tables:
             steps=np.empty(every, np.int32),
         )
 
-    def record(self, point: int, leg: slice, block: Block) -> None:
-        sweep, cells = self._sweep, block.cells
-        columns = (slice(block.targets.start, block.targets.stop),) if sweep.n_targets else ()
-        place: tuple[Any, ...] = (block.split, point, self._orders[point, leg], ..., *columns)
+    def record(self, point: int, segment: slice, paths: Paths) -> None:
+        job, cells, columns = self._job, paths.cells, paths.columns(self._job)
+        lams, targets = self._orders[point, segment], (columns,) * bool(job.n_targets)
+        place: Any = paths.split, point, lams, ..., *targets
         if cells.multiplier is not None:
             self._hold_multipliers(cells.multiplier.shape[1:])
-        if sweep.splits[block.split].test is None:
-            lower, upper = (bound[..., *columns] for bound in self._bounds[point])
-            if np.isfinite(lower).any() or np.isfinite(upper).any():
-                cells = cells._replace(coef=np.clip(cells.coef, lower, upper))
-            cells = cells._replace(level=intercepts(sweep.data, cells, block.centre, 1))
+        if job.splits[paths.split].test is None:
+            cells = as_returned(job.data, cells, paths.centre, job.resolved[point], 1, columns)
         else:
             assert self._score is not None
-            self.scores[place] = self._score.of(sweep, block)
+            self.scores[place] = self._score.of(job, paths)
             cells = cells._replace(coef=None, level=None)
         for table, values in zip(self.cells, cells, strict=True):
             if values is not None:
@@ -60,7 +50,7 @@ class Tables:
     def part(self, point: int, task: Task) -> dict[str, np.ndarray]:
         """Views of all that ``task`` fills in at a grid point."""
         splits, targets = (slice(span.start, span.stop) for span in task)
-        place = (splits, point, ..., *(targets,) * bool(self._sweep.n_targets))
+        place = (splits, point, ..., *(targets,) * bool(self._job.n_targets))
         tables = {"scores": self.scores, **self.cells._asdict()}
         return {name: table[place] for name, table in tables.items() if table is not None}
 

@@ -51,7 +51,7 @@ def estimator(cls: Class) -> Class:
     return cls
 
 
-class Rows(NamedTuple):
+class Samples(NamedTuple):
     """Checked training data. A classifier's y holds indices into its classes."""
 
     X: Any
@@ -63,7 +63,7 @@ class Rows(NamedTuple):
         """The N by which scikit-learn's summed losses differ from means."""
         return float(self.weights.sum(dtype=float))
 
-    def only(self, rows: np.ndarray) -> "Rows":
+    def only(self, rows: np.ndarray) -> "Samples":
         """The same shapes, with the other rows at weight 0."""
         return self._replace(weights=self.weights * np.bincount(rows, minlength=len(self.y)))
 
@@ -73,13 +73,13 @@ class Estimator(BaseEstimator):
     coef_: Any
     intercept_: Any
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, **how: Any) -> Rows:
+    def _read(self, X: Any, y: Any, sample_weight: Any, **how: Any) -> Samples:
         self._validate_params()
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32], **how)
         X = scipy.sparse.csr_array(X) if scipy.sparse.issparse(X) else X
         y = y.toarray() if scipy.sparse.issparse(y) else y
         weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
-        return Rows(X, y, weights)
+        return Samples(X, y, weights)
 
     def _read_new(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -106,7 +106,7 @@ class Estimator(BaseEstimator):
 class Regressor(RegressorMixin, Estimator):
     _has_many_targets: ClassVar[bool] = True
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, **how: Any) -> Rows:
+    def _read(self, X: Any, y: Any, sample_weight: Any, **how: Any) -> Samples:
         how |= {"y_numeric": True, "multi_output": self._has_many_targets}
         rows = super()._read(X, y, sample_weight, **how)
         return rows._replace(y=rows.y.astype(rows.X.dtype, copy=False))
@@ -122,13 +122,13 @@ class Regressor(RegressorMixin, Estimator):
 
 
 class Classifier(ClassifierMixin, Estimator):
-    def _read_labels(self, X: Any, y: Any, sample_weight: Any) -> Rows:
+    def _read_labels(self, X: Any, y: Any, sample_weight: Any) -> Samples:
         """The rows, with their classes' weights in their own."""
         X, y, weights = self._read(X, y, sample_weight)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         self._require_classes()
-        return Rows(X, codes, weights * self._class_weights(y, weights)[codes])
+        return Samples(X, codes, weights * self._class_weights(y, weights)[codes])
 
     def _class_weights(self, y: np.ndarray, weights: np.ndarray | None) -> Any:
         return compute_class_weight(

@@ -8,10 +8,10 @@ import numpy as np
 import scipy.sparse
 from sklearn.model_selection import check_cv
 
-from jaxreg._linear.ridge import read_lams
+from jaxreg._linear.problem import read_lams
 from jaxreg._sweep.sweeps import cross_validate
-from jaxreg.sklearn._base import COUNT, POSITIVE, RULES, SHARE, Regressor, Rows, estimator
-from jaxreg.sklearn._solve import Solved, limits, net, sklearn_warnings, solve, with_more_columns
+from jaxreg.sklearn._base import COUNT, POSITIVE, RULES, SHARE, Regressor, Samples, estimator
+from jaxreg.sklearn._solve import Solved, limits, net, sklearn_warnings, solve
 
 
 @estimator
@@ -86,7 +86,7 @@ class _ChosenNet(_Net):
         with sklearn_warnings():
             sweeps = [
                 cross_validate(
-                    with_more_columns(X),
+                    X,
                     y,
                     "squared",
                     net(ratio, self.positive),
@@ -98,16 +98,14 @@ class _ChosenNet(_Net):
             ]
         errors = np.array([sweep.scores.T for sweep in sweeps])
         i, j = np.unravel_index(np.nanmean(errors, axis=2).argmin(), grids.shape)
-        self.coef_, self.intercept_, steps, self.dual_gap_ = Solved.of(
-            sweeps[i].path[j], X.shape[1]
-        )
+        self.coef_, self.intercept_, steps, self.dual_gap_ = Solved.of(sweeps[i].path[j])
         self.alpha_, self.n_iter_, self.mse_path_ = grids[i, j], int(steps), errors.squeeze()
         self.alphas_ = grids if len(ratios) > 1 and isinstance(self.alphas, Integral) else grids[0]
         if "l1_ratio" in self.get_params():
             self.l1_ratio_ = ratios[i]
         return self
 
-    def _grid(self, rows: Rows, ratio: float) -> Any:
+    def _grid(self, rows: Samples, ratio: float) -> Any:
         if not isinstance(self.alphas, Integral):
             return np.sort(np.ravel(read_lams("alphas", self.alphas)))[::-1]
         if ratio == 0:

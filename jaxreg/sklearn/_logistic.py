@@ -9,7 +9,7 @@ import scipy.sparse
 from sklearn.model_selection import check_cv
 from sklearn.utils._param_validation import Interval
 
-from jaxreg._linear.ridge import read_lams
+from jaxreg._linear.problem import read_lams
 from jaxreg._sweep.sweeps import path
 from jaxreg.sklearn._base import (
     COUNT,
@@ -17,7 +17,7 @@ from jaxreg.sklearn._base import (
     RULES,
     SHARE,
     Classifier,
-    Rows,
+    Samples,
     Sparsifiable,
     estimator,
     log_probabilities,
@@ -30,8 +30,6 @@ from jaxreg.sklearn._solve import (
     net,
     sklearn_warnings,
     solve,
-    with_more_columns,
-    with_more_rows,
 )
 
 _SOLVERS = (
@@ -95,7 +93,7 @@ class _Logistic(Sparsifiable, Classifier):
         scaling = self.intercept_scaling if _is_set(self.intercept_scaling) else 1.0
         return float(scaling * (self.solver == "liblinear" and self.fit_intercept))
 
-    def _problem(self, rows: Rows) -> tuple[Rows, str, dict[str, Any]]:
+    def _problem(self, rows: Samples) -> tuple[Samples, str, dict[str, Any]]:
         """The rows, the loss and the options to solve with."""
         is_binary, X = len(self.classes_) == 2, rows.X
         if self.solver == "liblinear" and not is_binary:
@@ -115,7 +113,7 @@ class _Logistic(Sparsifiable, Classifier):
             coef, intercept = coef[..., None, :], np.asarray(intercept)[..., None]
         return solved._replace(coef=coef, intercept=intercept)
 
-    def _fit_at(self, rows: Rows, alpha: float, ratio: float, start: Any = None) -> Any:
+    def _fit_at(self, rows: Samples, alpha: float, ratio: float, start: Any = None) -> Any:
         rows, loss, settings = self._problem(rows)
         if start is not None and self._ones:
             start = np.c_[start, self.intercept_ / self._ones]
@@ -206,14 +204,14 @@ class LogisticRegressionCV(_Logistic):
             return np.logspace(4, -4, int(given))
         return np.ravel(read_lams("alphas", 1 / np.asarray(given) if _is_set(self.Cs) else given))
 
-    def _fold(self, rows: Rows, ratio: float, train: Any, test: Any) -> tuple[Solved, np.ndarray]:
+    def _fold(
+        self, rows: Samples, ratio: float, train: Any, test: Any
+    ) -> tuple[Solved, np.ndarray]:
         own, loss, settings = self._problem(rows.only(train))
-        (X, y, weights), lams = with_more_rows(own), self.alphas_ / own.total
+        (X, y, weights), lams = own, self.alphas_ / own.total
         with sklearn_warnings():
-            fits = path(
-                with_more_columns(X), y, loss, net(ratio), lams, sample_weight=weights, **settings
-            )
-        solved, shell = self._by_class(Solved.of(fits, X.shape[1])), LogisticRegression()
+            fits = path(X, y, loss, net(ratio), lams, sample_weight=weights, **settings)
+        solved, shell = self._by_class(Solved.of(fits)), LogisticRegression()
         shell.classes_, labelled = self.classes_, rows._replace(y=self.classes_[rows.y])
         return solved, np.array(path_scores(shell, self._scoring, solved, labelled, test))
 

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from jaxreg import losses
-from jaxreg._core.boundary import Boundary
+from jaxreg._linear.results import predicted_mean
 from jaxreg._penalties.elementwise import l2
 from jaxreg._penalties.penalty import Penalty
 from jaxreg.sklearn._base import (
@@ -16,7 +16,7 @@ from jaxreg.sklearn._base import (
     Classifier,
     Estimator,
     Regressor,
-    Rows,
+    Samples,
     estimator,
     log_probabilities,
 )
@@ -39,12 +39,10 @@ class _Regularized(Estimator):
     max_iter: int | None = None
     warm_start: bool = False
 
-    def _solve(self, rows: Rows, loss: Any) -> Solved:
+    def _solve(self, rows: Samples, loss: Any) -> Solved:
         penalty = self.alpha * (l2() if self.penalty is None else self.penalty)
         settings = {"fit_intercept": self.fit_intercept, "standardize": self.standardize}
-        solved = solve(
-            rows, loss, penalty, self._warm_coef(), self.penalty is None, **settings, **limits(self)
-        )
+        solved = solve(rows, loss, penalty, self._warm_coef(), **settings, **limits(self))
         self.n_iter_ = int(solved.steps.max())
         return solved
 
@@ -67,9 +65,7 @@ class RegularizedRegressor(Regressor, _Regularized):
 
     def predict(self, X: Any) -> Any:
         """The predicted mean: the loss's inverse link of ``X @ coef_.T + intercept_``."""
-        boundary = Boundary.of(z := self._linear_predictor(X))
-        with boundary.computing():
-            return boundary.export(losses._as_loss(self.loss).mean(z))
+        return predicted_mean(losses._as_loss(self.loss), self._linear_predictor(X))
 
 
 def _has_probabilities(model: Any) -> bool:

@@ -10,9 +10,10 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.model_selection import check_cv
 
 from jaxreg._analysis.leverage import leverage
-from jaxreg._linear.ridge import read_lams, ridge
+from jaxreg._linear.problem import read_lams
+from jaxreg._linear.ridge import ridge
 from jaxreg._sweep.sweeps import path
-from jaxreg.sklearn._base import NONNEGATIVE, RULES, Regressor, Rows, estimator, options
+from jaxreg.sklearn._base import NONNEGATIVE, RULES, Regressor, Samples, estimator, options
 from jaxreg.sklearn._scoring import path_scores, score
 from jaxreg.sklearn._solve import (
     Solved,
@@ -21,25 +22,24 @@ from jaxreg.sklearn._solve import (
     net,
     sklearn_warnings,
     solve,
-    with_more_rows,
 )
 
 _DIRECT = "auto", "svd", "cholesky"
 _MOST_DENSE = 2**28  # entries of a sparse X that leave-one-out will make dense
 
 
-def _ridge_path(rows: Rows, alphas: Any, fit_intercept: bool) -> Solved:
-    lams, (X, y, weights) = np.asarray(alphas) / rows.total, with_more_rows(rows)
+def _ridge_path(rows: Samples, alphas: Any, fit_intercept: bool) -> Solved:
+    lams, (X, y, weights) = np.asarray(alphas) / rows.total, rows
     with sklearn_warnings():
-        if scipy.sparse.issparse(X):
+        if scipy.sparse.issparse(X := dense_if_small(X)):
             shared = {"sample_weight": weights, "fit_intercept": fit_intercept}
             result = path(X, y, "squared", net(0), lams, **shared)  # type: ignore[arg-type]
         else:
             result = ridge(X, y, lams, fit_intercept, sample_weight=weights)
-    return Solved.of(result, X.shape[1])
+    return Solved.of(result)
 
 
-def _fit_ridge(model: Any, rows: Rows, alpha: float, is_direct: bool) -> Solved:
+def _fit_ridge(model: Any, rows: Samples, alpha: float, is_direct: bool) -> Solved:
     if is_direct and not model.positive and isinstance(dense_if_small(rows.X), np.ndarray):
         return Solved(*(values[0] for values in _ridge_path(rows, [alpha], model.fit_intercept)))
     penalty = alpha / rows.total * net(0, model.positive)
@@ -136,14 +136,14 @@ class RidgeCV(Regressor):
         self.coef_, self.intercept_ = best.coef_, best.intercept_
         return self
 
-    def _folds(self, rows: Rows, alphas: np.ndarray, groups: Any) -> list[list[float]]:
+    def _folds(self, rows: Samples, alphas: np.ndarray, groups: Any) -> list[list[float]]:
         scores = []
         for train, test in check_cv(self.cv).split(rows.X, rows.y, groups):
             solved = _ridge_path(rows.only(train), alphas, self.fit_intercept)
             scores.append(path_scores(Ridge(), self.scoring, solved, rows, test))
         return scores
 
-    def _leave_one_out(self, rows: Rows, alphas: np.ndarray) -> np.ndarray:
+    def _leave_one_out(self, rows: Samples, alphas: np.ndarray) -> np.ndarray:
         """Unlike in `jaxreg.loo`, it is ``alpha`` and not λ that stays fixed as a row leaves."""
         X, y, weights = rows
         if not alphas.all():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import check_scoring
 
-from jaxreg.sklearn._base import Rows
+from jaxreg.sklearn._base import Samples
 from jaxreg.sklearn._solve import Solved
 
 
@@ -21,7 +21,7 @@ def score(shell: Any, scoring: Any, X: Any, y: np.ndarray, weights: Any) -> floa
     return float(scorer(shell, X, y, **extra))
 
 
-def path_scores(shell: Any, scoring: Any, path: Solved, rows: Rows, test: Any) -> list[float]:
+def path_scores(shell: Any, scoring: Any, path: Solved, rows: Samples, test: Any) -> list[float]:
     """The score on the ``test`` rows of each fit of a path, which ``shell`` takes on in turn."""
     held_out, scores = [values[test] for values in rows], []
     for shell.coef_, shell.intercept_ in zip(path.coef, path.intercept, strict=True):

@@ -25,7 +25,7 @@ from jaxreg.sklearn._base import (
     Classifier,
     Estimator,
     Regressor,
-    Rows,
+    Samples,
     Sparsifiable,
     estimator,
     options,
@@ -114,7 +114,7 @@ class _Stochastic(Sparsifiable, Estimator):
         coef, self.intercept_ = values[:, :-1].astype(dtype), values[:, -1].astype(dtype)
         self.coef_ = coef[0] if isinstance(self, Regressor) else coef
 
-    def _train(self, problems: list[Rows], strata: Any, is_partial: bool) -> Self:
+    def _train(self, problems: list[Samples], strata: Any, is_partial: bool) -> Self:
         """Carry on each of the models, on its own targets and weights."""
         if is_partial and self.early_stopping:
             raise ValueError("early_stopping should be False with partial_fit")
@@ -132,7 +132,7 @@ class _Stochastic(Sparsifiable, Estimator):
             state = Progress(w, mean, np.array(self.t_), zero, np.zeros_like(w), zero)
             epochs = orders(len(held_out), seed if self.shuffle else None)
             epochs = itertools.islice(epochs, 1 if is_partial else self.max_iter)
-            rows = Rows(X, *(np.require(part, float, ["C", "A"]) for part in rows[1:]))
+            rows = Samples(X, *(np.require(part, float, ["C", "A"]) for part in rows[1:]))
             state, count = self._descend(state, rows, held_out, epochs)
             ends.append(state)
             counts.append(count)
@@ -150,7 +150,7 @@ class _Stochastic(Sparsifiable, Estimator):
         return self
 
     def _descend(
-        self, state: Progress, rows: Rows, held_out: np.ndarray, epochs: Iterator[np.ndarray]
+        self, state: Progress, rows: Samples, held_out: np.ndarray, epochs: Iterator[np.ndarray]
     ) -> tuple[Progress, int]:
         settings, best, stale = self._settings(), np.inf, 0
         X, y, weights = (values[held_out] for values in rows) if held_out.any() else rows
@@ -241,7 +241,7 @@ class _StochasticClassifier(Classifier, _Stochastic):
             self._restart(len(problems), None, None)
         return self._train(problems, rows.y, is_partial=True)
 
-    def _problems(self, rows: Rows) -> list[Rows]:
+    def _problems(self, rows: Samples) -> list[Samples]:
         """Against the rest, only a class's own rows take its weight."""
         self._require_classes()
         factors = self._class_weights(rows.y, None)  # it refuses labels that are not in classes_
@@ -249,7 +249,7 @@ class _StochasticClassifier(Classifier, _Stochastic):
         targets = self._one_versus_rest(codes).reshape(len(codes), -1).T
         weighted = rows.weights * factors[codes]
         return [
-            Rows(
+            Samples(
                 rows.X,
                 2.0 * target - 1,
                 np.where(target | (len(targets) == 1), weighted, rows.weights),

@@ -1,4 +1,4 @@
-"""Calls into the library, with small problems padded so that they share compiled programs."""
+"""Calls into the library, and its results in scikit-learn's layout."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,10 +13,9 @@ from jaxreg._core.boundary import WARNING_CLASS
 from jaxreg._linear.fit import fit
 from jaxreg._penalties.elementwise import box, elastic_net
 from jaxreg._penalties.penalty import Penalty
-from jaxreg.sklearn._base import Rows
+from jaxreg.sklearn._base import Samples
 
-_ROWS, _COLUMNS = 256, 16  # the least that a problem is padded to
-_SMALL = 2**16  # entries, up to which a sparse matrix is made dense
+_SMALL = 2**16  # entries, up to which a sparse matrix is made dense for the closed form
 
 
 class ConvergenceWarning(status.ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
@@ -41,11 +40,11 @@ class Solved(NamedTuple):
     gap: Any  # a bound on the duality gap
 
     @classmethod
-    def of(cls, result: Any, features: int) -> "Solved":
-        """From a `Fit` or a `Path`, less its padding."""
+    def of(cls, result: Any) -> "Solved":
+        """From a `Fit` or a `Path`."""
         coef = result.coef.swapaxes(-1, -2) if result._has_outputs else result.coef
         steps, gap = np.maximum(result.steps, 1), result.residual * np.abs(result.value)
-        return cls(np.ascontiguousarray(coef[..., :features]), result.intercept, steps, gap)
+        return cls(np.ascontiguousarray(coef), result.intercept, steps, gap)
 
 
 def net(l1_ratio: float, positive: bool = False) -> Penalty:
@@ -57,39 +56,16 @@ def dense_if_small(X: Any) -> Any:
     return X.toarray() if scipy.sparse.issparse(X) and X.shape[0] * X.shape[1] <= _SMALL else X
 
 
-def with_more_rows(rows: Rows) -> Rows:
-    """Add rows of weight 0."""
-    X, count = dense_if_small(rows.X), len(rows.y)
-    if count >= _ROWS or X.shape[1] > _ROWS:
-        return rows._replace(X=X)
-    index = np.minimum(np.arange(_ROWS), count - 1)
-    return Rows(X[index], rows.y[index], np.pad(rows.weights, (0, _ROWS - count)))
-
-
-def with_more_columns(X: Any) -> Any:
-    """Add columns of zeros, whose coefficients stay 0."""
-    X, missing = dense_if_small(X), _COLUMNS - X.shape[1]
-    return (
-        np.pad(X, ((0, 0), (0, missing)))
-        if missing > 0 and X.size <= _SMALL and isinstance(X, np.ndarray)
-        else X
-    )
-
-
-def solve(
-    rows: Rows, loss: Any, penalty: Penalty, start: Any = None, widen: bool = True, **options: Any
-) -> Solved:
-    """`fit`. Without ``widen`` the columns stay as they are, for a penalty that counts them."""
-    features, (X, y, weights) = rows.X.shape[1], with_more_rows(rows)
-    X = with_more_columns(X) if widen else X
+def solve(rows: Samples, loss: Any, penalty: Penalty, start: Any = None, **options: Any) -> Solved:
+    """`fit`, from a ``start`` in scikit-learn's layout."""
+    X, y, weights = rows
     if start is not None:
-        if start.shape[-1] != features:
+        if start.shape[-1] != X.shape[1]:
             raise ValueError(f"warm_start needs the same {start.shape[-1]} features as before")
-        start = np.pad(np.atleast_2d(start).T, ((0, X.shape[1] - features), (0, 0)))
+        start = np.atleast_2d(start).T
         start = start[:, 0] if y.ndim == 1 and start.shape[1] == 1 else start
     with sklearn_warnings():
-        result = fit(X, y, loss, penalty, sample_weight=weights, start=start, **options)
-    return Solved.of(result, features)
+        return Solved.of(fit(X, y, loss, penalty, sample_weight=weights, start=start, **options))
 
 
 def limits(model: Any) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from jaxreg.sklearn._base import (
     POSITIVE,
     RULES,
     Classifier,
-    Rows,
+    Samples,
     Sparsifiable,
     estimator,
     options,
@@ -58,7 +58,7 @@ class LinearSVC(Sparsifiable, Classifier):
         targets, fits = self._one_versus_rest(codes).reshape(len(codes), -1).T, []
         plain = np.asarray(1.0 if sample_weight is None else sample_weight)
         for target in targets:  # against the rest, only a class's own rows take its weight
-            rows = Rows(X, target, np.where(target | (len(targets) == 1), weighted, plain))
+            rows = Samples(X, target, np.where(target | (len(targets) == 1), weighted, plain))
             penalty = net(float(self.penalty == "l1")) * (1 / (self.C * rows.total))
             fits.append(
                 solve(rows, self.loss, penalty, fit_intercept=self.fit_intercept, **limits(self))
@@ -111,7 +111,7 @@ class SVC(Classifier):
         coef, fits = np.zeros((len(codes), len(pairs))), []
         for k, pair in enumerate(pairs):
             own = np.flatnonzero(np.isin(codes, pair))
-            rows = Rows(X[own][:, own] if is_given else X[own], codes[own], weights[own])
+            rows = Samples(X[own][:, own] if is_given else X[own], codes[own], weights[own])
             fits.append(self._fit_pair(rows, kernel))
             coef[own, k] = fits[-1].coef
         # For more than two classes, scikit-learn scores the first of each pair.
@@ -145,7 +145,7 @@ class SVC(Classifier):
         kernel = Kernel(kind, gamma=gamma, degree=self.degree, coef0=self.coef0)
         return kernel._for(X, np.full(X.shape[0], 1 / X.shape[0]))
 
-    def _fit_pair(self, rows: Rows, kernel: Kernel) -> Fit:
+    def _fit_pair(self, rows: Samples, kernel: Kernel) -> Fit:
         if not rows.total:
             raise ValueError("two classes of y have no sample of positive weight")
         with sklearn_warnings():

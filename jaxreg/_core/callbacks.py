@@ -1,0 +1,55 @@
+"""Calls between NumPy and compiled programs, in both directions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg._core.boundary import EXACT
+
+_BLOCK = 8192  # entries in one call of a function of rows
+
+
+def on_host(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
+    """``function`` of NumPy pytrees, called from a program. Its result is shaped as ``like``.
+
+    Numbers travel as bytes, since the thread that calls back may not have float64 enabled.
+    """
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
+    results, result_structure = jax.tree.flatten(like)
+    kinds = [leaf.dtype for leaf in leaves]
+
+    def run(*raw: Any) -> list[np.ndarray]:
+        given = (np.array(each).view(kind)[..., 0] for each, kind in zip(raw, kinds, strict=True))
+        found = jax.tree.leaves(function(*jax.tree.unflatten(structure, given)))
+        pairs = zip(found, results, strict=True)
+        return [np.array(a, b.dtype, order="C")[..., None].view(np.uint8) for a, b in pairs]
+
+    shapes = [
+        jax.ShapeDtypeStruct((*each.shape, each.dtype.itemsize), np.uint8) for each in results
+    ]
+    raw = (lax.bitcast_convert_type(leaf, np.uint8) for leaf in leaves)
+    found = jax.pure_callback(run, shapes, *raw, vmap_method="sequential")
+    pairs = zip(found, results, strict=True)
+    return jax.tree.unflatten(
+        result_structure, [lax.bitcast_convert_type(a, b.dtype) for a, b in pairs]
+    )
+
+
+def by_blocks(program: Callable[..., Any], constants: Any, y: Any, z: Any) -> np.ndarray:
+    """program(constants, y, z) on two long vectors, in float64, with its results on the last axis.
+
+    Blocks have one size, so that new shapes compile nothing.
+    """
+    parts = []
+    with EXACT.computing():
+        constants = EXACT.cast(constants)
+        for first in range(0, len(y), _BLOCK):
+            block, size = np.empty((2, _BLOCK)), min(_BLOCK, len(y) - first)
+            block[0, :size], block[1, :size] = y[first : first + size], z[first : first + size]
+            block[:, size:] = block[:, :1]
+            parts.append(np.asarray(program(constants, *block))[..., :size])
+    return np.concatenate(parts, axis=-1)

@@ -1,0 +1,96 @@
+"""Spreading a sweep's tasks over cores or devices, with a progress bar and a prompt Ctrl-C."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar
+
+import jax
+
+from jaxreg._core import xla
+from jaxreg._core.blas import blas_threads
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_BAR_DELAY = 2.0  # seconds; a sweep that ends sooner shows nothing
+
+
+class Workers:
+    """A pool of threads. Each engine uses one core for a task, and frees the interpreter's lock."""
+
+    def __init__(
+        self, devices: tuple[Any, ...] = (), cells: int = 0, progress: bool | None = False
+    ) -> None:
+        self.devices = devices or (jax.config.jax_default_device,)
+        is_one_cpu = len(self.devices) == 1 and xla.is_cpu(self.devices[0])
+        self.count = _cores() if is_one_cpu else len(self.devices)
+        # Spare threads keep the cores busy while others wait for Python, and even out the end.
+        self.threads = self.count + is_one_cpu * min(self.count, 4)
+        self._pool: concurrent.futures.ThreadPoolExecutor | None = None
+        self._thread = threading.local()
+        self._stopped, self._lock = threading.Event(), threading.Lock()
+        self._limits = contextlib.ExitStack()
+        self._bar: Any = None
+        if progress or (progress is None and _is_watched()):
+            from tqdm.auto import tqdm  # its import is slow, and warns in a bare notebook
+
+            delay = 0 if progress else _BAR_DELAY
+            self._bar = tqdm(total=cells, unit="fit", delay=delay, leave=bool(progress))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+        self._limits.close()
+        if self._bar is not None:
+            self._bar.close()
+
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], uses_blas: bool = True
+    ) -> Iterator[Result]:
+        """Apply ``function`` in the threads. Results come in order."""
+
+        def call(item: Item) -> Result:
+            with jax.default_device(self._thread.device):  # it holds for one thread only
+                return function(item)
+
+        items = list(items)
+        if len(items) <= 1 or hasattr(self._thread, "device"):  # a worker must not wait for others
+            yield from map(function, items)
+            return
+        if self._pool is None:
+            turns = itertools.cycle(self.devices)
+            self._pool = concurrent.futures.ThreadPoolExecutor(
+                self.threads, "jaxreg", lambda: setattr(self._thread, "device", next(turns))
+            )
+        if uses_blas:  # its threads spin while they wait, and would take the other tasks' cores
+            self._limits.enter_context(blas_threads(_cores() // min(len(items), self.threads) or 1))
+        yield from self._pool.map(call, items)
+        self._limits.close()
+
+    def check(self) -> None:
+        """Called now and then: abandons the task once the sweep has been stopped."""
+        if self._stopped.is_set():
+            raise concurrent.futures.CancelledError
+
+    def advance(self, cells: int) -> None:
+        self.check()
+        if self._bar is not None:
+            with self._lock:
+                self._bar.update(cells)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

@@ -1,0 +1,1 @@
+"""Reading X and y, and splitting their rows."""

@@ -1,0 +1,1 @@
+"""The ways in which JAX reads X: dense, sparse, streamed, sharded, or as moments."""

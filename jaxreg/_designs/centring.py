@@ -1,0 +1,65 @@
+"""From a data set to a design, with a typical value taken off each column."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jaxreg._core.arrays import aligned_empty
+from jaxreg._core.processes import over_rows
+from jaxreg._data.dataset import Dataset
+from jaxreg._designs.design import Dense, Design
+from jaxreg._designs.sparse import Sparse
+
+_SAMPLE = 27  # rows whose median of medians gives each column's centre
+
+
+def build_design(data: Dataset, centred: bool) -> tuple[Design, Any]:
+    """X − centre, and the centre: a typical value of each column, or zeros unless ``centred``.
+
+    Subtracting it first keeps large means from cancelling in products. It is a median rather
+    than the mean so that an outlier in one fold cannot spoil the others, and a constant column
+    becomes exactly 0. The solvers do the rest of the centring implicitly.
+    """
+    X, dtype = data.X, data.boundary.dtype
+    if data.is_dense and not data.boundary.traced:
+        centre = centre_on_host(data, centred)  # this copy is the only one, and JAX adopts it
+        return Dense(jax.device_put(np.subtract(X, centre, aligned_empty(X.shape, dtype)))), centre
+    data.require_finite()
+    if data.is_dense:
+        X, weights = jax.tree.map(jnp.asarray, data.boundary.as_floats((X, data.weights)))
+        centre = _centre(jax.lax.stop_gradient(X[_sampled_rows(weights, jnp)]), centred, jnp)
+        return Dense(X - centre), centre
+    centre = np.zeros(X.shape[1], dtype)
+    if not scipy.sparse.issparse(X):
+        return Sparse.of_traced(X, dtype), centre
+    X = X.tocsr().astype(dtype, copy=False)
+    full = np.flatnonzero(2 * np.bincount(X.indices, minlength=X.shape[1]) > X.shape[0])
+    if centred and len(full):  # filling these columns at most doubles their entries
+        centre[full] = np.median(X[:, full].toarray(), axis=0)
+        X = X - scipy.sparse.csr_array(np.ones((X.shape[0], 1), dtype)) @ scipy.sparse.csr_array(
+            centre[None]
+        )
+    return Sparse.of(X), centre
+
+
+def centre_on_host(data: Dataset, centred: bool) -> np.ndarray:
+    """The centre of a dense X that is not traced."""
+    data.require_finite()
+    sample = over_rows(data.X, _sampled_rows(data.weights, np), lambda X, rows: X[rows])
+    return np.asarray(_centre(data.boundary.as_floats(sample), centred, np))
+
+
+def _sampled_rows(weights: Any, xp: Any) -> Any:
+    running = xp.cumsum(weights)
+    quantiles = running[-1] * (xp.arange(_SAMPLE, dtype=weights.dtype) + 0.5) / _SAMPLE
+    return xp.searchsorted(running, quantiles)
+
+
+def _centre(sample: Any, centred: bool, xp: Any) -> Any:
+    while len(sample) > 1:
+        a, b, c = sample.reshape(3, -1, sample.shape[1])
+        sample = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+    return xp.where(centred, sample[0], 0)

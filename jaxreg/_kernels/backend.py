@@ -1,0 +1,103 @@
+"""Kernel machines: z = K·coef + intercept, under the penalty λ·½·coefᵀK·coef."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg._backend import Backend, Cells, Job, Paths, Task, grid_of, pieces
+from jaxreg._core import checks
+from jaxreg._core.status import Status
+from jaxreg._kernels.ascent import DualPoint, ascend, rescaled
+from jaxreg._kernels.dual import Dual
+from jaxreg._kernels.kernel import Kernel
+from jaxreg._kernels.matrix import KernelMatrix
+from jaxreg._penalties.elementwise import is_plain_ridge
+from jaxreg._penalties.penalty import Penalty
+
+
+def refuse_with_kernel(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name} cannot be used with a kernel")
+
+
+def _strength(penalty: Penalty) -> float:
+    """The λ of λ·`l2`, which is the only penalty that a kernel can express."""
+    strength = sum(term.strength for term in penalty._terms)
+    if not (is_plain_ridge(penalty) and strength > 0):
+        raise ValueError(f"with a kernel, penalty must be λ * jr.l2() for λ > 0, not {penalty}")
+    return float(strength)
+
+
+class KernelBackend(Backend):
+    """One kernel matrix serves all splits, targets and λ. A split is a vector of dual bounds."""
+
+    def __init__(self, job: Job, kernel: Any) -> None:
+        super().__init__(job)
+        data = job.data
+        refuse_with_kernel(start=job.start, standardize=job.standardize or None)
+        if data.is_shared:
+            raise ValueError("a kernel needs all the rows in one process; use jax.local_devices()")
+        self._strengths = [_strength(penalty) for penalty in job.penalties]
+        if data.loss._pieces(data.y) is None:
+            raise ValueError(
+                "with a kernel, loss must be squared, huber, hinge, squared_hinge, perceptron, "
+                f"absolute or quantile, not {data.loss}"
+            )
+        data.require_finite()
+        kernel = kernel if isinstance(kernel, Kernel) else Kernel(kernel)
+        X = data.X if data.is_dense else data.X.tocsr()
+        with jax.enable_x64(True):  # for a user's kernel
+            self._matrix = KernelMatrix(kernel._for(X, data.weights), X, job.resources.memory)
+        self.basis = self._matrix.basis
+
+    def tasks(self) -> list[Task]:
+        return grid_of(pieces(range(len(self.job.splits)), 1), pieces(self.job.targets, 1))
+
+    def scales(self, point: int) -> tuple[float, float]:
+        job, weights, bends = self.job, self.job.data.weights, []
+        spread = weights @ self._matrix.diagonal
+        spread -= job.fit_intercept * weights @ self._matrix.times(weights)
+        for target in job.targets:
+            dual = self._dual(weights, target, 1.0)
+            size = weights @ np.abs(dual.knot - job.fit_intercept * weights @ dual.knot)
+            bends.append(1 if dual.ridge.any() or size == 0 else 1 / size)
+        return 0.0, (float(10 * abs(spread) * max(bends)) or 1.0) / self._strengths[point]
+
+    def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
+        job, split = self.job, self.job.splits[task.splits[0]]
+        weights, tol, path = split.weights(job.data), float(job.tol), []
+        limits = tol, job.max_steps, job.resources.memory, job.workers.check
+        at, last = DualPoint(*np.zeros((2, len(weights)))), None
+        for lam in map(float, lams * self._strengths[point]):
+            checks.require("with a kernel, λ", lam, lam > 0, "> 0")
+            dual = self._dual(weights, task.targets[0], lam)
+            at = rescaled(at, last[0], dual, last[1] / lam) if last else at
+            with jax.enable_x64(True):
+                at, verdict, steps = ascend(dual, self._matrix, at, *limits)
+            short = Status.MAX_STEPS if steps == job.max_steps else Status.STALLED
+            status = Status.CONVERGED if verdict.residual <= tol else short
+            status = Status.DIVERGED if np.isnan(verdict.residual) else status
+            numbers = at.a, verdict.intercept, lam * verdict.value, verdict.residual
+            z = None if split.test is None else at.fitted[split.test] + verdict.intercept
+            path.append((Cells(*numbers, np.int32(status), np.int32(steps)), z))
+            job.workers.advance(1)
+            last = dual, lam
+        axis = (..., None) if job.n_targets else ...
+        cells, z = jax.tree.map(lambda *values: np.stack(values)[axis], *path)
+        yield Paths(task.splits[0], task.targets, cells, predictor=z)
+
+    def _dual(self, weights: np.ndarray, target: int, lam: float) -> Dual:
+        """A row's coefficient is −weight/λ times its slope."""
+        data = self.job.data
+        y, offset = (v.reshape(len(v), -1)[:, target] for v in (data.y, data.offset))
+        pieces = data.loss._pieces(y.astype(float))
+        assert pieces is not None
+        knot, lower, upper, softness = (np.asarray(part, float) for part in pieces)
+        used = weights > 0
+        reach = np.where(used, weights, 1) / lam
+        bounds = np.where(used, -reach * upper, 0), np.where(used, -reach * lower, 0)
+        knot = np.where(used, knot - offset, 0)
+        return Dual(knot, softness / reach, *bounds, weights, bool(self.job.fit_intercept))

@@ -1,0 +1,66 @@
+"""The choice of engine."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from jaxreg import losses
+from jaxreg._backend import Backend, Job
+from jaxreg._kernels.backend import KernelBackend
+from jaxreg._linear.ridge_backend import RidgeBackend
+from jaxreg._native.adapter import serves
+from jaxreg._native.backend import GramBackend, RowsBackend
+from jaxreg._native.library import core
+from jaxreg._newton.backend import NewtonBackend
+from jaxreg._newton.gram_backend import BatchedGramBackend
+from jaxreg._penalties.elementwise import is_plain_ridge
+
+_LARGEST_GRAM = 2048
+_LARGEST_SPECTRUM = 4096
+
+
+def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -> Backend:
+    """The backend for a job. ``is_closed_form`` asks for ridge on the rows, whatever their size."""
+    if kernel is not None:
+        return KernelBackend(job, kernel)
+    data, (rows, features) = job.data, job.data.X.shape
+    is_held = not (data.is_shared or data.streams(job.resources.memory))
+    is_quadratic = type(data.loss) is losses.Squared and data.is_dense
+    is_tall = features <= max(rows, 64)
+    problems = len(job.splits) * len(job.targets) * job.n_lams
+
+    def on_rows() -> Backend:
+        if is_held and is_native(job):
+            return RowsBackend(job)
+        with data.boundary.computing():
+            return NewtonBackend(job)
+
+    has_spectrum = min(rows, features) <= _LARGEST_SPECTRUM and (is_tall or is_held)
+    is_ridge = is_quadratic and has_spectrum and all(map(is_plain_ridge, job.penalties))
+    if is_ridge or is_closed_form:
+        return RidgeBackend(job, _once(on_rows), not is_closed_form)
+    has_gram = is_quadratic and is_tall and features <= _LARGEST_GRAM and job.start is None
+    if has_gram and all(each.is_elementwise for each in job.resolved):
+        if is_native(job) and (problems > 1 or not is_held):
+            return GramBackend(job, _once(on_rows))
+        if job.n_lams > 1 or len(job.splits) > 1 or not is_held:
+            return BatchedGramBackend(job, _once(on_rows))
+    return on_rows()
+
+
+def is_native(job: Job) -> bool:
+    """Whether the native engine is wanted for a job's device, has its penalties, and was built."""
+    is_here = not job.resources.by_products and len(job.resources.devices) <= 1
+    return is_here and all(serves(job.data, each) for each in job.resolved) and core() is not None
+
+
+def _once(make: Callable[[], Backend]) -> Callable[[], Backend]:
+    """A fallback copies X, so it is made only when a thread first needs it."""
+    lock, cached = threading.Lock(), functools.cache(make)
+
+    def get() -> Backend:
+        with lock:
+            return cached()
+
+    return get

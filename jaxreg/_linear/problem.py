@@ -1,0 +1,63 @@
+"""What `fit`, `ridge` and the sweeps check and settle before any engine is chosen."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg import losses
+from jaxreg._core import checks
+from jaxreg._data.dataset import Dataset
+from jaxreg._penalties.atom import Elementwise
+from jaxreg._penalties.composite import Composite, resolve
+from jaxreg._penalties.custom import CustomSet
+from jaxreg._penalties.penalty import Penalty
+from jaxreg._penalties.simplex import Simplex
+
+TOLERANCES = 1e-9, 1e-5  # the defaults in float64 and float32
+
+
+def step_limit(max_steps: int | None, loss: losses.Loss, kernel: Any = None) -> int:
+    if max_steps is not None:
+        return checks.count("max_steps", max_steps)
+    return 100_000 if kernel is not None else 2000 if isinstance(loss, losses._Kinked) else 200
+
+
+def read_lams(name: str, lams: Any) -> Any:
+    """A number or a sequence of them, finite and ≥ 0."""
+    lams = checks.strengths(name, lams)
+    if lams.ndim > 1 or lams.size == 0:
+        raise ValueError(
+            f"{name} must be a number or a sequence of them, not of shape {lams.shape}"
+        )
+    return lams
+
+
+def independent_targets(data: Dataset, penalty: Penalty) -> int:
+    """How many separate problems the columns of y make; 0 if y as a whole makes one."""
+    if data.y.ndim == 1 or isinstance(data.loss, losses.Multinomial):
+        return 0
+    elementwise = all(isinstance(term.atom, Elementwise) for term in penalty._terms)
+    return int(data.y.shape[1]) if elementwise else 0
+
+
+def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> Composite:
+    """Refuse a penalty that does not fit the coefficients, or cannot be met; else resolve it."""
+    for term in penalty._terms:
+        if standardize and isinstance(term.atom, Simplex | CustomSet):
+            raise ValueError(
+                f"with standardize=True, the coefficients would not meet {term.atom.name}; "
+                "scale X yourself, or leave it unscaled"
+            )
+    if not checks.is_traced(penalty):
+        penalty = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, jax.Array) else v, penalty)
+    is_alike = independent_targets(data, penalty) and all(
+        np.ndim(leaf) < 2 for leaf in jax.tree.leaves(penalty)
+    )
+    shape = data.X.shape[1], *(() if is_alike else data.y.shape[1:])
+    composite = resolve(penalty._terms, np.zeros(shape, data.boundary.dtype))
+    if composite.conflict:
+        raise ValueError(composite.conflict)
+    if not data.boundary.traced and np.isnan(composite.separable.lower).any():
+        raise ValueError("the bounds in penalty contradict each other: no coefficient meets them")
+    return composite

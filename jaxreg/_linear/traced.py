@@ -1,0 +1,91 @@
+"""`fit` and `ridge` as pure JAX programs, with implicit derivatives."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg._backend import Cells
+from jaxreg._core.boundary import Boundary
+from jaxreg._core.callbacks import on_host
+from jaxreg._core.status import Status
+from jaxreg._data.dataset import Dataset
+from jaxreg._designs.moments import Mean
+from jaxreg._linear.spectrum import solve_by_rows
+from jaxreg._penalties.penalty import Penalty
+from jaxreg._solvers.implicit import as_root, is_solution, with_derivative
+
+
+@jax.jit
+def traced_ridge(
+    X: Array, Y: Array, weights: Array, lams: Array, fit_intercept: Array, tol: Array
+) -> Cells:
+    """`solve_by_rows`, with implicit derivatives whose linear systems its spectrum solves."""
+    frozen = jax.lax.stop_gradient((X, Y, weights, lams))
+    cells, spectrum = solve_by_rows(*frozen, fit_intercept, False, tol)
+    x, y = (Mean.of(values, weights).times(fit_intercept) for values in (X, Y))
+    X, Y = x.remove(X), y.remove(Y)
+
+    def at(lam: Array, cells: Cells) -> Cells:
+        def gradient(W: Array) -> Any:
+            return X.T @ (weights[:, None] * (X @ W - Y)) + lam * W
+
+        def solve(_: object, B: Array) -> Any:
+            solved = is_solution(cells.status, cells.residual)
+            return jnp.where(solved, spectrum.invert(B, lam), jnp.nan)
+
+        W = as_root(gradient, cells.coef, solve, solve)
+        value = (weights @ (X @ W - Y) ** 2 + lam * jnp.sum(W**2, axis=0)) / 2
+        level = with_derivative(cells.level, jnp.add(*y) - jnp.add(*x) @ W)
+        return cells._replace(coef=W, level=level, value=with_derivative(cells.value, value))
+
+    return jax.vmap(at)(lams, cells)
+
+
+@jax.jit
+def ridge_start(
+    X: Array, y: Array, weights: Array, lam: Array, fit_intercept: Array, standardize: Array
+) -> Array:
+    """The closed form's coefficients, which are accurate where the normal equations are not."""
+    X, Y, weights, lams = jax.lax.stop_gradient((X, y.reshape(len(y), -1), weights, lam[None]))
+    coef: Array = solve_by_rows(X, Y, weights, lams, fit_intercept, standardize, 0.0)[0].coef
+    return coef.reshape(-1, *y.shape[1:])
+
+
+def called_back(
+    solve: Callable[[Dataset, Penalty, Any, Any], Cells],
+    data: Dataset,
+    penalty: Penalty,
+    tol: Any,
+    start: Any,
+    n_targets: int,
+) -> Cells:
+    """solve(data, penalty, tol, start), on the host, from within a compiled program."""
+    dtype, outputs, each = data.boundary.dtype, data.y.shape[1:], (n_targets,) * bool(n_targets)
+    failed = Cells(
+        np.full((data.X.shape[1], *outputs), np.nan, dtype),
+        *(np.full(shape, np.nan, dtype) for shape in (outputs, each, each)),
+        *(np.full(each, code, np.int32) for code in (Status.DIVERGED, 0)),
+    )
+    blank = dataclasses.replace(
+        data, X=None, y=None, offset=None, weights=None, loss=None,  # type: ignore[arg-type]
+        boundary=Boundary(dtype, on_host=True, traced=False), is_mapped=False,
+    )  # fmt: skip
+
+    def run(arrays: dict[str, Any], penalty: Penalty, tol: Any, start: Any) -> Cells:
+        # Traced numbers were never checked, and an error here would end the whole program.
+        arrays["weights"] = arrays["weights"].astype(float)
+        try:
+            cells = solve(dataclasses.replace(blank, **arrays), penalty, tol, start)
+        except ValueError:
+            return failed
+        return cells
+
+    names = "X", "y", "offset", "weights", "loss"
+    arrays = data.boundary.as_floats({name: getattr(data, name) for name in names})
+    cells: Cells = on_host(run, failed, *jax.lax.stop_gradient((arrays, penalty, tol, start)))
+    return cells

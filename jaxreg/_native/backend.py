@@ -1,0 +1,172 @@
+"""The native engine's two backends: on the rows of X, and on the folds' Gram matrices."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxreg import losses
+from jaxreg._backend import Backend, Cells, Job, Paths, Task, grid_of, pieces
+from jaxreg._core.status import Status
+from jaxreg._designs.fold_moments import FoldMoments
+from jaxreg._designs.system import System
+from jaxreg._native.adapter import design_of, form_of, loss_of
+from jaxreg._native.library import core
+
+_MOST_TOGETHER = 12  # folds that share each reading of a tall X
+_WIDEST_TOGETHER = 1024  # features, since they also share a Hessian
+_MOST_TARGETS = 32  # in one call on a Gram matrix
+_NO_LAMS = np.empty(0)  # asks the core for the scales of λ instead
+
+
+def _request(job: Job, lams: np.ndarray, report: Callable[[int], None]) -> Any:
+    is_single = job.data.boundary.dtype == np.float32
+    return core().Request(lams, float(job.tol), min(job.max_steps, 2**62), is_single, report)
+
+
+def _cells(coef: Any, summary: np.ndarray, level: np.ndarray) -> Cells:
+    """``summary`` has the value, the residual, the status and the steps on its first axis."""
+    return Cells(coef, level, *summary[:2], *summary[2:4].astype(np.int32))
+
+
+class RowsBackend(Backend):
+    """Any loss on a dense or sparse X. A problem is a split's weights on the one copy of X."""
+
+    uses_blas = False
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        data, (rows, features) = job.data, job.data.X.shape
+        self._design = design_of(data, job.fit_intercept, job.workers.count)
+        self._loss = loss_of(data.loss)
+        self._outputs = data.y[0].size // len(job.targets)
+        problems = len(job.splits) * len(job.targets) * len(job.penalties)
+        is_convex = all(each.is_convex for each in job.resolved)
+        # A tall X is read once for several folds, which then also share one Hessian.
+        goes_together = (
+            data.is_dense
+            and self._outputs == 1
+            and features <= min(rows // 8, _WIDEST_TOGETHER)
+            and all(each.is_elementwise and each.is_convex for each in job.resolved)
+            and not isinstance(data.loss, losses._Kinked)
+        )
+        fair = -(-problems // job.shares)
+        self._together = job.fitting(8 * rows, min(fair, _MOST_TOGETHER)) if goes_together else 1
+        # Spare cores take turns at the λ. A nonconvex answer would depend on the start.
+        is_large = data.X.size > 2**15 and job.n_lams >= 16 and not job.is_checkpointed
+        if is_large and is_convex and data.loss._is_built_in:
+            stride = min(job.workers.count // problems, 4) or 1
+            self.segments = [slice(first, None, stride) for first in range(stride)]
+
+    def tasks(self) -> list[Task]:
+        job = self.job
+        splits = pieces(range(len(job.splits)), self._together)
+        return grid_of(splits, pieces(job.targets, -(-len(job.targets) // (4 * job.shares))))
+
+    def scales(self, point: int) -> tuple[float, float]:
+        def of_target(target: int) -> Any:
+            results = core().Results(np.empty((0, 4 + self._outputs)), None, None, None)
+            return self._call(range(1), target, point, _NO_LAMS, [results])
+
+        return tuple(np.max(self.run(of_target, self.job.targets), axis=0))
+
+    def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
+        job, features = self.job, self.job.data.X.shape[1]
+        outputs = (self._outputs,) * (job.data.y.ndim == 2)
+        for target in task.targets:
+            arrays = [self._allocate(job.splits[split].test, len(lams)) for split in task.splits]
+            self._call(task.splits, target, point, lams, [core().Results(*each) for each in arrays])
+            for split, (summary, coef, _, z) in zip(task.splits, arrays, strict=True):
+                numbers = summary.T[..., None] if job.n_targets else summary.T
+                coef = None if coef is None else coef.reshape(-1, features, *outputs)
+                cells = _cells(coef, numbers, summary[:, 4:].reshape(-1, *outputs))
+                z = None if z is None else z.reshape(*z.shape[:2], *outputs)
+                yield Paths(split, range(target, target + 1), cells, predictor=z)
+
+    def _allocate(self, test: np.ndarray | None, count: int) -> tuple[Any, ...]:
+        """A summary, and the coefficients or else the held-out rows and their predictions."""
+        summary, features = np.empty((count, 4 + self._outputs)), self.job.data.X.shape[1]
+        if test is not None:
+            size = count * len(test) * self._outputs * self._together
+            if len(test) <= features or self.job.fitting(size, 2) == 2:
+                return summary, None, test, np.empty((count, len(test), self._outputs))
+        return summary, np.zeros((count, features * self._outputs)), None, None
+
+    def _call(self, splits: range, target: int, point: int, lams: np.ndarray, results: Any) -> Any:
+        job, data = self.job, self.job.data
+        own = (slice(None), target) if job.n_targets else ...
+        y, offset = (np.array(v[own].T, float, order="C", ndmin=2) for v in (data.y, data.offset))
+        if data.loss._is_of_residual:
+            y -= offset
+        least = data.loss._least(y.T) if data.loss._is_built_in else None
+        return core().solve_rows(
+            self._design,
+            self._loss,
+            y,
+            offset if offset.any() and not data.loss._is_of_residual else None,
+            None if least is None else least.sum(axis=1),
+            np.array([job.splits[split].weights(data) for split in splits]),
+            form_of(job.resolved[point], target if job.n_targets else None),
+            None if job.start is None else np.ravel(job.start[own]),
+            bool(job.fit_intercept),
+            bool(job.standardize),
+            _request(job, lams, job.workers.advance),
+            results,
+        )
+
+
+class GramBackend(Backend):
+    """The squared loss on tall dense data, which reads X only once.
+
+    A Gram matrix squares the conditioning. What it cannot certify goes to the ``fallback``.
+    """
+
+    def __init__(self, job: Job, fallback: Callable[[], Backend]) -> None:
+        super().__init__(job)
+        self._moments, self._fallback = FoldMoments(job), fallback
+        self._width = job.fitting(3 * job.n_lams * job.data.X.shape[1], _MOST_TARGETS)
+        self._whole = functools.cache(lambda: self._moments.system(0))
+
+    def tasks(self) -> list[Task]:
+        job = self.job
+        shares = -(-8 * job.shares // len(job.splits))
+        targets = pieces(job.targets, max(-(-len(job.targets) // shares), 4))
+        return grid_of(pieces(range(len(job.splits)), 1), targets)
+
+    def scales(self, point: int) -> tuple[float, float]:
+        summaries = np.empty((len(self.job.targets), 0, 5))
+        results = [core().Results(summary, None, None, None) for summary in summaries]
+        return self._call(self._whole(), self.job.targets, point, _NO_LAMS, results)
+
+    def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
+        job, split = self.job, task.splits[0]
+        system = self._moments.system(split) if split else self._whole()
+        for targets in pieces(task.targets, self._width):
+            summary = np.empty((len(targets), len(lams), 5))
+            coef = np.zeros((len(targets), len(lams), len(system.scale)))
+            results = [
+                core().Results(*each, None, None) for each in zip(summary, coef, strict=True)
+            ]
+            self._call(system, targets, point, lams, results)
+            cells = _cells(coef.transpose(1, 2, 0), summary.T, summary.T[4])
+            if job.tol > 0 and np.any(cells.status == Status.STALLED) and not job.data.is_shared:
+                job.workers.advance(-cells.status.size)
+                with (fallback := self._fallback()).computing():
+                    yield from fallback.solve(Task(task.splits, targets), point, lams)
+                continue
+            test = system.test and system.test.of_targets(slice(targets.start, targets.stop))
+            error = test and test.squared_error(coef.swapaxes(0, 1))
+            yield Paths.of_targets(job, split, targets, cells, None, error)
+
+    def _call(
+        self, system: System, targets: range, point: int, lams: np.ndarray, results: Any
+    ) -> tuple[float, float]:
+        job, penalty = self.job, self.job.resolved[point]
+        own = system.of_targets(slice(targets.start, targets.stop))
+        forms = [form_of(penalty, t) for t in (targets if penalty.separable.l1.ndim == 2 else [0])]
+        request = _request(job, lams, job.workers.advance)
+        scales: tuple[float, float] = core().solve_gram(
+            *own.train, own.scale, own.centre + own.rest, own.level, forms, request, results
+        )
+        return scales

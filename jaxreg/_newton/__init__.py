@@ -1,0 +1,1 @@
+"""The JAX engine: Newton steps made of matrix products, batched over problems."""

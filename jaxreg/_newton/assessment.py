@@ -1,0 +1,98 @@
+"""Everything that is known at one point of one lane: derivatives, and the certificate."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg._core.arrays import divide, epsilon, lead, shrink
+from jaxreg._newton.certificate import Magnitudes, certify
+from jaxreg._newton.envelope import Envelope
+from jaxreg._newton.hessian import RowCurvature
+from jaxreg._newton.lanes import Lane, Model
+from jaxreg._penalties.composite import Composite
+
+
+class Assessment(NamedTuple):
+    w: Array
+    intercept: Array
+    z: Array
+    value: Array  # the objective
+    size: Array  # the objective with each row's loss taken absolutely: the scale of its rounding
+    slopes: Array  # each row's weighted ∂loss/∂z
+    rows: RowCurvature
+    gradient: Array  # in w, with the intercept eliminated and smooth penalties included
+    sizes: Magnitudes
+    residual: Array
+    kkt: Array
+    violation: Array
+
+
+def assess(
+    model: Model,
+    lane: Lane,
+    penalty: Composite,
+    w: Array,
+    intercept: Array,
+    z: Array,
+    damping: Array,
+) -> Assessment:
+    """Expand the loss at ``z``, the linear predictor of ``w`` and ``intercept``.
+
+    ``damping`` times a typical curvature is added to every row's, which may be 0 or negative.
+    """
+    weights, eps = lead(lane.weights, z), epsilon(z)
+    expansion = model.loss._expand(lane.y, z)
+    value, slope, curvature, coupling = jax.tree.map(
+        lambda rows: jnp.where(weights == 0, 0, rows), expansion
+    )
+    curvature = jnp.where(jnp.isfinite(curvature), jnp.maximum(curvature, 0), 0)
+    loss, loss_size, outputs = lane.mean(value), lane.mean(jnp.abs(value)), z[0].size
+    slope_size = jnp.sqrt(lane.mean(slope**2))
+    own = curvature if coupling is None else curvature - coupling**2
+    floor = 0 if model.is_quadratic else damping * divide(slope_size**2, loss_size) / outputs
+    if isinstance(model.loss, Envelope):
+        floor = damping / model.loss.width
+    rows = RowCurvature.of(
+        weights * (curvature + floor),
+        None if coupling is None else jnp.sqrt(weights) * coupling,
+        model.fit_intercept,
+    )
+    slopes = weights * slope
+    smooth, pull = jax.value_and_grad(penalty.smooth_value)(w)
+    gradient = model.design.tdot(rows.balance(slopes)) / lead(lane.scale, w) + pull
+
+    # Rounding in z, which is a sum of terms this large, reaches the slopes through the curvature.
+    terms = jnp.sum(lane.norms * jnp.abs(w), axis=0) + jnp.abs(intercept) + jnp.abs(lane.offset)
+    rounding = 2 * eps * (2 * slope_size + jnp.sqrt(lane.mean((own * terms) ** 2)))
+    least = 0 if isinstance(model.loss, Envelope) else lane.least
+    excess = loss_size if least is None else jnp.maximum(loss - least, eps * loss_size)
+    if isinstance(model.loss, Envelope):  # the gap that counts is the exact problem's
+        excess = lane.mean(model.loss.exact(lane.y, z))
+    order = 0 if least is None else 2 if model.is_quadratic else 1
+    mean_curvature = lane.mean(own) / outputs + floor
+    sizes = Magnitudes(lane.norms, slope_size, rounding, mean_curvature, excess, jnp.int32(order))
+
+    verdict = certify(penalty, w, gradient, sizes)
+    imbalance = model.fit_intercept * divide(
+        jnp.abs(shrink(slopes.sum(0), rounding)).max(), slope_size
+    )
+    penalty_value = penalty.value(w) + smooth
+    objective = loss + penalty_value
+    finite = jnp.isfinite(objective) & jnp.isfinite(slope_size)
+    residual = jnp.where(finite, jnp.maximum(verdict.residual, imbalance), jnp.nan)
+    return Assessment(
+        w,
+        intercept,
+        z,
+        objective,
+        loss_size + jnp.abs(penalty_value),
+        slopes,
+        rows,
+        gradient,
+        sizes,
+        residual,
+        jnp.maximum(verdict.kkt, imbalance),
+        verdict.violation,
+    )

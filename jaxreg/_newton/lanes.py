@@ -1,0 +1,208 @@
+"""Batches of problems over one design matrix: one lane per fold, resample or target."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg import losses
+from jaxreg._core.arrays import epsilon, lead, sqrt
+from jaxreg._core.module import Module, static
+from jaxreg._core.resources import Resources
+from jaxreg._data.dataset import Dataset
+from jaxreg._designs.centring import build_design, centre_on_host
+from jaxreg._designs.design import Design
+from jaxreg._designs.moments import Mean
+from jaxreg._designs.sharded import Shards
+from jaxreg._designs.streamed import Streamed
+from jaxreg._designs.system import column_scale
+from jaxreg._penalties.bounded import Bounded
+from jaxreg._penalties.composite import Composite, resolve
+from jaxreg._penalties.penalty import Penalty
+
+
+class Model(Module):
+    """What all lanes share."""
+
+    design: Design  # X − centre
+    centre: Any
+    loss: losses.Loss
+    fit_intercept: Any
+    standardize: Any
+    by_products: bool = static(default=False)  # whether to solve as on an accelerator
+
+    @classmethod
+    def of(
+        cls,
+        data: Dataset,
+        fit_intercept: bool,
+        standardize: bool,
+        resources: Resources | None = None,
+        shards: Shards | None = None,
+    ) -> "Model":
+        by_products = (resources or Resources.of()).by_products
+        design: Design
+        if shards or (resources and data.streams(resources.memory)):
+            centre = centre_on_host(data, fit_intercept)
+            design = shards.design(data, centre) if shards else Streamed.of(data.X, centre)
+        else:
+            design, centre = build_design(data, fit_intercept)
+        flags = np.bool_(fit_intercept), np.bool_(standardize)
+        return cls(design, centre, data.boundary.cast(data.loss), *flags, by_products)
+
+    @property
+    def is_quadratic(self) -> bool:
+        return type(self.loss) is losses.Squared
+
+    @property
+    def is_kinked(self) -> bool:
+        return isinstance(self.loss, losses._Kinked)
+
+    def seen_through(self, envelope: losses.Loss | None) -> "Model":
+        """The model with a lane's envelope, if it has one, as its loss."""
+        return self if envelope is None else self._replace(loss=envelope)
+
+
+class Lane(Module):
+    """One problem, in the variables w = coef·scale. A batch has a leading axis in each field."""
+
+    y: Array  # (rows,), or (rows, outputs) where the loss or the penalty couples them
+    offset: Array
+    weights: Array  # (rows,), summing to 1
+    scale: Array  # (features,)
+    norms: Array  # the root mean square of each scaled column
+    penalty: Composite
+    level: Array  # already taken off y, and owed to the intercept
+    start: Array  # a good intercept for w = 0
+    start_size: Array  # the mean |loss| there
+    least: Array | None  # the mean loss's infimum, where it is known
+    sweeps_bound: bool = static()  # whether λ scales a set's bound rather than the strengths
+
+    def penalty_at(self, lam: Array) -> Composite:
+        if not self.sweeps_bound:
+            return self.penalty.times(lam)
+        blocks = tuple(
+            block._replace(atom=block.atom.times(lam)) if isinstance(block.atom, Bounded) else block
+            for block in self.penalty.blocks
+        )
+        return self.penalty._replace(blocks=blocks)
+
+    def mean(self, values: Array) -> Array:
+        """The weighted mean over rows, summed over outputs. Rows of weight 0 may hold anything."""
+        weights = lead(self.weights, values)
+        return jnp.sum(weights * jnp.where(weights == 0, 0, values))
+
+    def shift(self, design: Design, w: Array) -> Array:
+        """X·coef."""
+        return design.dot(w / lead(self.scale, w))
+
+    def predictor(self, design: Design, w: Array, intercept: Array) -> Array:
+        return self.shift(design, w) + intercept + self.offset
+
+    def loss(self, model: Model, z: Array) -> Array:
+        return self.mean(model.loss._rows(self.y, z))
+
+
+def scaled_penalty(penalty: Penalty, target: Array | None, scale: Array, like: Array) -> Composite:
+    """The penalty on w = coef·scale, for one target. Bounds stay in the data's units."""
+    if target is not None:  # weights and bounds may have a column per target
+        penalty = jax.tree.map(
+            lambda leaf: jnp.take(leaf, target, axis=1, mode="clip") if leaf.ndim == 2 else leaf,
+            penalty,
+        )
+    composite = resolve(penalty._terms, like)
+    form, factor = composite.separable, lead(scale, like)
+
+    def stretch(bound: Array) -> Array:
+        return jnp.where(jnp.isinf(bound), bound, jnp.where(jnp.isinf(bound), 0, bound) * factor)
+
+    bounded = form._replace(lower=stretch(form.lower), upper=stretch(form.upper))
+    return composite._replace(separable=bounded)
+
+
+def build_lanes(
+    model: Model,
+    data: Dataset,
+    penalty: Penalty,
+    weights: Any,
+    targets: np.ndarray | None,
+    sweeps_bound: bool = False,
+) -> Lane:
+    """One lane per row of ``weights``, each for its entry of ``targets``, or for all of y."""
+    y, offset = (
+        values[None] if targets is None else values.T[targets] for values in (data.y, data.offset)
+    )
+    lanes: Lane = lanes_of(
+        model, penalty, y, offset, data.boundary.cast(weights), targets, sweeps_bound
+    )
+    return lanes
+
+
+@functools.partial(jax.jit, static_argnames="sweeps_bound")
+def lanes_of(
+    model: Model,
+    penalty: Penalty,
+    y: Array,
+    offset: Array,
+    weights: Array,
+    targets: Array | None,
+    sweeps_bound: bool,
+) -> Lane:
+    """Lanes from arrays with a leading axis of lanes. In ``y`` and ``offset`` it may be of one."""
+
+    def one(y: Array, offset: Array, weights: Array, target: Array | None) -> Lane:
+        mean, square = model.design.tdot(weights), model.design.squared_tdot(weights)
+        variance = square - mean**2
+        varies = variance > epsilon(y) ** 0.75 * square
+        scale = column_scale(variance, varies, model.standardize)
+        like = jnp.zeros((len(scale), *y.shape[1:]), y.dtype)
+        composite = scaled_penalty(penalty, target, scale, like)
+        if composite.is_elementwise:  # pin the columns that only repeat the intercept
+            form = composite.separable
+            pinned, rest = lead(~varies & model.fit_intercept, like), composite.project(like)
+            lower, upper = jnp.where(pinned, rest, form.lower), jnp.where(pinned, rest, form.upper)
+            composite = composite._replace(separable=form._replace(lower=lower, upper=upper))
+        level = jnp.zeros(y.shape[1:], y.dtype)
+        if model.loss._is_of_residual:  # a large mean of y would round the residuals
+            y, offset = y - offset, jnp.zeros_like(offset)
+            level = jax.lax.stop_gradient(model.fit_intercept * jnp.add(*Mean.of(y, weights)))
+        norms = jnp.broadcast_to(lead(sqrt(square) / scale, like), like.shape)
+        lane = Lane(
+            y - level,
+            offset,
+            weights,
+            scale,
+            norms,
+            composite,
+            level,
+            level,
+            level,
+            None,
+            sweeps_bound,
+        )
+        start = jax.lax.stop_gradient(_first_intercept(model, lane))
+        size = lane.mean(jnp.abs(model.loss._rows(lane.y, start + offset)))
+        least = model.loss._least(lane.y)
+        least = None if least is None else lane.mean(least)
+        return lane._replace(start=start, start_size=size, least=least)
+
+    y, offset = (jnp.broadcast_to(v, (len(weights), *v.shape[1:])) for v in (y, offset))
+    return jax.vmap(one)(y, offset, weights, targets)
+
+
+def _first_intercept(model: Model, lane: Lane) -> Array:
+    """The best of the intercepts that the usual links would give, whatever the loss is."""
+    if model.is_quadratic:  # y is centred already
+        return jnp.zeros_like(lane.level)
+    mean, shift = lane.weights @ lane.y, lane.weights @ lane.offset
+    exposure = jax.nn.logsumexp(lane.offset, axis=0, b=lead(lane.weights, lane.offset))
+    logit = jnp.log(mean) - jnp.log1p(-mean)
+    guesses = jnp.stack([mean - shift, jnp.log(mean) - exposure, logit - shift, -shift])
+    values = jax.vmap(lambda guess: lane.loss(model, guess + lane.offset))(guesses)
+    usable = jnp.isfinite(values) & jnp.isfinite(guesses).reshape(len(guesses), -1).all(axis=1)
+    return jnp.where(
+        model.fit_intercept, guesses[jnp.argmin(jnp.where(usable, values, jnp.inf))], 0
+    )

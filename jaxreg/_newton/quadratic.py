@@ -1,0 +1,132 @@
+"""Minimize gradient·d + ½·d·H·d + Ω(w + d), with a certificate, by products with H alone.
+
+FISTA (Beck and Teboulle, 2009) finds the zeros, and Newton steps on the rest finish.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreg._core.arrays import apply_if, divide, epsilon, inverse_curvature, repeat_while, select
+from jaxreg._core.module import Module
+from jaxreg._core.status import unfinished
+from jaxreg._newton.certificate import Magnitudes, certify
+from jaxreg._newton.hessian import Gram, Hessian
+from jaxreg._newton.polish import polish_face, polish_fixed_point
+from jaxreg._penalties.composite import Composite
+
+_LARGEST_FIXED_POINT = 512
+
+
+class Quadratic(Module):
+    """gradient·d + ½·d·H·d, for d = w − anchor. ``sizes`` describes the loss at the anchor."""
+
+    hessian: Hessian
+    anchor: Array
+    gradient: Array
+    sizes: Magnitudes
+
+    def gradient_at(self, w: Array) -> Array:
+        return self.gradient + self.hessian.dot(w - self.anchor)
+
+    def sizes_at(self, w: Array, gradient: Array) -> Magnitudes:
+        move, sizes, eps = w - self.anchor, self.sizes, epsilon(w)
+        change = jnp.sum(move * (self.gradient + gradient)) / 2
+        reach = jnp.sum(sizes.norms * jnp.abs(move))
+        is_exact = sizes.order == 2  # the loss is this quadratic
+        excess = jnp.maximum(sizes.excess + jnp.where(is_exact, change, 0), eps * sizes.excess)
+        return sizes._replace(
+            excess=excess,
+            slope=jnp.where(is_exact, jnp.sqrt(2 * excess), sizes.slope),
+            rounding=sizes.rounding + 2 * eps * sizes.curvature * reach,
+        )
+
+
+class Minimum(NamedTuple):
+    w: Array
+    residual: Array
+    excess: Array
+    rounds: Array
+
+
+class _State(NamedTuple):
+    w: Array
+    gradient: Array
+    residual: Array
+    excess: Array
+    stiffness: Array
+    rounds: Array
+
+
+def minimize_quadratic(
+    quadratic: Quadratic, penalty: Composite, tol: Array, max_rounds: Array | int
+) -> Minimum:
+    """From the anchor, alternate FISTA with Newton steps until the certificate holds."""
+    hessian, form = quadratic.hessian, penalty.separable
+    is_stored = isinstance(hessian, Gram)
+
+    def polish(w: Array, gradient: Array, stiffness: Array) -> tuple[Array, Array]:
+        if not penalty.blocks:
+            w = polish_face(hessian, form, w, gradient, w.size + 8 if is_stored else 2)
+        elif isinstance(hessian, Gram) and w.size <= _LARGEST_FIXED_POINT:
+            w = polish_fixed_point(hessian, penalty, w, quadratic.gradient_at(w), stiffness)
+        return w, quadratic.gradient_at(w)
+
+    def advance(state: _State) -> _State:
+        count = 4 << jnp.minimum(state.rounds, 7 if penalty.blocks else 2)
+        w, gradient, stiffness = _accelerated_descent(
+            hessian, penalty, state.w, state.gradient, state.stiffness, count
+        )
+        is_due = state.rounds >= 3 if penalty.blocks else True
+        w, gradient = apply_if(is_due, lambda at: polish(*at, stiffness), (w, gradient))
+        sizes = quadratic.sizes_at(w, gradient)
+        residual = certify(penalty, w, gradient, sizes).residual
+        return _State(w, gradient, residual, sizes.excess, stiffness, state.rounds + 1)
+
+    one = jnp.ones((), quadratic.anchor.dtype)
+    start = _State(quadratic.anchor, quadratic.gradient, one * jnp.inf, one, one, jnp.int32(0))
+    end, _ = repeat_while(lambda state: unfinished(state.residual, tol), advance, start, max_rounds)
+    return Minimum(end.w, end.residual, end.excess, end.rounds)
+
+
+class _Momentum(NamedTuple):
+    w: Array
+    gradient: Array
+    ahead: Array
+    ahead_gradient: Array
+    age: Array
+
+
+def _accelerated_descent(
+    hessian: Hessian, penalty: Composite, w: Array, gradient: Array, stiffness: Array, count: Array
+) -> tuple[Array, Array, Array]:
+    """FISTA with restarts in the Hessian's diagonal metric, at one product per step.
+
+    ``stiffness`` estimates the largest eigenvalue in that metric. It is returned, corrected,
+    after w and its gradient.
+    """
+    metric = penalty.metric(inverse_curvature(hessian.diagonal))
+
+    def step(_: Array, carry: tuple[_Momentum, Array]) -> tuple[_Momentum, Array]:
+        old, stiffness = carry
+        steps = metric / stiffness
+        w = penalty.prox(old.ahead - steps * old.ahead_gradient, steps)
+        move = w - old.ahead
+        change = hessian.dot(move)
+        felt = divide(jnp.sum(move * change), jnp.sum(move**2 / metric))
+        gradient = old.ahead_gradient + change
+        age = jnp.where(jnp.sum(move * (w - old.w) / metric) < 0, 0, old.age + 1)
+        push = age / (age + 3)
+        ahead = w + push * (w - old.w), gradient + push * (gradient - old.gradient)
+        safe = felt <= stiffness
+        state = select(safe, _Momentum(w, gradient, *ahead, age), old)
+        if not penalty.is_convex:  # momentum must not carry it into a worse basin
+            rise = jnp.sum((w - old.w) * (gradient + old.gradient)) / 2
+            worse = (old.age > 0) & (rise + penalty.cost(w) - penalty.cost(old.w) > 0)
+            state = select(worse, _Momentum(*old[:2], *old[:2], 0 * age), state)
+        return state, jnp.where(safe, stiffness, 1.25 * felt)
+
+    start = _Momentum(w, gradient, w, gradient, jnp.zeros((), w.dtype))
+    end, stiffness = lax.fori_loop(0, count, step, (start, stiffness))
+    return end.w, end.gradient, stiffness

@@ -1,0 +1,281 @@
+"""Damped proximal Newton steps on a batch of lanes (Lee, Sun and Saunders, 2014).
+
+A step minimizes gradient·d + ½·d·H·d + Ω(w + d) over a working set, and searches along d.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreg import losses
+from jaxreg._core.arrays import apply_if, divide, epsilon, lead, select
+from jaxreg._core.status import unfinished
+from jaxreg._designs.design import Design
+from jaxreg._newton.assessment import Assessment, assess
+from jaxreg._newton.envelope import Envelope
+from jaxreg._newton.hessian import Gram, Hessian, Operator, RowCurvature
+from jaxreg._newton.lanes import Lane, Model
+from jaxreg._newton.line_search import between, exact_length, sufficient_length
+from jaxreg._newton.quadratic import Quadratic, minimize_quadratic
+from jaxreg._penalties.composite import Composite
+
+ESCAPES = 4  # long steps in a row, on a flat objective, that show there is no minimizer
+_FIRST_DAMPING = 1e-6
+_ROUGHLY = 1e-2  # the KKT residual at which an envelope may move
+_FIRST_WIDTHS = 1.0, 0.1  # of envelopes, as shares of the loss: from a cold start, and a warm one
+_MAX_ROUNDS = 25
+
+
+class Iterate(NamedTuple):
+    point: Assessment
+    damping: Array
+    steps: Array
+    escapes: Array
+    going: Array
+    wanted: Array  # how many features a working set should hold
+    envelope: Envelope | None  # which stands in for a loss with a kink
+
+    def as_start(self) -> "Start":
+        multipliers = self.envelope.multipliers if self.envelope else None
+        return Start(self.point.w, self.point.intercept, self.escapes, multipliers)
+
+
+class Start(NamedTuple):
+    w: Array
+    intercept: Array
+    escapes: Array
+    multipliers: Array | None = None  # of the last envelope
+
+
+def _wanted(penalty: Composite, point: Assessment) -> Array:
+    def features(flags: Array) -> Array:
+        return flags.reshape(len(flags), -1).any(axis=1)
+
+    active = features(point.w != 0)
+    violators = jnp.sum(features(point.violation != 0) & ~active)
+    if not penalty.blocks:  # a block's entries may only help together, so they all come in
+        violators = jnp.minimum(violators, 16 + active.sum() // 4)
+    return (active.sum() + violators).astype(jnp.int32)
+
+
+class Trial(NamedTuple):
+    """A point that is yet to be assessed, and what is known of the way there."""
+
+    w: Array
+    intercept: Array
+    z: Array
+    damping: Array
+    steps: Array
+    escapes: Array
+    going: Array
+    envelope: Envelope | None
+    before: Array  # the objective where the step began
+    drifts: Array  # whether it went far, in a direction that may have no end
+    is_long: Array  # whether it changed some row's z by more than the tolerance allows
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, None))
+def begin(model: Model, lane: Lane, last: Start, earlier: Start, lams: Array) -> Trial:
+    """Start at ``lams[2]``, from the solutions ``earlier`` and ``last`` at ``lams[:2]``."""
+    # A lasso's path is linear in λ between its kinks. A nonconvex one stays in its basin.
+    share = jnp.clip(divide(lams[2] - lams[1], lams[1] - lams[0]), 0, 1)
+    penalty, guess = lane.penalty_at(lams[2]), last.w + share * (last.w - earlier.w)
+    guess = jnp.where(guess * jnp.sign(last.w) > 0, guess, 0)
+    w = penalty.project(guess if penalty.is_convex else last.w)
+    intercept = last.intercept + share * (last.intercept - earlier.intercept)
+    z, no = lane.predictor(model.design, w, intercept), jnp.array(False)
+    # A direction of escape at one λ is one at every smaller λ too.
+    escapes = jnp.where(last.escapes >= ESCAPES, last.escapes, 0)
+    damping, before = jnp.asarray(_FIRST_DAMPING, w.dtype), jnp.asarray(jnp.inf, w.dtype)
+    envelope = _first_envelope(model, lane, z, last.multipliers)
+    return Trial(w, intercept, z, damping, jnp.int32(0), escapes, ~no, envelope, before, no, no)
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, None, None))
+def judge(model: Model, lane: Lane, trial: Trial, lam: Array, tol: Array) -> Iterate:
+    """Assess each lane's trial, and say whether it must go on."""
+    w, intercept, z, damping, steps, escapes, going, envelope, before, drifts, is_long = trial
+    penalty, eps = lane.penalty_at(lam), epsilon(w)
+    point = assess(model.seen_through(envelope), lane, penalty, w, intercept, z, damping)
+    state = Iterate(point, damping, steps, escapes, going, _wanted(penalty, point), envelope)
+    is_open = unfinished(exact_point(lane, lam, state).residual, tol)
+    if model.is_kinked or model.is_quadratic:  # a minimizer exists
+        return state._replace(going=going & is_open)
+    # Where there is none, steps in z stay long while the objective goes flat.
+    flat = before - point.value < eps ** (2 / 3) * lane.start_size
+    escapes = jnp.where((drifts & flat) | (escapes >= ESCAPES), escapes + 1, 0)
+    # Rows far out on a flat tail hide an error from the residual, but not from the step.
+    unsettled = drifts | (is_long & (point.residual > eps))
+    going &= jnp.where(escapes >= ESCAPES, is_open & ~flat, is_open | unsettled)
+    return state._replace(escapes=escapes, going=going)
+
+
+def _first_envelope(
+    model: Model, lane: Lane, z: Array, multipliers: Array | None
+) -> Envelope | None:
+    if not isinstance(model.loss, losses._Kinked):
+        return None
+    assert multipliers is not None
+    size = jnp.maximum(lane.loss(model, z), 1e-3 * lane.start_size)
+    cold, warm = _FIRST_WIDTHS
+    width = jnp.where(size > 0, size, 1) * jnp.where(multipliers.any(), warm, cold)
+    return Envelope(model.loss, multipliers, width.astype(z.dtype), jnp.zeros((), z.dtype))
+
+
+@jax.jit
+def shared_gram(model: Model, lanes: Lane, point: Assessment) -> Gram:
+    """One Hessian for all lanes, from their mean row curvature, on unscaled columns."""
+    rows = RowCurvature.of(point.rows.diagonal.mean(axis=0), None, model.fit_intercept)
+    penalty = jax.tree.map(lambda leaf: leaf[0], lanes.penalty)
+    operator = Operator.of(model.design, rows, jnp.ones_like(lanes.scale[0]), penalty, point.w[0])
+    return operator.as_gram()
+
+
+@functools.partial(jax.jit, static_argnames=("capacity", "stored", "by_products"))
+def propose(
+    design: Design,
+    lanes: Lane,
+    state: Iterate,
+    lam: Array,
+    tol: Array,
+    forcing: Array,
+    shared: Gram | None,
+    capacity: int,
+    stored: bool,
+    by_products: bool,
+) -> Array:
+    """Minimize each lane's quadratic model over its ``capacity`` most promising features."""
+
+    def solve(lane: Lane, point: Assessment) -> Array:
+        penalty, columns = lane.penalty_at(lam), design
+        w, gradient, sizes, scale = point.w, point.gradient, point.sizes, lane.scale
+        if is_partial := capacity < len(w):
+            features = lax.top_k(_promise(penalty, point), capacity)[1]
+            penalty, columns = penalty.restrict(features), design.take(features)
+            w, gradient, scale = w[features], gradient[features], scale[features]
+            sizes = sizes._replace(norms=sizes.norms[features])
+        operator = Operator.of(columns, point.rows, 1 / scale, penalty, w)
+        hessian: Hessian = operator
+        if stored:
+            hessian = operator.as_gram() if shared is None else shared.rescale(1 / scale)
+        rough = forcing * jnp.minimum(point.residual, 1)  # it is infinite where every slope is 0
+        goal = jnp.maximum(rough, jnp.where(point.residual > tol, tol / 3, 0))
+        quadratic = Quadratic(hessian, w, gradient, sizes)
+        w = minimize_quadratic(quadratic, penalty, goal, _MAX_ROUNDS).w
+        return jnp.zeros_like(point.w).at[features].set(w) if is_partial else w
+
+    def if_going(item: tuple[Array, Lane, Assessment]) -> Array:
+        going, lane, point = item
+        return apply_if(going, lambda _: solve(lane, point), point.w)
+
+    # On a CPU the lanes take turns, so that each stops as soon as it is done.
+    items = state.going, lanes, state.point
+    targets: Array = jax.vmap(if_going)(items) if by_products else lax.map(if_going, items)
+    return targets
+
+
+def _promise(penalty: Composite, point: Assessment) -> Array:
+    """Rank the features: non-zero ones, then violators, then those closest to violating."""
+    scale, l1 = point.sizes.norms * point.sizes.slope, penalty.separable.l1
+    closeness = jnp.minimum(divide(jnp.abs(point.gradient), jnp.where(l1 > 0, l1, scale)), 1) - 1
+    rank = jnp.where(point.violation != 0, divide(jnp.abs(point.violation), scale), closeness)
+    rank = jnp.where(point.w != 0, jnp.inf, rank)
+    return rank.reshape(len(rank), -1).max(axis=1).astype(jnp.float32)  # top_k is fast in float32
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, None, None))
+def advance(
+    model: Model, lane: Lane, state: Iterate, target: Array, lam: Array, tol: Array
+) -> Trial:
+    """Move each lane toward its target as far as the objective allows."""
+    old, penalty, going = state.point, lane.penalty_at(lam), state.going
+    shift = lane.shift(model.design, target - old.w)
+    lift = jnp.where(going, old.rows.intercept_step(old.slopes + old.rows.times(shift)), 0)
+    dz = shift + lift
+    search = exact_length if model.is_kinked else sufficient_length
+    length = search(model.seen_through(state.envelope), lane, penalty, old, target, dz)
+    z = jnp.where(length > 0, old.z + length * dz, old.z)
+
+    def largest(values: Array) -> Array:
+        return jnp.max(jnp.where(lead(lane.weights, values) > 0, jnp.abs(values), 0))
+
+    drifts = is_long = jnp.array(False)
+    if not (model.is_kinked or model.is_quadratic):
+        can_escape = _has_free_entries(penalty) | (largest(shift) < 1e-3 * jnp.abs(lift).max())
+        drifts = can_escape & (length * largest(dz) > jnp.maximum(0.3, 1e-3 * largest(z)))
+        is_long = length * largest(dz) > 10 * jnp.sqrt(tol)
+    return Trial(
+        w=between(penalty, old.w, target, length),
+        intercept=jnp.where(length > 0, old.intercept + length * lift, old.intercept),
+        z=z,
+        damping=jnp.where(going, _next_damping(model, state.damping, length), state.damping),
+        steps=state.steps + going,
+        escapes=state.escapes,
+        going=going,
+        envelope=state.envelope,
+        before=old.value,
+        drifts=drifts,
+        is_long=is_long,
+    )
+
+
+def _next_damping(model: Model, damping: Array, length: Array) -> Array:
+    if model.is_kinked:  # steps that end early, at a kink, are no sign of a poor model
+        harder = jnp.where(length < 1e-3, jnp.minimum(10 * damping, 1e-2), damping)
+    else:
+        harder = jnp.clip(10 * damping / jnp.maximum(length, 1e-6), 1e-4, 1e12)
+    return jnp.where(length == 1, jnp.maximum(0.03 * damping, epsilon(length)), harder)
+
+
+@jax.jit
+def move_envelopes(model: Model, lanes: Lane, state: Iterate, lam: Array) -> Iterate:
+    """Move each lane's envelope, once that is nearly minimized."""
+
+    def one(lane: Lane, state: Iterate) -> Iterate:
+        old, envelope, penalty = state.point, state.envelope, lane.penalty_at(lam)
+        assert envelope is not None
+        slack = _exact(lane, penalty, envelope, old)[1]
+        due = state.going & (old.kkt <= jnp.minimum(slack, _ROUGHLY))
+        scale = lane.mean(jnp.abs(old.z))
+        envelope = select(due, envelope.moved(lane.y, old.z, slack, scale), envelope)
+        smooth = model.seen_through(envelope)
+        point = assess(smooth, lane, penalty, old.w, old.intercept, old.z, state.damping)
+        return state._replace(point=point, wanted=_wanted(penalty, point), envelope=envelope)
+
+    return jax.vmap(one)(lanes, state)
+
+
+def exact_point(lane: Lane, lam: Array, state: Iterate) -> Assessment:
+    """A lane's point, with the value and the residual of its own loss rather than an envelope's."""
+    if state.envelope is None:
+        return state.point
+    value, slack = _exact(lane, lane.penalty_at(lam), state.envelope, state.point)
+    return state.point._replace(value=value, residual=state.point.residual + slack)
+
+
+def _exact(
+    lane: Lane, penalty: Composite, envelope: Envelope, point: Assessment
+) -> tuple[Array, Array]:
+    """The exact objective, and the share of its relative duality gap that is due to the rows."""
+    w, z = point.w, point.z
+    value = point.sizes.excess + penalty.value(w) + penalty.smooth_value(w)
+    terms = jnp.sum(lane.norms * jnp.abs(w)) + lane.mean(jnp.abs(z))
+    gap = lane.mean(envelope.row_gaps(lane.y, z)) - 4 * epsilon(z) * terms
+    return value, divide(jnp.maximum(gap, 0), value)
+
+
+def _has_free_entries(penalty: Composite) -> Array:
+    """Whether some coefficient can grow at no cost."""
+    form = penalty.separable
+    far = jnp.full_like(form.l1, jnp.finfo(form.l1.dtype).max ** 0.25)
+    free = (form.sparse_slope(jnp.inf) == 0) & (form.l2 == 0) & jnp.isinf(form.upper - form.lower)
+    for term in penalty.blocks + penalty.smooth:
+        value, slope = jax.value_and_grad(term.value)(far)
+        free &= (slope == 0) & (jnp.isfinite(value) | (not term.atom.is_convex))
+    return free.any()
