@@ -1,7 +1,15 @@
 """Data as users hold it gives the clean result; bad data gets an error that says where."""
 
+import datetime
+import decimal
+import io
+import pickle
+
+import jax
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 from support import N, P, close, problem
@@ -10,6 +18,9 @@ import jaxreg as jr
 
 X, Y = problem()
 COUNTS = np.round(np.abs(X) * 40)
+NAMES = list("abcdef")
+DAYS = [datetime.date(2020, 1, 1 + i % 28) for i in range(N)]
+FRAME = pd.DataFrame(X, columns=NAMES)
 ENTRY_POINTS = {
     "fit": lambda X, y, **options: jr.fit(X, y, penalty=0.1 * jr.l1(), **options),
     "ridge": lambda X, y, **options: jr.ridge(X, y, 0.1, **options),
@@ -74,6 +85,15 @@ def test_any_container_equals_the_float64_cast(run):
             {"X": pd.DataFrame({"age": pd.array([1, None] * (N // 2), "Int64")})},
             "column 'age', first at row 1",
         ),
+        ({"X": list(np.ma.masked_equal(X, X[7, 2]))}, "column 2, first at row 7"),
+        ({"X": np.ma.array(COUNTS.astype(int).astype("M8[D]"))}, "X must hold real numbers"),
+        ({"X": pl.DataFrame({"a": Y, "day": DAYS})}, "not numeric: 'day'"),
+        ({"X": pa.table({"a": Y, "day": DAYS})}, "not numeric: 'day'"),
+        ({"X": pa.record_batch({"a": Y, "day": DAYS})}, "not numeric: 'day'"),
+        ({"X": pl.DataFrame({"a": Y, "b": [True, None] * (N // 2)})}, "'b', first at row 1"),
+        ({"X": pa.table({"a": Y, "b": [1, None] * (N // 2)})}, "'b', first at row 1"),
+        ({"X": pl.LazyFrame({"a": Y})}, "collect it"),
+        ({"y": pl.Series(DAYS)}, "y must hold real numbers"),
         ({"X": X + 1j}, "X must hold real numbers"),
         ({"X": X[:, 0]}, r"X must have shape \(rows, features\)"),
         ({"X": [[1, 2], [3]]}, "rows of X have unequal lengths"),
@@ -118,6 +138,21 @@ def test_sparse_input_is_checked_and_left_as_it_was():
         (lambda: jr.fit(X, Y, penalty=jr.l1(np.ones(3))), r"weights has shape \(3,\)"),
         (lambda: jr.fit(X, Y, penalty=jr.box(-2, -1) + jr.nonnegative()), "contradict"),
         (lambda: jr.fit(X, Y, penalty=jr.l1(), solver=jr.GradientDescent()), "ProximalGradient"),
+        (
+            lambda: jr.fit(X, np.ma.masked_equal(np.arange(N) % 3, 2), "multinomial"),
+            "missing.*row 2",
+        ),
+        (lambda: jr.cross_validate(X, Y, folds=np.ma.masked_equal(np.arange(N) % 3, 2)), "missing"),
+        (lambda: jr.fit(X, pd.DataFrame({"a": Y**2, "b": -(Y**2)}), "poisson"), "column 'b'"),
+        (lambda: jr.fit(X, pd.DataFrame({"a": Y > 2, "b": True}), "hinge"), "False of column 'b'"),
+        (
+            lambda: jr.cross_validate(
+                X, np.arange(N) == 1, "logistic", folds=["n", "s"] * (N // 2)
+            ),
+            "class True of y is missing from the training rows of fold 's'",
+        ),
+        (lambda: jr.fit(FRAME, Y, penalty=jr.l1({"z": 0})), "'z', but X has no such column"),
+        (lambda: jr.fit(FRAME, Y, penalty=jr.l1(pd.Series({"a": 0, "z": 1}))), "unknown: 'z'"),
         (lambda: jr.losses.Tweedie(2), "power"),
         (lambda: jr.losses.Huber(0), "delta"),
         (lambda: jr.path(X, Y, lams=[1, -1]), "lams must be.*entry 1"),
@@ -138,3 +173,102 @@ def test_sparse_input_is_checked_and_left_as_it_was():
 def test_bad_options(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@every_entry_point
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch])
+def test_any_data_frame_gives_its_values_and_names(run, make):
+    values = np.c_[COUNTS[:, :5], COUNTS[:, 5] > 50]
+    kinds = float, np.float32, int, np.uint8, float, bool
+    columns = {name: v.astype(kind) for name, v, kind in zip(NAMES, values.T, kinds, strict=True)}
+    columns["e"] = [decimal.Decimal(value) for value in columns["e"]]
+    result = run(make(columns), Y)
+    assert result.feature_names == tuple(NAMES)
+    close(result.coef, run(values, Y).coef, 1e-12)
+    assert run(make({"a": X[:, 0].astype(np.float32)}), Y).coef.dtype == np.float32
+
+
+def test_columns_may_share_a_name():
+    fit = jr.ridge(pd.DataFrame(X, columns=list("aabbcc")), Y, 0.1)
+    assert fit.feature_names == tuple("aabbcc")
+    close(fit.coef, jr.ridge(X, Y, 0.1).coef, 1e-12)
+
+
+WEIGHTS = pd.Series([0.0, 5, 1, 9, 1, 2], NAMES)
+
+
+@pytest.mark.parametrize(
+    ("given", "plain"),
+    [
+        (jr.l1(WEIGHTS[::-1]), jr.l1(WEIGHTS.values)),
+        (jr.l2({"b": 5, "a": 0, "f": 2, "d": 9}), jr.l2(WEIGHTS.values)),
+        (jr.l1() / 9 + jr.box(-WEIGHTS[::-1] / 9), jr.l1() / 9 + jr.box(-WEIGHTS.values / 9)),
+    ],
+)
+def test_weights_and_bounds_are_matched_by_name(given, plain):
+    close(jr.fit(FRAME, Y, penalty=given).coef, jr.fit(X, Y, penalty=plain).coef)
+    close(jr.path(FRAME, Y, penalty=given, lams=3).coef, jr.path(X, Y, penalty=plain, lams=3).coef)
+
+
+def test_both_axes_of_a_table_are_matched_by_name():
+    targets = pd.DataFrame({"u": Y, "v": -Y})
+    weights, offset = pd.DataFrame({"u": WEIGHTS, "v": 1.0}), targets.assign(u=X[:, 0], v=0)
+    fit = jr.fit(FRAME, targets, penalty=jr.l1(weights.iloc[::-1, ::-1]), offset=offset[["v", "u"]])
+    plain = jr.fit(X, targets.values, penalty=jr.l1(weights.values), offset=offset.values)
+    close(fit.coef, plain.coef)
+    close(fit.predict(X, offset[["v", "u"]]), plain.predict(X, offset.values))
+
+
+def test_a_start_is_matched_by_name():
+    y, options = np.median(Y) < Y, {"loss": "logistic", "penalty": 0.01 * jr.l1(), "tol": 0}
+    fit = jr.fit(FRAME, y, start=WEIGHTS[::-1], max_steps=1, **options)
+    close(fit.coef, jr.fit(X, y, start=WEIGHTS.values, max_steps=1, **options).coef)
+
+
+@pytest.mark.parametrize(("held", "fault"), [(X, "no names"), (FRAME.add_prefix("x"), "unknown")])
+def test_names_that_match_nothing_are_read_by_position_with_a_warning(held, fault):
+    wanted = jr.fit(held, Y, penalty=jr.l1(WEIGHTS.reset_index(drop=True))).coef
+    with pytest.warns(UserWarning, match=f"{fault}.*by position"):
+        close(jr.fit(held, Y, penalty=jr.l1(WEIGHTS)).coef, wanted)
+
+
+@every_entry_point
+@pytest.mark.parametrize("name", ["y", "sample_weight", "offset"])
+def test_rows_pair_by_position_with_a_warning_where_indexes_differ(run, name):
+    backwards = pd.Series(Y**2)[::-1]
+    with pytest.warns(UserWarning, match=f"X and {name} have different indexes"):
+        result = run(FRAME, **{"y": Y, name: backwards})
+    close(result.coef, run(X, **{"y": Y, name: backwards.to_numpy()}).coef)
+
+
+def test_fold_ids_with_another_index_warn():
+    with pytest.warns(UserWarning, match="X and folds have different indexes"):
+        jr.cross_validate(FRAME, Y, lams=2, folds=pd.Series(np.arange(N) % 3)[::-1])
+
+
+def test_a_model_fitted_with_an_offset_warns_when_it_predicts_without_one():
+    fit, file = jr.fit(X, Y, offset=X[:, 0]), io.BytesIO()
+    jr.save(file, fit)
+    copies = jr.load(io.BytesIO(file.getvalue())), pickle.loads(pickle.dumps(fit))
+    for model in fit, *copies, jr.cross_validate(X, Y, lams=2, folds=2, offset=X[:, 0]).best:
+        with pytest.warns(UserWarning, match="fitted with an offset"):
+            close(model.predict(X), model.predict(X, offset=0))
+
+
+@pytest.mark.parametrize("values", [(0.2, 0.6), (0.0, 0.5), (0.5, 1.0), (0.3, 0.3)])
+def test_proportions_are_not_labels_however_few_their_values(values):
+    shares = np.where(np.median(Y) < Y, *values)
+    fit = jr.fit(X, shares, "logistic")
+    miss = fit.predict_proba(X)[:, 1] - shares
+    np.testing.assert_allclose(np.c_[X, np.ones(N)].T @ miss / N, 0, atol=1e-8)
+
+
+def test_traced_labels_give_the_untraced_fit_or_fail(x64):
+    def fit(y):
+        return jr.fit(X, y, "squared_hinge", 0.1 * jr.l2())
+
+    traced, is_high = jax.jit(fit), np.median(Y) < Y
+    for pair in (1, 0), (1, -1), (2, 0):
+        close(traced(np.where(is_high, *pair)).coef, fit(is_high).coef, 1e-6)
+    for y in is_high + 1, is_high - 1, np.arange(N) % 3:
+        assert not traced(y).converged

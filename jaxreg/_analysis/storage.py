@@ -1,7 +1,8 @@
 """`save` and `load`.
 
 The names in ``_RECORDS`` and their fields are the file format. To change one, raise the archive's
-version, and convert older headers in `load`.
+version, and convert older headers in `load`. A field that was added with a default is stored apart,
+where earlier releases do not look, and needs no new version.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ from jaxreg._linear.results import Fit, Path
 from jaxreg._solvers.loop import History
 from jaxreg._sweep.selection import CrossValidation
 
+_ADDED_FIELDS = ("_has_offset",)
 _RESULTS = Fit, BestSubset, Path, CrossValidation
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind for kind in (*_RESULTS, History, Basis, Kernel, *losses._NAMED.values())
@@ -92,7 +94,8 @@ def _encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
     if _RECORDS.get(name := type(value).__name__) is type(value):
         fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
         encoded = {key: _encode(field, f"{place}.{key}", arrays) for key, field in fields.items()}
-        return {"record": name, "fields": encoded}
+        added = {key: encoded.pop(key) for key in _ADDED_FIELDS if key in encoded}
+        return {"record": name, "fields": encoded, "added": added}
     if isinstance(value, losses._Custom):
         return {"code": "loss", "name": repr(value), "is_needed": False}
     if isinstance(value, losses.Loss) or place.endswith("kernel.kind"):
@@ -127,6 +130,7 @@ def _decode(tree: Any, arrays: dict[str, np.ndarray], code: dict[str, Any]) -> A
         case {"csr": parts, "shape": shape}:
             return scipy.sparse.csr_array(tuple(decode(parts)), tuple(shape))
         case {"record": name, "fields": dict(fields)}:
+            fields |= tree.get("added", {})
             return _RECORDS[name](**{key: decode(field) for key, field in fields.items()})
         case {"code": role, "name": name, "is_needed": is_needed}:
             if code[role] is None and is_needed:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 
 _LISTED = 8  # names shown in one message
@@ -30,12 +31,20 @@ def listing(names: Sequence[Any]) -> str:
     return ", ".join(map(repr, names[:_LISTED])) + more
 
 
-def require(name: str, values: Any, allowed: Any, rule: str, unit: str = "row") -> None:
+def require(
+    name: str,
+    values: Any,
+    allowed: Any,
+    rule: str,
+    unit: str = "row",
+    names: Sequence[Any] | None = None,
+) -> None:
     """Raise, naming the first offending entry, unless all of ``allowed`` is true."""
     if is_traced(allowed) or np.all(allowed):
         return
     index = tuple(int(i) for i in np.argwhere(~np.asarray(allowed))[0])
-    place = ", ".join(f"{axis} {i}" for axis, i in zip((unit, "column"), index, strict=False))
+    shown = (index[0], repr(names[index[1]])) if names else index
+    place = ", ".join(f"{axis} {i}" for axis, i in zip((unit, "column"), shown, strict=False))
     found = np.broadcast_to(values, np.shape(allowed))[index]
     raise ValueError(f"{name} must be {rule}, but {place or 'it'} is {found}")
 
@@ -67,65 +76,116 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 def column_names(table: Any) -> tuple[Any, ...] | None:
     """A data frame's column names, or None for an array."""
-    return tuple(table.columns) if hasattr(table, "columns") else None
+    if table is None or isinstance(table, np.ndarray | float):  # spares a small fit the search
+        return None
+    if nw.dependencies.is_pandas_like_dataframe(nw.to_native(table, pass_through=True)):
+        return tuple(table.columns)
+    frame = _as_frame(table)
+    return None if frame is None else tuple(frame.columns)
+
+
+def _as_frame(table: Any) -> nw.DataFrame[Any] | None:
+    native: Any = nw.to_native(table, pass_through=True)
+    if nw.dependencies.is_pandas_like_dataframe(native):  # narwhals wants distinct names
+        native = native.set_axis([str(j) for j in range(native.shape[1])], axis=1)
+    elif (arrow := nw.dependencies.get_pyarrow()) and isinstance(native, arrow.RecordBatch):
+        native = arrow.table(native)
+    frame = nw.from_native(native, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError("a lazy data frame holds no values yet; collect it first")
+    return frame if isinstance(frame, nw.DataFrame) else None
 
 
 def numeric(name: str, values: Any) -> Any:
     """An array of real numbers, not copied where that can be helped. Missing values are NaN."""
+    mask = None
     if isinstance(values, jax.Array) or is_traced(values):
         array: Any = jax.numpy.asarray(values)
-    elif (names := column_names(values)) is not None and hasattr(values, "iloc"):
-        array = _frame_values(name, values, names)
-    elif np.ma.isMaskedArray(values):
-        array = np.ma.filled(values.astype(float), np.nan)
+    elif (names := column_names(values)) is not None:
+        return _frame_values(name, values, names)
     else:
-        try:
-            array = np.asarray(values)
-        except ValueError as error:
-            raise ValueError(f"the rows of {name} have unequal lengths") from error
-        if array.dtype == object and hasattr(values, "isna"):
-            array = np.where(values.isna(), np.nan, array)
-    if array.dtype.kind in "OUS":
-        return _parse_objects(name, array, column_names(values))
+        array, mask = _with_mask(name, values)
     if array.dtype.kind in "cmM":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    if array.dtype.kind in "OUS":
+        return _parse_objects(name, np.where(_missing(array, mask), np.nan, array.astype(object)))
+    return array if mask is None else np.where(mask, np.nan, array.astype(float))
+
+
+def _with_mask(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """An array, and which of its entries are masked, if it came with a mask."""
+    parts = values if isinstance(values, list | tuple) else [values]
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"the rows of {name} have unequal lengths") from error
+    if not any(isinstance(part, np.ma.MaskedArray) for part in parts):
+        return array, None
+    return array, np.reshape([np.ma.getmaskarray(part) for part in parts], array.shape)
+
+
+def _missing(array: np.ndarray, mask: Any = None) -> np.ndarray:
+    """Which entries are masked, None, or not equal to themselves, as NaN, NaT and NA are not."""
+
+    def is_absent(value: Any) -> bool:
+        return value is None or not (isinstance(same := value == value, bool | np.bool_) and same)
+
+    if array.dtype == object:
+        absent = np.fromiter(map(is_absent, array.flat), bool).reshape(array.shape)
+    else:
+        absent = array != array
+    return np.asarray(absent if mask is None else absent | mask)
+
+
+def _frame_values(name: str, table: Any, names: tuple[Any, ...]) -> np.ndarray:
+    frame = _as_frame(table)
+    assert frame is not None
+    kinds = set(frame.schema.dtypes())
+    dtype = np.float32 if kinds == {nw.Float32()} else np.float64
+    if len(kinds) == 1 and kinds.pop().is_float():  # one block, which may need no copy
+        array = np.asarray(nw.to_native(table, pass_through=True))
+        if array.dtype == dtype:
+            return array
+    array, text, gaps = np.empty(frame.shape, dtype, order="F"), [], []
+    for j, (label, column) in enumerate(zip(names, frame.iter_columns(), strict=True)):
+        if (values := _column_values(column)) is None:
+            text.append(label)
+        else:
+            array[:, j] = values
+            gaps += [label] if np.isnan(array[:, j]).any() else []
+    if text:
+        message = f"{name} has columns that are not numeric: {listing(text)}; encode or drop them"
+        raise ValueError(message + (f". Values are missing in {listing(gaps)}" if gaps else ""))
     return array
 
 
-def _frame_values(name: str, frame: Any, names: tuple[Any, ...]) -> np.ndarray:
-    kinds = list(frame.dtypes)
-    text = [
-        column
-        for j, (column, kind) in enumerate(zip(names, kinds, strict=True))
-        if kind.kind not in "biuf"
-        and not (kind == np.dtype(object) and all(map(_is_real, frame.iloc[:, j].dropna())))
-    ]
-    if text:
-        message = f"{name} has columns that are not numeric: {listing(text)}; encode or drop them"
-        gaps = [c for c, gap in frame.isna().any().items() if gap and c not in text]
-        raise ValueError(message + (f". Values are missing in {listing(gaps)}" if gaps else ""))
-    single = bool(kinds) and all(str(kind).lower() == "float32" for kind in kinds)
-    return np.asarray(frame.to_numpy(np.float32 if single else np.float64, na_value=np.nan))
+def _column_values(column: Any) -> np.ndarray | None:
+    """None unless it holds real numbers. Dates and categories do not, however they are stored."""
+    if column.dtype.is_temporal() or column.dtype in (nw.Categorical, nw.Enum):
+        return None
+    values = np.asarray(column.to_native())
+    if values.dtype == object:
+        values = np.where(_missing(values), np.nan, values)
+        return values if all(map(_is_real, values)) else None
+    return values if values.dtype.kind in "biuf" and values.ndim == 1 else None
 
 
 def _is_real(value: Any) -> bool:
-    return isinstance(value, numbers.Number | np.bool_) and not isinstance(value, complex)
+    is_number = isinstance(value, numbers.Number | np.bool_)
+    return is_number and not isinstance(value, complex | np.complexfloating | np.timedelta64)
 
 
-def _parse_objects(name: str, array: np.ndarray, names: tuple[Any, ...] | None) -> np.ndarray:
+def _parse_objects(name: str, array: np.ndarray) -> np.ndarray:
     def parses(value: Any) -> bool:
         try:
             float(value)
         except (TypeError, ValueError):
-            return value is None
+            return False
         return True
 
     # One text cell turns a whole list into strings, so blame the cell that is no number.
-    for allowed in (parses, lambda value: value is None or _is_real(value)):
-        good = np.vectorize(allowed, otypes=[bool])(array)
-        if names and not good.all():
-            text = [names[j] for j in np.flatnonzero(~good.all(0))]
-            raise ValueError(f"{name} has columns that are not numeric: {listing(text)}")
+    for allowed in (parses, _is_real):
+        good = np.fromiter(map(allowed, array.flat), bool).reshape(array.shape)
         require(name, array, good, "numeric")
     return array.astype(np.float64)
 
@@ -163,21 +223,19 @@ def refuse_non_finite(
 
 def labels(name: str, values: Any) -> tuple[np.ndarray, tuple[Any, ...], np.ndarray]:
     """Labels of any type as an array, its sorted distinct values, and each label's index."""
-    array = np.asarray(values)
+    array, mask = _with_mask(name, values)
     if array.dtype.kind == "U" and isinstance(values, list):
         array = np.array(values, object)  # or a NaN among strings would become "nan"
-    if hasattr(values, "isna"):
-        present = ~np.asarray(values.isna())
-    else:
-        present = (array == array) & np.not_equal(array, np.array(None))
-    require(name, array, present, "free of missing values")
+    names = column_names(values)
+    require(name, array, ~_missing(array, mask), "free of missing values", names=names)
     if array.dtype.kind == "f":
-        finite(name, array)
+        finite(name, array, names)
     try:
         distinct, codes = np.unique(array, return_inverse=True)
     except TypeError as error:
         raise TypeError(f"{name} mixes labels that cannot be sorted: {error}") from error
-    return array, tuple(distinct.tolist()), codes.reshape(array.shape)
+    is_fine_time = array.dtype in ("M8[ns]", "m8[ns]")  # which tolist would turn into integers
+    return array, tuple(distinct if is_fine_time else distinct.tolist()), codes.reshape(array.shape)
 
 
 def strengths(name: str, values: Any) -> Any:

@@ -68,6 +68,8 @@ class SharedRows:
         def read() -> Any:
             if values is None:
                 return None
+            if np.ma.is_masked(values):
+                raise ValueError(f"{name} must be free of missing values, but some are masked")
             array = np.asarray(own_rows(values))
             if array.ndim and len(array) != len(self.own):
                 raise ValueError(f"{name} has {len(array)} rows, but X has {len(self.own)}")

@@ -12,6 +12,7 @@ from jax.experimental.sparse import JAXSparse
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.boundary import Boundary
+from jaxreg._core.labels import Names, by_name, compare_indexes, index_of
 from jaxreg._core.processes import SharedRows, from_each, own_rows
 
 
@@ -29,6 +30,8 @@ class Dataset:
     target_names: tuple[Any, ...] | None
     classes: tuple[Any, ...] | None
     is_mapped: bool  # whether X is a file's memory map
+    has_offset: bool
+    indexes: dict[str, Any]  # the first pandas index among the arguments, under that one's name
 
     @property
     def is_dense(self) -> bool:
@@ -37,6 +40,12 @@ class Dataset:
     @property
     def is_shared(self) -> bool:
         return isinstance(self.X, SharedRows)
+
+    @property
+    def coef_names(self) -> tuple[Names, Names]:
+        """The names along the axes of the coefficients."""
+        is_multinomial = isinstance(self.loss, losses.Multinomial)
+        return self.feature_names, self.classes if is_multinomial else self.target_names
 
     @property
     def own_rows(self) -> tuple[Any, int]:
@@ -62,18 +71,25 @@ def read_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> 
     loss = losses._as_loss(loss)
     names, target_names = checks.column_names(X), checks.column_names(y)
     given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
+    indexes = _read_indexes(X=X, y=y, sample_weight=sample_weight, offset=offset)
     X, is_mapped = read_features(X), isinstance(X, np.memmap)
     boundary = Boundary.of(X.data if is_sparse(X) else X, given)
     if y is None:
         raise TypeError("y is required, and is None")
     y, classes = _encode(y, loss) if loss._is_classifier else (_read("y", y), None)
     _check_rows("y", y, X.shape[0], max_ndim=2)
-    loss._check(y)
+    _check_domain(y, loss, target_names)
     y = _as_float(y, boundary)
     weights = _read_weights(sample_weight, X.shape[0], boundary)
-    offset = _as_float(read_offset(offset, y.shape), boundary)
+    if classes and checks.is_traced(y) and not isinstance(loss, losses.Multinomial):
+        y, is_readable = _encode_traced(y, weights, loss)
+        weights = jnp.where(is_readable, weights, jnp.nan).astype(boundary.dtype)
+    outputs = classes if isinstance(loss, losses.Multinomial) else target_names
+    offset = _as_float(read_offset(offset, y.shape, outputs), boundary)
+    has_offset = checks.is_traced(offset) or bool(offset.any())
     offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, y.shape)
-    data = Dataset(X, y, offset, weights, loss, boundary, names, target_names, classes, is_mapped)
+    described = names, target_names, classes, is_mapped, has_offset, indexes
+    data = Dataset(X, y, offset, weights, loss, boundary, *described)
     if not checks.is_traced((y, weights)):
         require_all_classes(data, weights, "the rows of positive weight")
     return data
@@ -96,16 +112,19 @@ def read_shared_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: A
         raise ValueError("X must have the same columns, and the same type, in every process")
     shared = SharedRows(own, np.cumsum([0, *counts]))
     given = {"y": y, "sample_weight": sample_weight, "offset": offset}
+    indexes = _read_indexes(X=X, **given)
+    names, target_names = checks.column_names(X), checks.column_names(y)
+    given["offset"] = _in_order_of_outputs(offset, target_names)
     joined = {name: shared.join(name, values) for name, values in given.items()}
     data = read_dataset(np.broadcast_to(own[0], shared.shape), loss=loss, **joined)
-    names, target_names = checks.column_names(X), checks.column_names(y)
-    return dataclasses.replace(data, X=shared, feature_names=names, target_names=target_names)
+    return dataclasses.replace(
+        data, X=shared, feature_names=names, target_names=target_names, indexes=indexes
+    )
 
 
 def read_features(X: Any) -> Any:
     """A matrix with at least one row and one column."""
-    names = checks.column_names(X)
-    if names and hasattr(X, "sparse"):  # a data frame of sparse columns
+    if hasattr(X, "sparse") and checks.column_names(X):  # a data frame of sparse columns
         X = X.sparse.to_coo() if all(kind.fill_value == 0 for kind in X.dtypes) else X
     X = _read_sparse(X) if is_sparse(X) else _on_host(checks.numeric("X", X))
     if X.ndim != 2:
@@ -126,9 +145,9 @@ def require_finite(X: Any, names: tuple[Any, ...] | None) -> None:
         checks.refuse_non_finite("X", entries.row[bad], entries.col[bad], names)
 
 
-def read_offset(offset: Any, shape: tuple[int, ...]) -> Any:
+def read_offset(offset: Any, shape: tuple[int, ...], outputs: Names) -> Any:
     """An offset that broadcasts to ``shape``: a scalar, one value per row, or one per entry."""
-    offset = _read("offset", 0.0 if offset is None else offset)
+    offset = _read("offset", 0.0 if offset is None else _in_order_of_outputs(offset, outputs))
     if offset.ndim:
         _check_rows("offset", offset, shape[0], max_ndim=len(shape))
     if offset.shape[1:] not in ((), (1,), shape[1:]):
@@ -141,12 +160,42 @@ def require_all_classes(data: Dataset, weights: np.ndarray, where: str) -> None:
     if data.classes is None:
         return
     y, is_multinomial = data.y[weights > 0], isinstance(data.loss, losses.Multinomial)
-    seen = (y > 0).any(0) if is_multinomial else [(y < 1).any(0).all(), (y > 0).any(0).all()]
-    if missing := [label for label, found in zip(data.classes, seen, strict=True) if not found]:
-        raise ValueError(
-            f"class {checks.listing(missing)} of y is missing from {where}; every class needs "
-            "a training row, so merge or drop rare classes, or stratify the folds"
-        )
+    seen = (y > 0).any(0) if is_multinomial else np.array([(y < 1).any(0), (y > 0).any(0)])
+    if seen.all():
+        return
+    owner = "y"
+    if seen.ndim == 2:
+        target = int(seen.all(0).argmin())
+        seen = seen[:, target]
+        owner = f"column {data.target_names[target] if data.target_names else target!r} of y"
+    missing = [label for label, found in zip(data.classes, seen, strict=True) if not found]
+    raise ValueError(
+        f"class {checks.listing(missing)} of {owner} is missing from {where}; every class needs "
+        "a training row, so merge or drop rare classes, or stratify the folds"
+    )
+
+
+def _read_indexes(**arguments: Any) -> dict[str, Any]:
+    indexes = {name: index_of(values) for name, values in arguments.items()}
+    compare_indexes(indexes)
+    return next(({name: index} for name, index in indexes.items() if index is not None), {})
+
+
+def _in_order_of_outputs(offset: Any, outputs: Names) -> Any:
+    names = checks.column_names(offset)
+    if names is None or len(names) == 1:
+        return offset
+    return by_name("offset", _read("offset", offset), (None, names), (None, outputs))
+
+
+def _check_domain(y: Any, loss: losses.Loss, names: Names) -> None:
+    if names is None:
+        loss._check(y)
+    for j, name in enumerate(names or ()):
+        try:
+            loss._check(y[:, j])
+        except ValueError as error:
+            raise ValueError(f"in column {name!r}, {error}") from None
 
 
 def _on_host(array: Any) -> Any:
@@ -222,8 +271,10 @@ def _encode(y: Any, loss: losses.Loss) -> tuple[Any, tuple[Any, ...]]:
     if checks.is_traced(y):
         if is_multinomial:
             raise ValueError("under a JAX transformation, the multinomial loss needs a one-hot y")
-        return jnp.where(y < 0, 0, y), (0, 1)  # labels −1 and 1 work too
+        return jnp.asarray(y), (0, 1)  # for `_encode_traced`, once the weights are known
     labels, classes, codes = checks.labels("y", y)
+    if isinstance(loss, losses.Logistic) and _are_proportions(classes):
+        return labels, (0, 1)
     if len(classes) < 2:
         raise ValueError(f"y must have two classes or more, but has only {checks.listing(classes)}")
     if is_multinomial:
@@ -234,10 +285,28 @@ def _encode(y: Any, loss: losses.Loss) -> tuple[Any, tuple[Any, ...]]:
         return codes[..., None] == np.arange(len(classes)), classes
     if len(classes) == 2:
         return codes, classes
-    are_shares = labels.dtype.kind == "f" and classes[0] >= 0 and classes[-1] <= 1
-    if are_shares and isinstance(loss, losses.Logistic):
-        return labels, (0, 1)
     raise ValueError(
         f"y must have two classes, but has {len(classes)}: {checks.listing(classes)}; "
         "use loss='multinomial'"
     )
+
+
+def _are_proportions(values: tuple[Any, ...]) -> bool:
+    """Whether sorted ``values`` are numbers in [0, 1], and not just its ends."""
+    ends = values[:1] + values[-1:]
+    is_within = all(isinstance(end, float | int) and 0 <= end <= 1 for end in ends)
+    return is_within and any(0 < value < 1 for value in values[:2])
+
+
+def _encode_traced(y: Any, weights: Any, loss: losses.Loss) -> tuple[Any, Any]:
+    """Labels as 0 and 1 by their sign, and whether that is how they would be read untraced.
+
+    ``classes`` cannot depend on traced values, so labels such as 1 and 2 must fail, not mislead.
+    """
+    counts, seen = (weights > 0).reshape(-1, *(1,) * (y.ndim - 1)), jax.lax.stop_gradient(y)
+    low, high = jnp.where(counts, seen, jnp.inf).min(), jnp.where(counts, seen, -jnp.inf).max()
+    are_two = jnp.all((seen == low) | (seen == high) | ~counts)
+    is_signed = ((low <= 0) & (high > 0)) | ((low == high) & (abs(low) <= 1))
+    are_proportions = (low >= 0) & (high <= 1) & isinstance(loss, losses.Logistic)
+    encoded = jnp.where(are_proportions & (y >= 0) & (y <= 1), y, y > 0)
+    return encoded, are_proportions | (are_two & is_signed)

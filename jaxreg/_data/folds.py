@@ -7,14 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg import losses
 from jaxreg._core import checks
+from jaxreg._core.labels import compare_indexes, index_of
 from jaxreg._data.dataset import Dataset, require_all_classes
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    repeats: np.ndarray  # how often each row is trained on
+    # How often each row is trained on, or just the number of rows where that is once for all but
+    # ``test``. Otherwise a fold for each row would take rows² bytes.
+    train: np.ndarray | int
     test: np.ndarray | None = None  # the held-out rows; None for a refit whose result is kept
+    name: str = "all the rows"  # as errors call it
+
+    @property
+    def repeats(self) -> np.ndarray:
+        """How often each row is trained on."""
+        if not isinstance(self.train, int):
+            return self.train
+        repeats = np.ones(self.train, np.uint8)
+        repeats[self.test] = 0
+        return repeats
 
     @property
     def test_repeats(self) -> np.ndarray:
@@ -39,7 +53,11 @@ def checked_split(data: Dataset, train: Any, test: Any, name: str) -> Split:
     if not (weights := data.weights * repeats).any():
         raise ValueError(f"{name} has no training row of positive weight")
     require_all_classes(data, weights, f"the training rows of {name}")
-    return Split(repeats.astype(np.min_scalar_type(repeats.max())), test)
+    if test is not None and np.array_equal(
+        (rest := Split(len(repeats), test, name)).repeats, repeats
+    ):
+        return rest
+    return Split(repeats.astype(np.min_scalar_type(repeats.max())), test, name)
 
 
 def strata_of(data: Dataset) -> np.ndarray:
@@ -54,35 +72,60 @@ def read_folds(data: Dataset, folds: Any, groups: Any, seed: int) -> list[Split]
     """The splits that a ``folds`` argument stands for."""
     if groups is not None and not hasattr(folds, "get_n_splits"):
         raise ValueError("groups is for a splitter such as GroupKFold; or pass the ids as folds")
-    splits = [
-        checked_split(data, train, test, f"fold {k}")
-        for k, (train, test) in enumerate(_pairs(data, folds, groups, seed))
-    ]
+    compare_indexes(data.indexes | {"folds": index_of(folds), "groups": index_of(groups)})
+    folds = list(folds) if isinstance(folds, Iterator) else folds
+    if hasattr(folds, "get_n_splits"):
+        splits = _by_splitter(data, folds, groups)
+    elif isinstance(folds, list | tuple) and folds and isinstance(folds[0], list | tuple):
+        splits = list(_by_pairs(data, folds))
+    else:
+        splits = _by_ids(data, *_read_ids(data, folds, seed))
     if not any(data.weights[split.test].any() for split in splits):
         raise ValueError("folds holds out no row of positive weight")
     return splits
 
 
-def _pairs(data: Dataset, folds: Any, groups: Any, seed: int) -> Iterable[tuple[Any, Any]]:
-    n_rows = len(data.y)
-    if hasattr(folds, "get_n_splits"):
-        target = data.y if data.classes is None else strata_of(data)
-        X = np.empty((n_rows, 0)) if data.is_shared else data.X
-        groups = data.X.join("groups", groups) if data.is_shared else groups
-        return folds.split(X, target, *(() if groups is None else (groups,)))  # type: ignore[no-any-return]
+def _by_pairs(data: Dataset, pairs: Iterable[Any]) -> Iterator[Split]:
+    return (checked_split(data, train, test, f"fold {k}") for k, (train, test) in enumerate(pairs))
+
+
+def _by_splitter(data: Dataset, splitter: Any, groups: Any) -> list[Split]:
+    target = data.y if data.classes is None else strata_of(data)
+    X = np.empty((len(data.y), 0)) if data.is_shared else data.X
+    if np.ma.is_masked(groups):
+        raise ValueError("groups must be free of missing values, but some are masked")
+    groups = data.X.join("groups", groups) if data.is_shared else groups
+    arguments = X, target, *(() if groups is None else (groups,))
+    return list(_by_pairs(data, splitter.split(*arguments)))
+
+
+def _read_ids(data: Dataset, folds: Any, seed: int) -> tuple[Iterable[Any], np.ndarray]:
+    """The user's name for each fold, and the index of each row's fold."""
     if isinstance(folds, numbers.Number | str) or folds is None:
-        ids = _deal(data, checks.count("folds", folds, 2), seed)
-    else:
-        folds = list(folds) if isinstance(folds, Iterator) else folds
-        if isinstance(folds, list | tuple) and folds and isinstance(folds[0], list | tuple):
-            return folds
-        folds = data.X.join("folds", folds) if data.is_shared else folds
-        _, labels, ids = checks.labels("folds", folds)
-        if ids.shape != (n_rows,):
-            raise ValueError(f"folds must have one id for each of {n_rows} rows, not {ids.shape}")
-        if len(labels) < 2:
-            raise ValueError("folds must have two distinct ids or more")
-    return ((ids != k, ids == k) for k in range(ids.max() + 1))
+        count = checks.count("folds", folds, 2)
+        return range(count), _deal(data, count, seed)
+    folds = data.X.join("folds", folds) if data.is_shared else folds
+    _, labels, ids = checks.labels("folds", folds)
+    if ids.shape != data.y.shape[:1]:
+        raise ValueError(f"folds must have one id for each of {len(data.y)} rows, not {ids.shape}")
+    if len(labels) < 2:
+        raise ValueError("folds must have two distinct ids or more")
+    return labels, ids
+
+
+def _by_ids(data: Dataset, labels: Iterable[Any], ids: np.ndarray) -> list[Split]:
+    tests = np.split(np.argsort(ids, kind="stable"), np.cumsum(np.bincount(ids))[:-1])
+    splits = [Split(len(ids), test, f"fold {k!r}") for k, test in zip(labels, tests, strict=True)]
+    # A check reads every row, so it is kept for the folds that hold out the whole of some class.
+    used = data.weights > 0
+    members = np.ones((len(ids), 1), bool) if data.classes is None else data.y > 0
+    if data.classes is not None and not isinstance(data.loss, losses.Multinomial):
+        members = np.column_stack([members, data.y < 1])
+    members = members & used[:, None]
+    firsts = ids[members.argmax(axis=0)]
+    for k in np.unique(firsts[~(members & (ids[:, None] != firsts)).any(axis=0)]):
+        checked_split(data, ids != k, None, splits[k].name)
+    return splits
 
 
 def _deal(data: Dataset, count: int, seed: int) -> np.ndarray:
@@ -94,6 +137,8 @@ def _deal(data: Dataset, count: int, seed: int) -> np.ndarray:
 
 
 def _rows(rows: Any, data: Dataset, name: str) -> np.ndarray:
+    if np.ma.is_masked(rows):
+        raise ValueError(f"{name} must be free of missing values, but some are masked")
     rows, n_rows = np.asarray(rows), len(data.y)
     if rows.dtype == bool and rows.shape == (n_rows,):
         return np.flatnonzero(rows)

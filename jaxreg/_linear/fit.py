@@ -10,6 +10,7 @@ from jaxreg import losses
 from jaxreg._backend import Cells, Job
 from jaxreg._core import checks
 from jaxreg._core.arrays import namespace
+from jaxreg._core.labels import axis_names, by_name
 from jaxreg._core.resources import Resources
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset, read_dataset
@@ -17,7 +18,13 @@ from jaxreg._data.folds import everything
 from jaxreg._kernels.backend import refuse_with_kernel
 from jaxreg._linear.assembly import as_returned, result_fields
 from jaxreg._linear.engines import choose_backend, is_native
-from jaxreg._linear.problem import TOLERANCES, check_penalty, independent_targets, step_limit
+from jaxreg._linear.problem import (
+    TOLERANCES,
+    check_penalty,
+    independent_targets,
+    match_columns,
+    step_limit,
+)
 from jaxreg._linear.results import Fit
 from jaxreg._linear.traced import called_back, ridge_start
 from jaxreg._newton.lane_problem import differentiable
@@ -55,8 +62,8 @@ def fit(
     The call is pure, so it composes with ``jit``, ``vmap`` and derivatives, as `minimize` does.
 
     Args:
-        X: (rows, features): an array, a data frame, a SciPy sparse matrix or a BCOO. Float32 is
-            computed in float32, and anything else in float64.
+        X: (rows, features): an array, a data frame, a SciPy sparse matrix or a BCOO. Float32
+            gives float32, and anything else float64.
         y: (rows,) or (rows, targets); for a classifier, labels of any type. Under an elementwise
             penalty the targets are independent problems.
         loss: a name or an object of `jaxreg.losses`, or a smooth function ``loss(y, z)``.
@@ -85,7 +92,8 @@ def fit(
     >>> print(fit.coef, fit.converged)
     [ 1.5 -0.5  0.   0. ] True
     """
-    data, penalty = read_dataset(X, y, loss, sample_weight, offset), as_penalty(penalty)
+    data = read_dataset(X, y, loss, sample_weight, offset)
+    penalty = match_columns(data, as_penalty(penalty))
     boundary, resources = data.boundary, Resources.of(None, memory, method)
     if solver is not None and data.streams(resources.memory):
         raise ValueError(
@@ -115,11 +123,13 @@ def fit(
             (cells, basis), log = solve_path(job, np.ones(1), kernel), None
             cells = Cells(*(values if values is None else values[0] for values in cells))
     boundary.report("fit", cells.status, cells.residual, job.tol)
-    return boundary.export(Fit(**result_fields(data, cells, basis), history=log))
+    fields = result_fields(data, cells, basis)
+    return boundary.export(Fit(**fields, _has_offset=data.has_offset, history=log))
 
 
 def _read_start(start: Any, data: Dataset) -> Any:
     coef, shape = checks.numeric("start", start), (data.X.shape[1], *data.y.shape[1:])
+    coef = by_name("start", coef, axis_names(start), data.coef_names)
     if coef.shape != shape:
         raise ValueError(f"start must have the shape of coef, {shape}, not {coef.shape}")
     checks.finite("start", coef)

@@ -33,6 +33,11 @@ def read_lams(name: str, lams: Any) -> Any:
     return lams
 
 
+def match_columns(data: Dataset, penalty: Penalty) -> Penalty:
+    """The penalty, with whatever in it names columns put in their order."""
+    return Penalty(tuple(term.in_order_of(data.coef_names) for term in penalty._terms))
+
+
 def independent_targets(data: Dataset, penalty: Penalty) -> int:
     """How many separate problems the columns of y make; 0 if y as a whole makes one."""
     if data.y.ndim == 1 or isinstance(data.loss, losses.Multinomial):

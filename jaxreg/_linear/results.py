@@ -1,5 +1,6 @@
 """Fitted linear models: one fit, and a path of them."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,7 +11,8 @@ from jax.experimental.sparse import JAXSparse
 
 from jaxreg import losses
 from jaxreg._core import checks
-from jaxreg._core.boundary import Boundary
+from jaxreg._core.boundary import Boundary, warn
+from jaxreg._core.labels import compare_indexes, index_of
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified
 from jaxreg._data.dataset import is_sparse, read_features, read_offset, require_finite
@@ -35,6 +37,11 @@ class LinearResult(Certified):
     _classes: tuple[Any, ...] | None = static()
     _has_outputs: bool = static()
     _basis: Basis | None = static()
+    _: dataclasses.KW_ONLY
+    _has_offset: bool = static(default=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_has_offset": False} | state)  # the first release's pickles lack it
 
     @property
     def kernel(self) -> Kernel | None:
@@ -49,9 +56,17 @@ class LinearResult(Certified):
     def linear_predictor(self, X: Any, offset: Any = None) -> Any:
         """X @ coef + intercept + offset, of shape (..., rows) or (..., rows, outputs).
 
-        A data frame must have the columns that were fitted, in the same order.
+        A data frame must have the columns that were fitted, in the same order. A model that was
+        fitted with an offset warns if it gets none; ``offset=0`` leaves it out on purpose.
         """
         self._check_names(names := checks.column_names(X))
+        compare_indexes({"X": index_of(X), "offset": index_of(offset)})
+        if self._has_offset and offset is None:
+            warn(
+                "this model was fitted with an offset, and is predicting without one. Pass the "
+                "offset of these rows, or offset=0 to leave it out.",
+                UserWarning,
+            )
         xp: Any = np if Boundary.of(self.coef, _arrays(X, offset)).on_host else jnp
         X, coef = read_features(X), xp.asarray(self.coef)
         require_finite(X, names)
@@ -67,7 +82,10 @@ class LinearResult(Certified):
         z = self._basis.times(X, np.asarray(flat)).astype(coef.dtype) if self._basis else X @ flat
         z = xp.moveaxis(xp.asarray(z).reshape(-1, *columns.shape[1:]), 0, axis)
         z = z + xp.expand_dims(xp.asarray(self.intercept), axis)
-        return z if offset is None else z + read_offset(offset, z.shape[axis:]).astype(z.dtype)
+        if offset is None:
+            return z
+        outputs = self._classes if isinstance(self.loss, losses.Multinomial) else self.target_names
+        return z + read_offset(offset, z.shape[axis:], outputs).astype(z.dtype)
 
     def predict(self, X: Any, offset: Any = None) -> Any:
         """The predicted mean of y, or for a classifier the predicted label."""

@@ -1,6 +1,6 @@
 """What one kind of penalty provides, and the terms that sums are made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,9 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreg._core.arrays import lead, namespace
-from jaxreg._core.checks import is_traced, numeric
+from jaxreg._core.checks import is_traced, listing, numeric
+from jaxreg._core.labels import Names, axis_names, by_name
 from jaxreg._core.module import Module, PyTree, static
 from jaxreg._penalties.separable import Separable
+
+_UNNAMED = {"weights": 1.0, "lower": -np.inf, "upper": np.inf}  # for columns that a mapping omits
 
 
 class PerEntry(Module):
@@ -23,7 +26,7 @@ class PerEntry(Module):
     listed: bool = static()  # given as a flat list: one number per entry, or one per leaf
 
     @classmethod
-    def of(cls, name: str, values: PyTree) -> Self:
+    def of(cls, name: str, values: PyTree) -> "PerEntry":
         listed = isinstance(values, list | tuple) and all(
             jax.tree_util.all_leaves([value]) and np.ndim(value) == 0 for value in values
         )
@@ -32,7 +35,21 @@ class PerEntry(Module):
             array = numeric(name, leaf)
             return array * 1.0 if is_traced(array) else np.array(array, np.float64)
 
+        if any(names := axis_names(values)):
+            return NamedEntries(convert(values), name, False, names)
         return cls(convert(values) if listed else jax.tree.map(convert, values), name, listed)
+
+    def in_order_of(self, names: tuple[Names, Names]) -> "PerEntry":
+        """For a linear model's coefficients, whose axes have these ``names``."""
+        if not isinstance(self.values, Mapping):
+            return self
+        columns = names[0] or ()
+        known = set(columns)
+        if unknown := [key for key in self.values if key not in known]:
+            raise ValueError(f"{self.name} names {listing(unknown)}, but X has no such column")
+        xp = namespace(*jax.tree.leaves(self.values))
+        values = [xp.asarray(self.values.get(column, _UNNAMED[self.name])) for column in columns]
+        return self._replace(values=xp.stack(xp.broadcast_arrays(*values)))
 
     def over(self, params: PyTree) -> PyTree:
         """A tree like ``params``. An array is matched with each leaf's leading axes."""
@@ -62,6 +79,15 @@ class PerEntry(Module):
         return f"{self.name}={self.values}"
 
 
+class NamedEntries(PerEntry):
+    """From a series or a data frame. Where the parameters have no names, its order holds."""
+
+    names: tuple[Names, Names] = static()
+
+    def in_order_of(self, names: tuple[Names, Names]) -> PerEntry:
+        return PerEntry(by_name(self.name, self.values, self.names, names), self.name, False)
+
+
 Spread = Callable[[PerEntry | None, float], Array]
 """Packs per-entry numbers (ones for None), with a filler for the leaves that are masked out."""
 
@@ -74,6 +100,11 @@ class Atom(Module):
     is_smooth: ClassVar[bool] = False
     is_quadratic: ClassVar[bool] = False
     is_convex: ClassVar[bool] = True
+
+    def in_order_of(self, names: tuple[Names, Names]) -> "Atom":
+        """With whatever names columns put in the order of a linear model's coefficients."""
+        named = {k: v.in_order_of(names) for k, v in vars(self).items() if isinstance(v, PerEntry)}
+        return self._replace(**named)
 
     def __repr__(self) -> str:
         with np.printoptions(threshold=6, edgeitems=2, precision=4):
@@ -164,6 +195,9 @@ class Term(Module):
     strength: Any
     atom: Atom
     masks: tuple[Any, ...] = static(default=())  # functions, or flattened trees of booleans
+
+    def in_order_of(self, names: tuple[Names, Names]) -> "Term":
+        return Term(self.strength, self.atom.in_order_of(names), self.masks)
 
     def selection(self, params: PyTree) -> tuple[bool, ...]:
         """Whether the term acts on each leaf."""

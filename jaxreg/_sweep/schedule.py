@@ -23,6 +23,7 @@ from jaxreg._linear.problem import (
     TOLERANCES,
     check_penalty,
     independent_targets,
+    match_columns,
     read_lams,
     step_limit,
 )
@@ -80,6 +81,7 @@ def run_sweep(
     grid, penalties = _read_grid(
         options.penalty, options.grid, l1 if options.kernel is None else l2
     )
+    penalties = [match_columns(data, penalty) for penalty in penalties]
     n_targets, sweeps_bound = _shared_traits(data, penalties)
     is_count = isinstance(options.lams, numbers.Integral)
     given = None if is_count else np.atleast_1d(read_lams("lams", options.lams))
@@ -160,6 +162,7 @@ def run_sweep(
     def path_of(splits: int | slice, axes: tuple[str, ...], resamples: Path | None) -> Path:
         chosen = jax.tree.map(lambda values: values[splits], cells)
         fields = result_fields(data, chosen, backend.basis)
+        fields["_has_offset"] = data.has_offset
         return Path(
             **fields, lams=lams.reshape(*shape, -1), grid=grid, axes=axes, resamples=resamples
         )
