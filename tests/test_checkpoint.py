@@ -1,5 +1,7 @@
 """Sweeps that resume."""
 
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -9,6 +11,7 @@ import pytest
 from support import child_environment, close, problem
 
 import jaxreg as jr
+from jaxreg._sweep import schedule
 from jaxreg._sweep.tables import Tables
 
 X, Y = problem()
@@ -93,3 +96,36 @@ def test_a_folder_of_other_files_is_refused(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(ValueError, match="holds something else"):
         jr.path(X, Y, checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_of_two_sweeps_that_find_a_folder_empty_only_one_gets_it(tmp_path, monkeypatch, has_links):
+    def refuse(*_):
+        raise PermissionError(1, "Operation not permitted")
+
+    def overtaken(descriptor):  # the rival starts and ends while this sweep writes its claim
+        monkeypatch.setattr(os, "fsync", lambda _: None)
+        jr.path(X, -Y, lams=3, checkpoint=tmp_path)
+
+    monkeypatch.setattr(os, "link", os.link if has_links else refuse)
+    monkeypatch.setattr(os, "fsync", overtaken)
+    with pytest.raises(ValueError, match="with other y"):
+        jr.path(X, Y, lams=3, checkpoint=tmp_path)
+    close(jr.path(X, -Y, lams=3, checkpoint=tmp_path).coef, jr.path(X, -Y, lams=3).coef)
+
+
+def test_a_chunk_of_another_sweep_is_solved_again(tmp_path):
+    own = jr.path(X, Y, lams=3, checkpoint=tmp_path / "own")
+    jr.path(X, -Y, lams=3, checkpoint=tmp_path / "other")
+    for chunk in (tmp_path / "other").glob("chunk-*"):
+        shutil.copy(chunk, tmp_path / "own")
+    close(jr.path(X, Y, lams=3, checkpoint=tmp_path / "own").coef, own.coef)
+
+
+def test_a_folder_resumes_on_its_own_grid_after_the_default_has_changed(tmp_path, monkeypatch):
+    first = jr.cross_validate(X, Y, lams=3, folds=3, checkpoint=tmp_path)
+    max(tmp_path.glob("chunk-*")).unlink()
+    monkeypatch.setattr(schedule, "automatic_lams", lambda *_: np.array([3.0, 2.0, 1.0]))
+    again = jr.cross_validate(X, Y, lams=3, folds=3, checkpoint=tmp_path)
+    np.testing.assert_array_equal(again.lams, first.lams)
+    close(again.scores, first.scores)

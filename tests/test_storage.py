@@ -134,3 +134,12 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space.*old.npz"):
         jr.save(file, fit)
     assert (list(tmp_path.iterdir()), file.read_bytes()) == ([file], WHOLE)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+def test_saving_over_a_file_keeps_its_mode(tmp_path, mode):
+    (file := tmp_path / "fit.npz").touch()
+    file.chmod(mode)
+    before = file.stat().st_mode
+    jr.save(file, jr.ridge(X, Y, 1.0))
+    assert file.stat().st_mode == before

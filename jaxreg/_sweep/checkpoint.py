@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._backend import Job, Task
-from jaxreg._core.archive import read_archive, write_archive
+from jaxreg._core.archive import claim_archive, read_archive, write_archive
 from jaxreg._core.processes import from_each
+from jaxreg._data.folds import Split
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._penalties.custom import Custom, CustomProx, CustomSet
 from jaxreg._penalties.penalty import Penalty
@@ -37,11 +38,13 @@ class Checkpoint:
     def _claim(self, marks_of: Marks) -> None:
         marks_of, folder = functools.cache(marks_of), self._folder
         file = folder / "sweep.npz"
+        # In this order: another sweep may claim the folder between the two looks.
+        is_used = folder.is_file() or any(folder.glob("[!.]*"))
         if not file.exists():
-            if folder.is_file() or any(folder.glob("[!.]*")):
+            if is_used:
                 raise ValueError(f"{folder} holds something else; give checkpoint a new folder")
             folder.mkdir(parents=True, exist_ok=True)
-            write_archive(file, {"checkpoint": {**marks_of(False), "probes": "own code"}}, {})
+            claim_archive(file, {"checkpoint": {**marks_of(False), "probes": "own code"}}, {})
         found, _ = read_archive(file, "checkpoint")
         self.is_of_first_release = "probes" not in found
         marks = marks_of(self.is_of_first_release)
@@ -50,11 +53,36 @@ class Checkpoint:
                 f"the checkpoint {folder} is of a sweep with other {', '.join(changed)}; "
                 "give checkpoint a new folder"
             )
+        self._seal = _digest(marks)
+
+    def lams(self, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """The λ grid that the folder began on, whatever another engine or release would choose."""
+        if self.is_of_first_release:  # it stored none
+            return compute()
+        file = self._folder / "lams.npz"
+
+        def read() -> np.ndarray | None:
+            if not file.exists():
+                return None
+            seal, arrays = read_archive(file, "grid")
+            if seal != self._seal:
+                raise ValueError(f"{file} is of another sweep; give checkpoint a new folder")
+            return arrays["lams"]
+
+        def claim() -> np.ndarray | None:
+            claim_archive(file, {"grid": self._seal}, {"lams": proposed})
+            return read()
+
+        stored = [lams for lams in self._everyone(read) if lams is not None]
+        proposed = stored[0] if stored else compute()
+        lams: np.ndarray = self._everyone(claim)[0]
+        self._seal = _digest((self._seal, lams))
+        return lams
 
     def keep(self, tables: Tables, point: int, task: Task) -> None:
         place = [point, *(end for span in task for end in (span.start, span.stop))]
         file = self._folder / f"chunk-{'-'.join(map(str, place))}.npz"
-        write_archive(file, {"chunk": place}, tables.part(point, task))
+        write_archive(file, {"chunk": place}, tables.part(point, task) | {"seal": self._seal})
 
     def resume(self, tables: Tables, chunks: list[Chunk]) -> list[Chunk]:
         """Fill in what is finished, however it was cut up then; return the chunks that are not."""
@@ -63,6 +91,9 @@ class Checkpoint:
             done = np.zeros_like(tables.scores[:, :, 0], bool).reshape(*tables.scores.shape[:2], -1)
             for file in sorted(self._folder.glob("chunk-*.npz")):
                 (point, *ends), part = read_archive(file, "chunk")
+                # The first release sealed no chunk. One of another sweep is solved again.
+                if part.get("seal", self._seal if self.is_of_first_release else None) != self._seal:
+                    continue
                 tables.restore(point, Task(range(*ends[:2]), range(*ends[2:])), part)
                 done[slice(*ends[:2]), point, slice(*ends[2:])] = True
             return done
@@ -107,7 +138,7 @@ def fingerprints(
         "loss": (data.loss, _rounded(losses)),
         "penalty or grid": (penalties, _rounded(values)),
         "lams": lams,
-        "folds or resamples": [(split.repeats, split.test) for split in job.splits],
+        "folds or resamples": [(split, split.test) for split in job.splits],
         "score": _rounded(score),
         "kernel": (kernel, gram),
         "fit_intercept or standardize": (bool(job.fit_intercept), bool(job.standardize)),
@@ -142,10 +173,14 @@ def _rounded(tree: Any) -> Any:
 
 def _digest(tree: Any) -> str:
     leaves, structure = jax.tree.flatten(tree)
-    arrays = [
-        np.atleast_1d(v) for v in leaves if isinstance(v, np.ndarray | np.generic | jax.Array)
-    ]
-    described = [(v.shape, str(v.dtype)) if hasattr(v, "dtype") else v for v in leaves]
+
+    def values() -> Iterator[Any]:  # one split's rows at a time
+        return (leaf.repeats if isinstance(leaf, Split) else leaf for leaf in leaves)
+
+    arrays = (
+        np.atleast_1d(v) for v in values() if isinstance(v, np.ndarray | np.generic | jax.Array)
+    )
+    described = [(v.shape, str(v.dtype)) if hasattr(v, "dtype") else v for v in values()]
     digest = hashlib.blake2b(re.sub(r" at 0x\w+", "", repr((structure, described))).encode())
     for array in arrays:
         rows = max(_BLOCK * len(array) // max(array.size, 1), 1)

@@ -133,9 +133,13 @@ def run_sweep(
             with boundary.computing():
                 judge = NewtonBackend(job)
         points = range(len(penalties))
-        lams = np.stack(
-            [automatic_lams(judge, p, n_lams, ratio) if given is None else given for p in points]
-        )
+
+        def choose_lams() -> np.ndarray:
+            if given is not None:
+                return np.stack([given] * len(points))
+            return np.stack([automatic_lams(judge, p, n_lams, ratio) for p in points])
+
+        lams = checkpoint.lams(choose_lams) if checkpoint else choose_lams()
         orders = np.argsort(lams if sweeps_bound else -lams, axis=1, kind="stable")
         tables = Tables(job, len(kept), orders, score, n_coef)
         chunks = list(itertools.product(points, backend.tasks()))
