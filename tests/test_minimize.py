@@ -236,3 +236,20 @@ def test_bad_data():
         jr.minimize(least_squares, ZERO, (X, np.where(np.arange(len(Y)) == 2, np.nan, Y)))
     with pytest.raises(ValueError, match="scalar"):
         jr.minimize(lambda w, _: w, ZERO)
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [jr.ProximalGradient(), jr.ProximalGradient(anderson=0), jr.GradientDescent(), jr.LBFGS()],
+    ids=repr,
+)
+def test_a_search_never_ends_above_its_start(solver, x64):
+    def wells(w, _):
+        return jnp.sum(2 - jnp.exp(-(w**2)) + 0.01 * jnp.sin(w))
+
+    def rise(start, steps):
+        end = jr.minimize(wells, start, solver=solver, max_steps=steps)
+        return end.value - wells(start, None)
+
+    starts = np.geomspace(1e-4, 3, 40).repeat(3)
+    assert jax.vmap(rise)(starts, np.tile([1, 4, 100], 40)).max() <= 1e-14

@@ -119,3 +119,38 @@ def test_bad_arguments(call, message):
 
 def test_printing():
     assert repr(0.1 * jr.l1() + jr.l2_ball(radius=2)) == "0.1 * l1() + l2_ball(radius=2.0)"
+
+
+@pytest.mark.parametrize(
+    "unit", [*np.float32([1e-30, 1e20, 6e37]), *np.float64([1e-200, 1e200])], ids=str
+)
+def test_norms_neither_overflow_nor_vanish(unit):
+    point = unit * np.array([3, -4, 0], unit.dtype)
+    close(jr.l2_ball(radius=unit).prox(point) / unit, [0.6, -0.8, 0], 1e-6)
+    close(jr.l1_ball(2 * unit).prox(point) / unit, [0.5, -1.5, 0], 1e-6)
+    for groups in (jr.group_lasso([0, 0, 1]), jr.group_lasso(axis=0)):
+        assert groups(point) / unit == pytest.approx(5)
+        close(groups.prox(point, unit) / unit, [2.4, -3.2, 0], 1e-6)
+
+
+def test_a_tiny_set_takes_a_huge_point():
+    point = np.float32([3e38, -3e38, 0])
+    close(jr.l2_ball(radius=1e-20).prox(point) * 1e20, np.array([1, -1, 0]) / 2**0.5, 1e-6)
+    close(jr.simplex(1e-20).prox(point) * 1e20, [1, 0, 0], 1e-6)
+
+
+def test_complex_entries_keep_their_phases():
+    z = np.array([3 + 4j, 0, 12j])
+    assert (jr.l1()(z), jr.l2()(z)) == (17, 84.5)
+    for penalty, wanted in [
+        (jr.l1(), [2.4 + 3.2j, 0, 11j]),
+        (jr.l2(), z / 2),
+        (jr.group_lasso(axis=0), z * 12 / 13),
+        (jr.l2_ball(radius=1), z / 13),
+        (jr.k_sparse(1), [0, 0, 12j]),
+    ]:
+        np.testing.assert_allclose(penalty.prox(z), wanted, rtol=1e-14)
+    assert jax.jit(jr.l1().prox)(jnp.asarray(z)).dtype == np.complex64
+    for penalty in (jr.nonnegative(), jr.simplex(), jr.nuclear_norm(), jr.tikhonov(np.eye(3))):
+        with pytest.raises(TypeError, match="not complex"):
+            penalty.prox(z)

@@ -125,3 +125,49 @@ def test_what_cannot_be_done_is_refused():
     optimizer = jr.proximal_sgd(0.1, jr.l1())
     with pytest.raises(ValueError, match="needs params"):
         optimizer.update(Y, optimizer.init(Y))
+
+
+ADAPTIVE = {
+    "adam": lambda penalty: jr.proximal_adam(0.01, penalty),
+    "adagrad": lambda penalty: jr.proximal_adagrad(0.01, penalty, 0.0, 0.0),
+}
+
+
+@pytest.mark.parametrize("make", ADAPTIVE.values(), ids=ADAPTIVE)
+@pytest.mark.parametrize(
+    "penalty",
+    [1e-4 * p for p in (jr.l1(), jr.l2(), jr.mcp(), jr.multi_task())]
+    + [jr.l1_ball(100), jr.l2_ball(radius=10)],
+    ids=repr,
+)
+def test_rows_outside_the_batch_move_by_the_learning_rate_at_most(make, penalty):
+    table, optimizer = jnp.ones((50, 2)), make(penalty)
+    gradient = -table.at[0].set(0).at[1].set(1e-12)
+    updates, _ = jax.jit(optimizer.update)(gradient, optimizer.init(table), table)
+    assert np.abs(updates[:2]).max() <= 0.01 * (1 + 1e-6)
+
+
+@every_optimizer
+def test_integer_leaves_stay_and_take_no_share_of_a_ball(make):
+    params = {"w": jnp.array([0.3, 0.4]), "index": jnp.array([7, 2**30 + 1]), "on": jnp.array(True)}
+    optimizer = make(jr.l2_ball(radius=2))
+    gradients = jax.grad(lambda p: 0 * p["w"].sum(), allow_int=True)(params)
+    updates, _ = jax.jit(optimizer.update)(gradients, optimizer.init(params), params)
+    for name, leaf in optax.apply_updates(params, updates).items():
+        np.testing.assert_array_equal(leaf, params[name], strict=True)
+
+
+@every_optimizer
+def test_optax_finds_the_moments_in_the_state(make):
+    optimizer = make(jr.l1())
+    state = optimizer.init({"w": jnp.ones(2)})
+    marked = optax.tree_map_params(optimizer, lambda _: "moment", state)
+    for mark, leaf in zip(jax.tree.leaves(marked), jax.tree.leaves(state), strict=True):
+        assert isinstance(mark, str) == (leaf.shape == (2,))
+
+
+def test_complex_parameters_are_refused():
+    with pytest.raises(TypeError, match="real numbers"):
+        jr.proximal_adam(0.1, jr.l1()).init(jnp.array([1j]))
+    with pytest.raises(TypeError, match="real numbers"):
+        jr.minimize(lambda w, _: jnp.abs(w).sum(), jnp.array([1j]))

@@ -42,9 +42,17 @@ def sqrt(x: Any) -> Any:
     return xp.where(x <= 0, 0, xp.sqrt(xp.where(x <= 0, 1, x)))
 
 
+def rescaling(size: Array) -> Array:
+    """A power of two, usually 1, that brings ``size`` to where squares can be summed safely."""
+    reach, one = jnp.finfo(size.dtype).maxexp // 8, jnp.ones_like(size)
+    up = jnp.where(size < 2.0 ** (-2 * reach), 2.0 ** (5 * reach), one)
+    return jnp.where(size > 2.0 ** (2 * reach), 2.0 ** (-5 * reach), up)
+
+
 def norm(x: Array) -> Array:
-    """The Euclidean norm of all entries, with gradient 0 at 0."""
-    length: Array = sqrt(jnp.sum(x * x))
+    """The Euclidean norm of all entries, with gradient 0 at 0. No square overflows or vanishes."""
+    factor = rescaling(jnp.max(jnp.abs(x), initial=0))
+    length: Array = sqrt(jnp.sum(jnp.square(factor * x))) / factor
     return length
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._core.arrays import divide, epsilon, magnitude, norm, repeat_while, sqrt
+from jaxreg._core.arrays import divide, epsilon, magnitude, norm, repeat_while, rescaling, sqrt
 from jaxreg._core.checks import number
 from jaxreg._penalties.bounded import MAX_ROOT_STEPS, Ball
 from jaxreg._penalties.penalty import Penalty, single
@@ -30,27 +30,31 @@ class L2Ball(Ball):
         return norm(dual)
 
     def onto_surface(self, x: Array, steps: Array, limit: Array) -> Array:
-        # The projection is x / (1 + steps·μ). Newton's method on 1/‖·‖ finds μ, in one step
-        # when the steps are equal.
-        def improve(mu: Array, x: Array, steps: Array, limit: Array) -> Array:
-            shrunk = x / (1 + steps * mu)
-            unit = shrunk / norm(shrunk)
-            return mu + (norm(shrunk) / limit - 1) / jnp.sum(unit**2 * steps / (1 + steps * mu))
+        # The projection is limit·u / (c + steps·μ), for u = x/‖x‖ and c = limit/‖x‖: in these
+        # terms nothing overflows. Newton's method on 1/‖·‖ finds μ, from below.
+        def improve(mu: Array, u: Array, c: Array, steps: Array) -> Array:
+            shrunk = u / (c + steps * mu)
+            length = norm(shrunk)
+            return mu + (length - 1) / jnp.sum((shrunk / length) ** 2 * steps / (c + steps * mu))
 
-        fixed = lax.stop_gradient((x, steps, limit))
+        factor = rescaling(jnp.max(jnp.abs(x)))
+        length = norm(factor * x)
+        u, c = factor * x / length, factor * limit / length
+        fixed = lax.stop_gradient((u, c, steps))
         mu, _ = repeat_while(
-            lambda mu: norm(fixed[0] / (1 + fixed[1] * mu)) > fixed[2] * (1 + epsilon(x) ** 0.5),
+            lambda mu: norm(fixed[0] / (fixed[1] + fixed[2] * mu)) > 1 + epsilon(x) ** 0.5,
             lambda mu: improve(mu, *fixed),
-            jnp.zeros((), x.dtype),
+            ((1 - fixed[1]) / fixed[2].max()).astype(x.dtype),
             MAX_ROOT_STEPS,
         )
         for _ in range(2):  # outside the loop, these carry exact derivatives to third order
-            mu = improve(mu, x, steps, limit)
-        return x / (1 + steps * mu)
+            mu = improve(mu, u, c, steps)
+        return limit * (u / (c + steps * mu))
 
     def equivalent_strength(self, x: Array, gradient: Array) -> Array:
         at_origin = jnp.where(jnp.any(gradient != 0), jnp.inf, 0)
-        strength = jnp.maximum(divide(-jnp.sum(gradient * x), jnp.sum(x * x)), 0)
+        length = norm(x)
+        strength = jnp.maximum(divide(-jnp.sum(gradient * divide(x, length)), length), 0)
         return jnp.where(jnp.any(x != 0), strength, at_origin)
 
 

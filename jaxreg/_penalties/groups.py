@@ -6,10 +6,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import divide, lead, sqrt
+from jaxreg._core.arrays import divide, lead, rescaling, sqrt
 from jaxreg._core.module import PyTree, static
 from jaxreg._penalties.atom import Norm
 from jaxreg._penalties.elementwise import l1
@@ -52,7 +52,8 @@ class Groups(Norm):
 
     def _norms(self, leaf: Array) -> tuple[Array, Array]:
         """Each group's norm and weight."""
-        norms = sqrt(self.reduce("sum", leaf * leaf))
+        factors = rescaling(-self.reduce("min", -jnp.abs(lax.stop_gradient(leaf))))
+        norms = sqrt(self.reduce("sum", jnp.square(self.spread(factors, leaf) * leaf))) / factors
         return norms, jnp.asarray(self._weights(norms.shape), norms.dtype)
 
     def norm(self, leaf: Array) -> Array:

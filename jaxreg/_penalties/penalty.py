@@ -13,6 +13,7 @@ from jaxreg._core.checks import number
 from jaxreg._core.module import Module, PyTree
 from jaxreg._penalties.atom import Atom, Term
 from jaxreg._penalties.composite import resolve
+from jaxreg._penalties.moduli import moduli, with_phases
 from jaxreg._penalties.smooth_prox import smooth_prox
 
 
@@ -33,6 +34,7 @@ class Penalty(Module):
 
     def __call__(self, params: PyTree) -> Any:
         """The value Ω(params), a scalar."""
+        params = moduli(self._terms, params)
         boundary = Boundary.of(params)
         with boundary.computing():
             return boundary.export(_value(boundary.cast(self), boundary.as_floats(params)))
@@ -42,12 +44,12 @@ class Penalty(Module):
 
         For a constraint this is the projection. A sum that has no exact prox is refused.
         """
-        boundary = Boundary.of(params)
+        sizes = moduli(self._terms, params)
+        boundary = Boundary.of(sizes)
         with boundary.computing():
             penalty, step = boundary.cast((self, number("step", step)))
-            return boundary.export(
-                restore(_prox(penalty, boundary.as_floats(params), step), params)
-            )
+            shrunk = restore(_prox(penalty, boundary.as_floats(sizes), step), sizes)
+            return with_phases(boundary.export(shrunk), params)
 
     def __mul__(self, strength: Any) -> "Penalty":
         if isinstance(strength, Penalty):

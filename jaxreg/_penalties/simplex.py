@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._core.arrays import flat, repeat_while
+from jaxreg._core.arrays import flat, repeat_while, rescaling
 from jaxreg._core.checks import number
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.bounded import MAX_ROOT_STEPS, Bounded
@@ -38,6 +38,11 @@ def onto_simplex(x: Array, steps: Array, total: Array) -> Array:
     """max(x − steps·μ, 0) with the μ that makes it sum to ``total`` (Michelot's method)."""
     ratio = x / steps
     ratio = ratio - lax.stop_gradient(ratio.max())  # so that a tiny total is not rounded away
+    # Entries this far below the largest end at 0. Raising them keeps the sums from overflowing.
+    factor = rescaling(jnp.asarray(total, x.dtype))
+    total = factor * total
+    floor = lax.stop_gradient(-2 * total / steps.min() - jnp.finfo(x.dtype).tiny)
+    ratio = jnp.where(factor * ratio < floor, floor, factor * ratio)
 
     def level(support: Array, ratio: Array, steps: Array, total: Array) -> Array:
         weights = jnp.where(support, steps, 0)
@@ -55,7 +60,8 @@ def onto_simplex(x: Array, steps: Array, total: Array) -> Array:
         (~everything, everything),
         MAX_ROOT_STEPS,
     )
-    return jnp.where(support, steps * (ratio - level(support, ratio, steps, total)), 0 * total)
+    shares = steps * (ratio - level(support, ratio, steps, total))
+    return jnp.where(support, shares / factor, 0 * total)
 
 
 def simplex(total: Any = 1.0) -> Penalty:

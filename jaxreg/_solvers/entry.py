@@ -16,6 +16,7 @@ from jaxreg._core.module import PyTree
 from jaxreg._core.resources import with_automatic_axes
 from jaxreg._core.result import Certified
 from jaxreg._penalties.composite import Composite
+from jaxreg._penalties.moduli import require_real
 from jaxreg._solvers.loop import History
 from jaxreg._solvers.problem import Problem
 
@@ -54,6 +55,7 @@ def enter(params: PyTree, data: PyTree) -> tuple[Boundary, PyTree, PyTree]:
 
     if not jax.tree.leaves(params):
         raise ValueError("params holds no arrays")
+    require_real("params", params)
     params = jax.tree.map(functools.partial(as_array, "params"), params)
     data = jax.tree.map(functools.partial(as_array, "data"), data)
     boundary = Boundary.of((params, data))

@@ -20,6 +20,7 @@ class _Memory(NamedTuple):
     momentum: Array
     step: Array
     recent: Recent | None
+    ceiling: Array  # the objective at the start
 
 
 class ProximalGradient(Solver):
@@ -51,7 +52,7 @@ class ProximalGradient(Solver):
         step = jnp.where((guess > 0) & (guess < jnp.inf), guess, 1)
         blends = self.accelerate and self.anderson > 1 and self.step_size is None
         recent = Recent.of(problem, point, step, self.anderson) if blends else None
-        return _Memory(point.x, jnp.ones_like(step), step, recent)
+        return _Memory(point.x, jnp.ones_like(step), step, recent, problem.objective(point))
 
     def _step(
         self, problem: Problem, point: Point, memory: _Memory, count: Array
@@ -62,7 +63,7 @@ class ProximalGradient(Solver):
         origin = Point(x, point.value, gradient)  # its value is not known, and not read
         new = _descend(problem, origin, memory.step)
         is_good = _falls(problem, point, new, memory.step * jnp.sum(memory.recent.mapping[-1] ** 2))
-        step = _next_step(memory.step, _load(new, origin, memory.step, by_values=False))
+        step = _next_step(memory.step, _load(new, origin, memory.step))
         new, after = apply_if(
             ~is_good,
             lambda _: self._plain_step(problem, point, memory, count),
@@ -80,12 +81,17 @@ class ProximalGradient(Solver):
             ahead = problem.at(point.x + lead * (point.x - memory.previous))
             origin = select(_is_finite(ahead), ahead, point)  # momentum may leave the domain
         if self.step_size is None:
-            new, step = _backtrack(problem, origin, memory.step)
+            new, step = _backtrack(problem, origin, memory.step, memory.ceiling)
         else:
             step = step_size_at(self.step_size, count, point.x)
             new = _descend(problem, origin, step)
         uphill = jnp.sum((origin.x - new.x) * (new.x - point.x)) > 0
-        return new, _Memory(point.x, jnp.where(uphill, 1, momentum), step, memory.recent)
+        if self.accelerate and self.step_size is None:
+            # Momentum may climb, but never above the start.
+            overshot = (memory.momentum > 1) & ~(problem.objective(new) <= memory.ceiling)
+            new, uphill = select(overshot, point, new), uphill | overshot
+        momentum = jnp.where(uphill, 1, momentum)
+        return new, memory._replace(previous=point.x, momentum=momentum, step=step)
 
 
 class GradientDescent(ProximalGradient):
@@ -134,15 +140,22 @@ def _falls(problem: Problem, old: Point, new: Point, least: Array) -> Array:
     return _is_finite(new) & (problem.objective(new) <= before - least + rounding)
 
 
-def _load(new: Point, origin: Point, step: Array, by_values: bool) -> Array:
-    """The step times the curvature that it met. Up to 1, the quadratic model bounds the loss."""
+def _load(new: Point, origin: Point, step: Array, ceiling: Array | None = None) -> Array:
+    """The step times the curvature that it met. Up to 1, the quadratic model bounds the loss.
+
+    Without a ``ceiling``, the objective at the start, it reads only the gradients.
+    """
     move = new.x - origin.x
     bend = turn = jnp.sum((new.gradient - origin.gradient) * move)
-    if by_values:
+    if ceiling is not None:
         bend = 2 * (new.value - origin.value - jnp.sum(origin.gradient * move))
         # Near the optimum the values differ only by rounding, but the gradients still tell.
-        blurred = jnp.abs(bend) <= epsilon(move) ** 0.5 * jnp.abs(origin.value)
-        bend = jnp.where(blurred, turn, jnp.minimum(bend, 2 * turn))
+        eps, size = epsilon(move), jnp.abs(origin.value)
+        blurred = jnp.abs(bend) <= eps**0.5 * size
+        nearby = jnp.where(blurred, turn, jnp.minimum(bend, 2 * turn))
+        # A long move may cross a hill, which the gradients at its two ends do not show.
+        is_long = jnp.sum(move**2) > eps * jnp.sum(origin.x**2)
+        bend = jnp.where(is_long & (bend > 16 * eps * (size + jnp.abs(ceiling))), bend, nearby)
     return jnp.where(_is_finite(new), step * divide(bend, jnp.sum(move**2)), jnp.inf)
 
 
@@ -153,14 +166,14 @@ def _next_step(step: Array, load: Array) -> Array:
     return jnp.minimum(following, jnp.finfo(step.dtype).max ** 0.75)
 
 
-def _backtrack(problem: Problem, origin: Point, step: Array) -> tuple[Point, Array]:
+def _backtrack(problem: Problem, origin: Point, step: Array, ceiling: Array) -> tuple[Point, Array]:
     """Step so that the quadratic model bounds the loss; also return the next step to try."""
 
     def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         new = _descend(problem, origin, state[1])
-        load = _load(new, origin, state[1], by_values=True)
+        load = _load(new, origin, state[1], ceiling)
         return new, _next_step(state[1], load), load <= 1
 
     start = (origin, step, jnp.array(False))
-    (new, step, _), _ = repeat_while(lambda state: ~state[2], attempt, start, _MAX_BACKTRACKS)
-    return new, step
+    (new, step, found), _ = repeat_while(lambda state: ~state[2], attempt, start, _MAX_BACKTRACKS)
+    return select(found | ~_is_finite(new), new, origin), step

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxreg._core import checks
+from jaxreg._core.arrays import epsilon, select
 from jaxreg._core.module import static
 from jaxreg._solvers.problem import Point, Problem, Solver
 
@@ -34,9 +36,10 @@ class LBFGS(Solver):
         return optax.lbfgs(memory_size=self.memory, linesearch=search)
 
     def _init(self, problem: Problem, point: Point) -> Any:
-        return self._optimizer().init(point.x)
+        return self._optimizer().init(point.x), point.value
 
     def _step(self, problem: Problem, point: Point, memory: Any, count: Array) -> tuple[Point, Any]:
+        memory, ceiling = memory
         move, state = self._optimizer().update(
             point.gradient,
             memory,
@@ -47,4 +50,11 @@ class LBFGS(Solver):
         )
         state = optax.tree.cast_like(state, memory)
         new = Point(point.x + move, optax.tree.get(state, "value"), optax.tree.get(state, "grad"))
-        return new._replace(value=new.value.astype(point.value.dtype)), state
+        new = new._replace(value=new.value.astype(point.value.dtype))
+        # A search that fails still takes its last trial. Above the start, begin afresh instead.
+        eps = epsilon(move)
+        is_long = jnp.sum(move**2) > eps * jnp.sum(point.x**2)
+        climbed = is_long & (new.value > ceiling + 16 * eps * jnp.abs(ceiling))
+        fresh = optax.tree.cast_like(self._optimizer().init(point.x), memory)
+        new, state = select(climbed, (point, fresh), (new, state))
+        return new, (state, ceiling)

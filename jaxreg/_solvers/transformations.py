@@ -5,6 +5,7 @@ those steps. Its fixed points are then the minimizers of loss + penalty. A prox 
 size after Adam's update has other fixed points: on a lasso it ends at least squares.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,16 +15,21 @@ import optax
 from jax import Array, lax
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import Layout, flat
+from jaxreg._core.arrays import Layout, divide, flat
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import PyTree
-from jaxreg._penalties.atom import Block
-from jaxreg._penalties.composite import resolve
+from jaxreg._penalties.atom import Block, least
+from jaxreg._penalties.bounded import Bounded
+from jaxreg._penalties.composite import Composite, resolve
+from jaxreg._penalties.moduli import require_real
 from jaxreg._penalties.penalty import Penalty, as_penalty, on, restore
 from jaxreg._solvers.problem import step_size_at
 
 Rule = Callable[[PyTree, Any], tuple[PyTree, PyTree, Any]]
 """From gradients and a state: an estimate of the gradient, its gain per entry, and a new state."""
+
+# A penalty whose slope is this many times an entry's gradients has that entry to itself.
+_OUTWEIGHS = 25
 
 
 class ProximalState(NamedTuple):
@@ -67,9 +73,9 @@ def proximal_sgd(
         return mean, optax.tree.full_like(mean, weight), state
 
     def start(params: PyTree) -> Any:
-        return trace.init((params, jnp.zeros((), flat(params).dtype)))
+        return trace.init((params, jnp.zeros((), jnp.result_type(float, *jax.tree.leaves(params)))))
 
-    return _proximal(start, rule, learning_rate, _checked(penalty, mask), lam)
+    return _proximal(start, rule, learning_rate, penalty, lam, mask, adaptive=False)
 
 
 def proximal_adagrad(
@@ -97,7 +103,7 @@ def proximal_adagrad(
     def start(params: PyTree) -> PyTree:
         return optax.tree.full_like(params, initial_accumulator_value)
 
-    return _proximal(start, rule, learning_rate, _checked(penalty, mask, adaptive=True), lam)
+    return _proximal(start, rule, learning_rate, penalty, lam, mask, adaptive=True)
 
 
 def proximal_adam(
@@ -111,6 +117,9 @@ def proximal_adam(
     mask: Any = None,
 ) -> Any:
     """``optax.adam`` with a prox, in which entry j has the step η/(√vⱼ + eps).
+
+    Where an entry's gradients have been 0, or tiny beside the penalty's slope, that step would
+    erase it. The slope then stands in for √vⱼ, so the entry shrinks by about η in each update.
 
     The entries of a group share the shortest of their steps. `slope`, `nuclear_norm` and a
     user's own prox need one step for all entries, and are refused. The other arguments, and the
@@ -128,14 +137,14 @@ def proximal_adam(
         square = optax.tree.bias_correction(state.nu, b2, state.count)
         return mean, jax.tree.map(lambda v: _gain(jnp.sqrt(v) + eps), square), state
 
-    return _proximal(adam.init, rule, learning_rate, _checked(penalty, mask, adaptive=True), lam)
+    return _proximal(adam.init, rule, learning_rate, penalty, lam, mask, adaptive=True)
 
 
 def _gain(size: Array) -> Array:
     return 1 / jnp.maximum(size, jnp.finfo(size.dtype).tiny ** 0.5)
 
 
-def _checked(penalty: Any, mask: Any, adaptive: bool = False) -> Penalty:
+def _checked(penalty: Any, mask: Any, adaptive: bool) -> Penalty:
     if isinstance(penalty, jax.Array):
         raise TypeError(
             "penalty is a number; optax.inject_hyperparams takes a penalty for a schedule unless "
@@ -151,16 +160,24 @@ def _checked(penalty: Any, mask: Any, adaptive: bool = False) -> Penalty:
 
 
 def _proximal(
-    start: Callable[[PyTree], Any], rule: Rule, learning_rate: Any, penalty: Penalty, lam: Any
+    start: Callable[[PyTree], Any],
+    rule: Rule,
+    learning_rate: Any,
+    penalty: Any,
+    lam: Any,
+    mask: Any,
+    adaptive: bool,
 ) -> Any:
+    penalty = _checked(penalty, mask, adaptive)
     for name, value in (("learning_rate", learning_rate), ("lam", lam)):
         if not callable(value):
             checks.number(name, value)
 
     def init(params: PyTree) -> ProximalState:
-        if jax.tree.leaves(params):
-            jax.eval_shape(penalty.__call__, params)  # refuse a mismatch of shapes at once
-        return ProximalState(jnp.zeros((), jnp.int32), jax.tree.leaves(params) and start(params))
+        require_real("params", params)
+        if jax.tree.leaves(params):  # refuse a mismatch of shapes at once
+            jax.eval_shape(_on_floats(penalty, params).__call__, params)
+        return ProximalState(jnp.zeros((), jnp.int32), start(params))
 
     def update(
         gradients: PyTree, state: ProximalState, params: PyTree = None
@@ -169,18 +186,36 @@ def _proximal(
             return gradients, state
         if params is None:
             raise ValueError("a proximal optimizer needs params: update(gradients, state, params)")
+        require_real("params", params)
         params = jax.tree.map(jnp.asarray, params)
+
+        def floats_of(tree: PyTree, others: PyTree) -> PyTree:
+            return jax.tree.map(lambda p, a, b: a if _is_float(p) else b, params, tree, others)
+
         boundary = Boundary.of(params)
         wide, like = boundary.as_floats(params), jnp.zeros((), boundary.dtype)
         rate, strength = (step_size_at(v, state.updates, like) for v in (learning_rate, lam))
-        scaled = boundary.cast(penalty * strength)
-        gradients = optax.tree.add(gradients, _smooth_gradient(scaled, wide))
+        scaled = boundary.cast(_on_floats(penalty, params) * strength)
+        zeros = optax.tree.zeros_like(wide)
+        gradients = optax.tree.add(floats_of(gradients, zeros), _smooth_gradient(scaled, wide))
         mean, gains, moments = rule(gradients, state.moments)
-        moves = _moves(scaled, wide, *boundary.as_floats((mean, gains)), rate)
+        mean, gains = (boundary.as_floats(floats_of(tree, zeros)) for tree in (mean, gains))
+        moves = restore(_moves(scaled, wide, mean, gains, rate, adaptive), params)
+        moves = floats_of(moves, optax.tree.zeros_like(params))
         moments = optax.tree.cast_like(moments, state.moments)
-        return restore(moves, params), ProximalState(optax.safe_increment(state.updates), moments)
+        return moves, ProximalState(optax.safe_increment(state.updates), moments)
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
+
+
+def _is_float(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
+
+
+def _on_floats(penalty: Penalty, params: PyTree) -> Penalty:
+    """Integer and boolean leaves are not trained, so no penalty sees them."""
+    mask = jax.tree.map(_is_float, params)
+    return penalty if all(jax.tree.leaves(mask)) else on(penalty, mask)
 
 
 @jax.jit
@@ -190,13 +225,34 @@ def _smooth_gradient(penalty: Penalty, params: PyTree) -> PyTree:
     return Layout.of(params).unpack(gradient)
 
 
-@jax.jit
+def _bounded(penalty: Composite, x: Array, gradient: Array, gains: Array, rate: Array) -> Array:
+    """Lower the gains of entries that the prox would erase for want of gradients.
+
+    Any positive gains have the same fixed points.
+    """
+    # MCP and SCAD are flat far out, but a long step still jumps from there to 0.
+    slope = jnp.maximum(jnp.abs(jax.grad(penalty.cost)(x)), penalty.separable.l1 * (x != 0))
+    gains = jnp.where(gains * slope > _OUTWEIGHS, divide(1, slope), gains)
+    for block in penalty.blocks:
+        if isinstance(block.atom, Bounded):  # its slope shows in a projection with equal steps
+            shortest = least(block.part(gains))
+            trial = x - rate * shortest * gradient
+            push = jnp.abs(block.prox(trial, jnp.ones_like(x)) - trial)
+            is_idle = (gradient == 0) | (gains * push > _OUTWEIGHS * rate * shortest)
+            gains = block.put(block.part(jnp.where(is_idle, shortest, gains)), gains)
+    return gains
+
+
+@functools.partial(jax.jit, static_argnames="adaptive")
 def _moves(
-    penalty: Penalty, params: PyTree, gradient: PyTree, gains: PyTree, rate: Array
+    penalty: Penalty, params: PyTree, gradient: PyTree, gains: PyTree, rate: Array, adaptive: bool
 ) -> PyTree:
     composite, x = resolve(penalty._terms, params), flat(params)
-    steps = composite.metric(rate * flat(gains))
-    move = composite.prox(x - steps * flat(gradient), steps) - x
+    gradient, gains = flat(gradient), flat(gains)
+    if adaptive:
+        gains = _bounded(composite, x, gradient, gains, rate)
+    steps = composite.metric(rate * gains)
+    move = composite.prox(x - steps * gradient, steps) - x
     # Adding the move to x rounds, and must not cross a bound.
     fixed, form = lax.stop_gradient((move, composite.separable))
     landed = lax.stop_gradient(x) + lax.optimization_barrier(fixed)
