@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -253,3 +255,46 @@ def test_a_search_never_ends_above_its_start(solver, x64):
 
     starts = np.geomspace(1e-4, 3, 40).repeat(3)
     assert jax.vmap(rise)(starts, np.tile([1, 4, 100], 40)).max() <= 1e-14
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
+@pytest.mark.parametrize("solver", [jr.ProximalGradient(), jr.LBFGS()], ids=repr)
+@pytest.mark.parametrize(("dtype", "largest"), [(np.float32, 1e5), (np.float64, 1e10)])
+def test_awkward_columns_are_never_certified_far_from_the_optimum(solver, dtype, largest):
+    shifts, statuses = (1, np.linspace(0, 1, len(Y))[:, None]), set()
+    for shift, size in itertools.product(shifts, np.geomspace(1, largest, 6)):
+        A, y = (X + size * shift * (np.arange(P) < 2)).astype(dtype), Y.astype(dtype)
+        found = jr.minimize(least_squares, ZERO.astype(dtype), (A, y), solver=solver, max_steps=999)
+        statuses.add(int(found.status))
+        if found.converged:
+            A = A.astype(float)
+            best = np.linalg.lstsq(A, y, rcond=0)[0]
+            ours, least = (
+                np.sum((A.astype(np.longdouble) @ w - y) ** 2) for w in (found.params, best)
+            )
+            assert ours <= least * (1 + (1e-4 if dtype == np.float32 else 1e-7)), size
+    assert {jr.Status.CONVERGED, jr.Status.STALLED} <= statuses
+
+
+@pytest.mark.parametrize("columns", [3, 300])
+def test_the_residual_sees_along_a_narrow_valley(columns):
+    rng = np.random.default_rng(0)
+    A = rng.normal(size=(600, columns))
+    y = A[:, 0] - A[:, 1] + rng.normal(size=600)
+    A[:, :2] += 1e10 * rng.random((600, 1))
+    w = np.r_[0, np.linalg.lstsq(A[:, 1:], y)[0]]  # the best fit that ignores the difference
+    assert jr.optimality_residual(least_squares, w, (A, y)) > 0.1
+
+
+def test_a_loss_with_no_second_derivative_still_converges():
+    @jax.custom_vjp
+    def opaque(w):
+        return jnp.sum((w - 1) ** 2) / 2
+
+    def slope(w):
+        return jax.pure_callback(lambda w: w - 1, jax.ShapeDtypeStruct(w.shape, w.dtype), w)
+
+    opaque.defvjp(lambda w: (opaque(w), slope(w)), lambda g, scale: (scale * g,))
+    solution = jr.minimize(lambda w, _: opaque(w), np.zeros(2, np.float32))
+    assert solution.converged
+    close(solution.params, [1, 1], 1e-4)

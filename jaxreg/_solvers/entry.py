@@ -30,7 +30,8 @@ class Solution(Certified):
         params: the last iterate, shaped like the start. It is an answer only if ``converged``.
         value: loss + penalty there.
         status: a `Status` code.
-        residual: the KKT residual, relative to the local scale of each parameter.
+        residual: the KKT residual, relative to the local scale of each parameter; or, if
+            larger, the share of the objective that a search for a lower point removed.
         steps: the steps taken (epochs, for `SGD`).
         multiplier: under a norm ball, the λ of the equivalent `l2` or `l1` penalty; else None.
         history: a `History` if one was asked for; else None.

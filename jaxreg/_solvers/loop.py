@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg._core.arrays import apply_if, norm
+from jaxreg._core.arrays import apply_if, epsilon, norm
 from jaxreg._core.module import Module
 from jaxreg._core.status import Status, status_of, unfinished
 from jaxreg._solvers.problem import Point, Problem, Solver
@@ -53,6 +53,14 @@ class _State(NamedTuple):
     log: Array
 
 
+class _Stage(NamedTuple):
+    state: _State
+    calibration: Any
+    until: Array  # the step count at which the next stage ends
+    goal: Array  # or the residual
+    verdict: Array  # the residual, after the audit
+
+
 def run(
     solver: Solver,
     problem: Problem,
@@ -61,8 +69,12 @@ def run(
     tol: Array,
     max_steps: Array,
     log_length: int,
+    audit: Callable[[Point, Any, Array, Array], Array] | None = None,
 ) -> Outcome:
-    """Step until the residual is within ``tol``, a value is not finite, or the budget is spent."""
+    """Step until the residual is within ``tol``, a value is not finite, or the budget is spent.
+
+    ``audit(point, calibration, residual, tol)`` may raise a residual that is about to pass.
+    """
     # With tol=0 and no history only the last point needs judging, if the solver can do without.
     unwatched = (tol == 0) if solver._is_blind and not log_length else None
 
@@ -78,32 +90,47 @@ def run(
             log = log.at[state.steps].set(entry)
         return state._replace(residual=residual, log=log)
 
-    def stage(carry: tuple[_State, Any, Array]) -> tuple[_State, Any, Array]:
-        # The calibration is renewed whenever the step count has doubled, and before stopping.
-        state, calibration, until = carry
+    def review(state: _State, calibration: Any) -> _Stage:
+        state = judge(state, calibration)
+        verdict = audit(state.point, calibration, state.residual, tol) if audit else state.residual
+        # A point that the audit refutes needs a smaller residual before it is audited again.
+        goal = jnp.where(
+            verdict > state.residual,
+            state.residual * jnp.minimum(jnp.sqrt(tol / verdict), 0.25),
+            tol,
+        )
+        return _Stage(
+            state, calibration, jnp.minimum(2 * state.steps + 4, max_steps), goal, verdict
+        )
 
+    def stage(last: _Stage) -> _Stage:
+        # The calibration is renewed whenever the step count has doubled, and before stopping.
         def step(state: _State) -> _State:
             point, memory = solver._step(problem, state.point, state.memory, state.steps)
             if solver._is_blind:
                 point = if_watched(lambda point: problem.at(point.x), point)
             new = state._replace(point=point, memory=memory, steps=state.steps + 1)
-            return judge(new, calibration)
+            return judge(new, last.calibration)
 
         state = lax.while_loop(
-            lambda s: unfinished(s.residual, tol) & (s.steps < until), step, state
+            lambda s: unfinished(s.residual, last.goal) & (s.steps < last.until), step, last.state
         )
-        fresh = if_watched(lambda _: measure.calibrate(state.point), calibration)
-        return judge(state, fresh), fresh, jnp.minimum(2 * state.steps + 4, max_steps)
+        return review(state, if_watched(lambda _: measure.calibrate(state.point), last.calibration))
 
-    def going(carry: tuple[_State, Any, Array]) -> Array:
-        state, _, until = carry
-        return (until < 0) | (unfinished(state.residual, tol) & (state.steps < max_steps))
+    def going(last: _Stage) -> Array:
+        can_improve = unfinished(last.verdict, tol) & unfinished(last.state.residual, 0)
+        return (last.until < 0) | (can_improve & (last.state.steps < max_steps))
 
     first = problem.at(problem.penalty.project(start))
     log = jnp.full((log_length, 3), jnp.nan, start.dtype)
     state = _State(first, solver._init(problem, first), first.value, jnp.int32(0), log)
     # A first stage of no steps calibrates, so that the probes are compiled only once.
-    state, _, _ = lax.while_loop(going, stage, (state, jnp.zeros_like(start), jnp.int32(-1)))
+    opening = _Stage(state, jnp.zeros_like(start), jnp.int32(-1), first.value, first.value)
+    state, *_, verdict = lax.while_loop(going, stage, opening)
+    is_stuck = state.residual <= epsilon(start)
+    state = state._replace(residual=verdict)
+    if log_length:
+        state = state._replace(log=state.log.at[state.steps, 2].set(verdict))
     if unwatched is not None:
 
         def conclude(state: _State) -> _State:
@@ -115,6 +142,7 @@ def run(
         state = judged._replace(point=judged.point._replace(x=state.point.x))
 
     status = ending(state.residual, tol, problem.objective(first), problem.objective(state.point))
+    status = jnp.where(is_stuck & (status == Status.MAX_STEPS), jnp.int32(Status.STALLED), status)
     history = History(*state.log.T) if log_length else None
     return Outcome(state.point, state.residual, status, state.steps, history)
 

@@ -14,6 +14,7 @@ from jaxreg._core.module import Module, PyTree, as_pytree
 from jaxreg._penalties.bounded import multiplier
 from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.penalty import Penalty, as_penalty, is_smooth, restore
+from jaxreg._solvers.audit import audited
 from jaxreg._solvers.batches import Stream, descend_on_batches, is_stream
 from jaxreg._solvers.entry import LossFunction, Solution, enter, problem_of, require_finite
 from jaxreg._solvers.gradient import ProximalGradient
@@ -114,7 +115,8 @@ def optimality_residual(
     """How far ``params`` are from a stationary point of loss + penalty: `minimize`'s residual.
 
     It is the largest violation of the KKT conditions, relative to each parameter's local scale:
-    near the machine epsilon at a solution, about 1 far from one, and ∞ outside a constraint.
+    near the machine epsilon at a solution, about 1 far from one, and ∞ outside a constraint. It is
+    no less than the share of the objective that a search along the Newton direction removes.
 
     >>> loss = lambda w, target: jnp.sum((w - target) ** 2) / 2
     >>> target = np.array([3.0, 0.5])
@@ -151,10 +153,11 @@ def _residual(loss: LossFunction, params: PyTree, data: PyTree, penalty: Penalty
     composite, x = resolve(penalty._terms, params), flat(params)
     problem = problem_of(loss, params, data, composite, is_smooth(penalty))
     measure, point = Stationarity(problem, composite, x), problem.at(x)
-    value = problem.objective(point)
-    return jnp.where(
-        jnp.isfinite(value), measure.residual(point, measure.calibrate(point)), abs(value)
+    value, calibration = problem.objective(point), measure.calibrate(point)
+    residual = audited(
+        measure, point, calibration, measure.residual(point, calibration), jnp.ones_like(value)
     )
+    return jnp.where(jnp.isfinite(value), residual, abs(value))
 
 
 @functools.partial(jax.jit, static_argnames=("log_length", "traced"))
@@ -173,7 +176,8 @@ def _minimize(
     problem = problem_of(loss, params, data, composite, is_smooth(penalty))
     start = layout.pack(params)
     measure = Stationarity(problem, composite, start)
-    solve = functools.partial(run, solver, problem, measure, start, tol, max_steps, log_length)
+    settings = tol, max_steps, log_length, functools.partial(audited, measure)
+    solve = functools.partial(run, solver, problem, measure, start, *settings)
     outcome = frozen(solve) if traced else solve()
     point = outcome.point
     if traced:

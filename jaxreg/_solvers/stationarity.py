@@ -11,7 +11,7 @@ from jaxreg._penalties.composite import Composite
 from jaxreg._solvers.problem import Point, Problem
 
 _PROBES = 3
-_ORIGIN = 1e-6  # share of the start's size that stands in for an entry whose solution is 0
+ORIGIN = 1e-6  # share of the start's size that stands in for an entry whose solution is 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Stationarity:
 
     def probes(self, x: Array) -> Array:
         """A few points near x, in fixed, patternless directions."""
-        reach = _nudge(x) * (jnp.abs(x) + _ORIGIN * jnp.abs(self.start))
+        reach = _nudge(x) * (jnp.abs(x) + ORIGIN * jnp.abs(self.start))
         seeds = jnp.arange(1, _PROBES + 1, dtype=x.dtype)
         return jax.vmap(lambda seed: x + reach * scatter(x, seed))(seeds)
 
@@ -40,14 +40,17 @@ class Stationarity:
         changes = jnp.abs(gradients - point.gradient)
         return jnp.max(jnp.where(jnp.isfinite(changes), changes, 0), axis=0) / _nudge(point.x)
 
+    def violation(self, point: Point, scale: Array) -> Array:
+        if self.problem.is_smooth:
+            return point.gradient
+        eps = epsilon(point.x)
+        step = jnp.maximum(jnp.max(jnp.abs(point.x)), eps**2) / jnp.maximum(scale.max(), eps**4)
+        return self.penalty.violation(point.x, point.gradient, step)
+
     def residual(self, point: Point, calibration: Array) -> Array:
         eps = epsilon(point.x)
         scale = jnp.maximum(calibration + jnp.abs(point.gradient), jnp.finfo(point.x.dtype).tiny)
-        step = jnp.maximum(jnp.max(jnp.abs(point.x)), eps**2) / jnp.maximum(scale.max(), eps**4)
-        violation = point.gradient
-        if not self.problem.is_smooth:
-            violation = self.penalty.violation(point.x, point.gradient, step)
-        beyond_rounding = jnp.abs(violation) - 4 * eps * scale.max()
+        beyond_rounding = jnp.abs(self.violation(point, scale)) - 4 * eps * scale.max()
         return jnp.maximum(jnp.max(beyond_rounding / scale), eps)
 
 
