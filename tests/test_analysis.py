@@ -78,6 +78,19 @@ def test_information_criteria():
     assert f"{criteria.lam_min['gcv']:.6g}" in repr(criteria)
 
 
+@pytest.mark.parametrize("decimals", [0, 3])
+def test_rates_with_exposures_have_the_criteria_of_counts_with_an_offset(decimals):
+    X, rng = problem()[0], np.random.default_rng(0)
+    exposure, lams = rng.uniform(20, 200, N).round(decimals), np.geomspace(1, 1e-2, 4)
+    counts = rng.poisson(exposure * np.exp(0.1 * X[:, 0] - 2))
+    wanted = jr.information_criteria(X, counts, "poisson", lams=lams, offset=np.log(exposure))
+    found = jr.information_criteria(
+        X, counts / exposure, "poisson", lams=lams / exposure.mean(), sample_weight=exposure
+    )
+    close(found.aic, wanted.aic, 1e-6)
+    close(found.bic, wanted.bic, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("p", "penalty"),
     [(6, jr.l2(Q)), (6, jr.tikhonov(DIFFERENCES.T @ DIFFERENCES)), (90, jr.l2())],

@@ -116,9 +116,10 @@ def information_criteria(
     """GCV, AIC and BIC along a `path`, whose arguments it takes.
 
     With the mean deviance D and the `effective_dim` d, GCV is D/(1 − d/N)², AIC is L + 2d, and BIC
-    is L + d·log N. L is N·D for the logistic, multinomial and Poisson losses, and N·log D for the
-    rest, whose dispersion is unknown. N counts the rows of positive weight, or sums the weights
-    if all are whole numbers.
+    is L + d·log N. For the logistic, multinomial and Poisson losses, L is the weighted sum of the
+    rows' deviances, so the weights are trials or exposures, and their scale matters. For the rest,
+    whose dispersion is unknown, L is N·log D. N counts the rows of positive weight, or sums the
+    weights if they are repeats: all are whole numbers, and a Poisson y holds counts, not rates.
 
     >>> criteria = jr.information_criteria(X, y, penalty=jr.l1())
     >>> print(np.count_nonzero(criteria.best["bic"].coef))
@@ -131,12 +132,15 @@ def information_criteria(
         lambda solved: (_dimension(solved), solved.weights @ solved.rows.deviance)
     )
     dim, deviance, given = both[:, 0], both[:, 1], options.get("sample_weight")
-    counts = np.ones(len(study.data.y)) if given is None else np.asarray(given, float)
-    n = np.count_nonzero(counts) if np.any(counts % 1) else counts.sum()
+    weights = np.ones(len(study.data.y)) if given is None else np.asarray(given, float).ravel()
+    are_repeats = not np.any(weights % 1)
+    if isinstance(study.data.loss, losses.Poisson):  # for each independent target
+        are_repeats &= ~np.any(study.data.y[weights > 0] % 1, axis=0 if study.n_targets else None)
+    n = np.where(are_repeats, weights.sum(), np.count_nonzero(weights))
     is_known = isinstance(study.data.loss, losses.Logistic | losses.Multinomial | losses.Poisson)
     outputs = 1 if is_known else study.data.y[0].size // (study.n_targets or 1)
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has no finite criterion
-        misfit = n * deviance if is_known else n * outputs * np.log(deviance / outputs)
+        misfit = weights.sum() * deviance if is_known else n * outputs * np.log(deviance / outputs)
         gcv = deviance / np.maximum(1 - dim / (n * study.free_outputs), 0) ** 2
     values = {"gcv": gcv, "aic": misfit + 2 * dim, "bic": misfit + np.log(n) * dim}
     chosen = {name: study.choose(badness) for name, badness in values.items()}
