@@ -171,3 +171,67 @@ def test_bad_input(options, message):
 def test_a_spent_budget_warns():
     with pytest.warns(jr.ConvergenceWarning, match="step budget"):
         jr.fit(*cancer(), "hinge", 1e-3 * jr.l2(), kernel="rbf", max_steps=1)
+
+
+def hard_fit(seed, trouble):
+    """A fit of random settings, and its relative duality gap in extended precision."""
+    rng, n, wide = np.random.default_rng(seed), 40, np.longdouble
+    loss = ["hinge", "squared", "absolute", "squared_hinge"][seed % 4]
+    kind, dtype = rng.choice(["rbf", "linear", "polynomial"]), float
+    X, lam, size = rng.normal(size=(n, 3)), 10 ** rng.uniform(-3, 0), 10 ** rng.uniform(1, 8)
+    y = X[:, 0] + rng.choice([0, 0.5]) * rng.normal(size=n)
+    if trouble == "outlier":
+        X[:2] += size
+    elif trouble == "mean":
+        X, y = (X + size, y) if "hinge" in loss or rng.random() < 0.5 else (X, y + 100 * size)
+    elif trouble == "twins":
+        X[::2], lam = X[1::2] + rng.normal(size=(n // 2, 3)) / size, lam / 1000
+    elif trouble == "tiny":
+        lam /= 1000 * size
+    elif trouble == "float32":
+        lam, dtype = lam / size**0.5, np.float32
+    X, y = X.astype(dtype), (np.sign(y) if "hinge" in loss else y).astype(dtype)
+    rows = scipy.sparse.csr_array(X) if rng.random() < 0.3 else X
+    kernel, tol = jr.Kernel(kind, gamma=0.25, coef0=1), 1e-9 if dtype is float else 1e-5
+    lam = float(dtype(lam))
+    fit = jr.fit(rows, y, loss, lam * jr.l2(), kernel=kernel, tol=tol, max_steps=200)
+    X, y, a = X.astype(wide), y.astype(wide), fit.coef.astype(wide)
+    K = X @ X.T if kind == "linear" else (X @ X.T / 4 + 1) ** 3
+    K = np.exp(-np.sum((X[:, None] - X) ** 2, axis=2) / 4) if kind == "rbf" else K
+    miss, slope = (y - wide(fit.intercept)) - K @ a, n * lam * a
+    short = np.maximum(y * miss, 0)
+    losses, conjugates = {
+        "hinge": (short, 0),
+        "squared": (miss**2 / 2, slope**2 / 2),
+        "absolute": (np.abs(miss), 0),
+        "squared_hinge": (short**2, slope**2 / 4),
+    }[loss]
+    gap = np.mean(losses + conjugates - slope * miss)
+    return fit, gap / (losses.mean() + lam * (a @ K @ a) / 2), tol
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
+@pytest.mark.parametrize("trouble", ["none", "outlier", "mean", "twins", "tiny", "float32"])
+def test_a_certificate_holds_in_extended_precision(trouble):
+    certified = 0
+    for seed in range(24):
+        fit, gap, tol = hard_fit(seed, trouble)
+        assert not fit.converged or gap <= tol, seed
+        certified += fit.converged
+    assert certified >= (24 if trouble == "none" else 4)
+
+
+def test_a_wide_margin_is_certified_at_a_tiny_lambda():
+    X = problem()[0]
+    fit = jr.fit(X, X[:, 0] > 0, "hinge", 1e-12 * jr.l2(), kernel="rbf")
+    assert fit.converged
+    assert 1 <= np.min(np.sign(X[:, 0]) * fit.linear_predictor(X)) < 1 + 1e-9
+
+
+def test_rows_far_from_the_rest_keep_their_rbf_kernel():
+    X = np.round(problem()[0] * 64) / 64
+    wanted = rbf_kernel(X[:3], gamma=0.1)
+    X[:3] += 1e9
+    for A in (X, scipy.sparse.csr_array(X)):
+        close(jr.Kernel(gamma=0.1)(A, X)[:3, :3], wanted, 1e-12)
+        close(jr.Kernel(gamma=0.1)(A, A)[:3, :3], wanted, 1e-12)

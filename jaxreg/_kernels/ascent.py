@@ -1,7 +1,7 @@
 """Solving a kernel machine's dual: steps on pairs of rows, and Newton steps once they are due."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,17 +35,58 @@ def ascend(
     max_steps: int,
     memory: float,
     check: Callable[[], None],
+    dtype: np.dtype[Any],
 ) -> tuple[DualPoint, Verdict, int]:
-    """Improve ``point`` until the certificate holds; also return the count of steps."""
+    """Improve ``point`` until it is certified in ``dtype``, or only rounding is left to remove."""
+    steps, tried = 0, []
+
+    def is_final(point: DualPoint) -> bool:
+        verdict = _certify(dual, matrix, point, dtype)
+        tried.append((point, verdict))
+        return not verdict.residual > tol or steps == max_steps
+
+    for goal in (tol, tol / 1000):  # the second leaves nearly all of tol to rounding
+        point, more = _climb(dual, matrix, point, goal, max_steps - steps, memory, check)
+        steps += more
+        if is_final(point):
+            break
+        pull = dual.pull(*point) + dual.leaning(point.a, matrix.root)
+        with matrix.threads():
+            a, steps = improve_face(dual, matrix, point.a, pull, memory), steps + 1
+        if is_final(DualPoint(a, matrix.times(a))):
+            break
+    return *min(tried, key=lambda each: each[1].residual), steps
+
+
+def _certify(dual: Dual, matrix: KernelMatrix, point: DualPoint, dtype: np.dtype[Any]) -> Verdict:
+    """The certificate, with what the objective loses when the answer is rounded to ``dtype``."""
+    verdict = dual.certify(*point, matrix.root)
+    if dtype == np.float64:
+        return verdict
+    a, intercept = point.a.astype(dtype).astype(float), float(dtype.type(verdict.intercept))
+    lost = max(dual.value(a, matrix.times(a), intercept) - verdict.value, 0)
+    return verdict._replace(residual=verdict.residual + lost / (abs(verdict.value) + lost or 1))
+
+
+def _climb(
+    dual: Dual,
+    matrix: KernelMatrix,
+    point: DualPoint,
+    goal: float,
+    max_steps: int,
+    memory: float,
+    check: Callable[[], None],
+) -> tuple[DualPoint, int]:
+    """Step until no more than ``goal`` remains; also return the count of steps."""
     (a, fitted), steps, spent, is_fresh = point, 0, 0, False
     is_unbounded = bool(np.isinf(dual.lower).any() and (dual.lower == -dual.upper).all())
     was_free = np.zeros(len(a), bool)
     while True:
         check()
-        verdict = dual.certify(a, fitted, matrix.diagonal)
-        if not verdict.residual > max(tol, np.finfo(float).eps) or steps == max_steps:
+        remaining = dual.remaining(a, fitted, matrix.root)
+        if not remaining > max(goal, np.finfo(float).eps) or steps == max_steps:
             if is_fresh:
-                return DualPoint(a, fitted), verdict, steps
+                return DualPoint(a, fitted), steps
             fitted, is_fresh = matrix.times(a), True  # the updates' rounding errors add up
             continue
         free, pull = (a > dual.lower) & (a < dual.upper), dual.pull(a, fitted)

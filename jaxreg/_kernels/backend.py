@@ -70,13 +70,14 @@ class KernelBackend(Backend):
         job, split = self.job, self.job.splits[task.splits[0]]
         weights, tol, path = split.weights(job.data), float(job.tol), []
         limits = tol, job.max_steps, job.resources.memory, job.workers.check
+        dtype = job.data.boundary.dtype
         at, last = DualPoint(*np.zeros((2, len(weights)))), None
         for lam in map(float, lams * self._strengths[point]):
             checks.require("with a kernel, λ", lam, lam > 0, "> 0")
             dual = self._dual(weights, task.targets[0], lam)
             at = rescaled(at, last[0], dual, last[1] / lam) if last else at
             with jax.enable_x64(True):
-                at, verdict, steps = ascend(dual, self._matrix, at, *limits)
+                at, verdict, steps = ascend(dual, self._matrix, at, *limits, dtype)
             short = Status.MAX_STEPS if steps == job.max_steps else Status.STALLED
             status = Status.CONVERGED if verdict.residual <= tol else short
             status = Status.DIVERGED if np.isnan(verdict.residual) else status

@@ -16,7 +16,8 @@ class Verdict(NamedTuple):
 class Dual(NamedTuple):
     """Maximize knot·a − ½·aᵀKa − ½·Σ ridge·a² over lower ≤ a ≤ upper.
 
-    With an intercept, also Σa = 0. Methods take a, and ``fitted`` = Ka.
+    With an intercept, also Σa = 0. Methods take a, ``fitted`` = Ka, and the ``root`` of a
+    `KernelMatrix`.
     """
 
     knot: np.ndarray
@@ -31,25 +32,65 @@ class Dual(NamedTuple):
         pull: np.ndarray = self.knot - fitted - self.ridge * a
         return pull
 
-    def certify(self, a: np.ndarray, fitted: np.ndarray, diagonal: np.ndarray) -> Verdict:
-        """The larger of the relative duality gap and the KKT residual, beyond rounding."""
-        pull, root = self.pull(a, fitted), np.sqrt(np.abs(diagonal))
-        noise = 4 * _EPSILON * (np.abs(self.knot) + root * (root @ np.abs(a)))
+    def noise(self, a: np.ndarray, root: np.ndarray) -> np.ndarray:
+        """How far rounding may have moved each row's pull. At a = 0 nothing is summed."""
+        noise: np.ndarray = 4 * _EPSILON * (a.any() * np.abs(self.knot) + root * (root @ np.abs(a)))
+        return noise
+
+    def remaining(self, a: np.ndarray, fitted: np.ndarray, root: np.ndarray) -> float:
+        """The part of the residual that rounding cannot explain. It steers, and proves nothing."""
+        noise = self.noise(a, root)
+        intercept, kkt = self._balance(a, fitted, noise)
+        if kkt == 0:
+            return 0.0
+        best, losses, gaps = self._rows(a, self.knot - fitted - intercept)
+        gap = np.maximum(gaps - np.abs(best - a) * noise, 0).sum()
+        return max(_share(gap, losses.sum() + abs(a @ fitted) / 2), kkt)
+
+    def certify(self, a: np.ndarray, fitted: np.ndarray, root: np.ndarray) -> Verdict:
+        """The larger of the KKT residual and the most that the relative duality gap can be."""
+        noise = self.noise(a, root)
+        intercept, kkt = self._balance(a, fitted, noise)
+        miss = self.knot - fitted - intercept
+        # A row's gap is convex in its miss, and so is largest at an end of the miss's range.
+        (_, *below), (_, *above) = self._rows(a, miss - noise), self._rows(a, miss + noise)
+        gap = np.maximum(below[1], above[1]).sum()
+        gap += self.has_intercept * abs(a.sum()) * np.sqrt(self.weights @ miss**2)
+        least = np.minimum(below[0], above[0]).sum() + (abs(a @ fitted) - np.abs(a) @ noise) / 2
+        residual = max(_share(gap, least), kkt, _EPSILON)
+        return Verdict(intercept, self.value(a, fitted, intercept), residual)
+
+    def value(self, a: np.ndarray, fitted: np.ndarray, intercept: float) -> float:
+        """The primal objective, over λ."""
+        return float(self._rows(a, self.knot - fitted - intercept)[1].sum() + a @ fitted / 2)
+
+    def leaning(self, a: np.ndarray, root: np.ndarray) -> np.ndarray:
+        """A pull that moves free rows clear of a kink, where one side of it is far the steeper."""
+        above, below = self.upper - a, a - self.lower
+        is_kinked = (above > 0) & (below > 0) & (self.ridge == 0)
+        side = 1.0 * (above > 8 * below) - (below > 8 * above)
+        return np.where(is_kinked, 3 * side * self.noise(a, root)[is_kinked].max(initial=0), 0)
+
+    def _balance(self, a: np.ndarray, fitted: np.ndarray, noise: np.ndarray) -> tuple[float, float]:
+        """The intercept, and the KKT residual beyond ``noise``."""
+        pull = self.pull(a, fitted)
         highest = np.where(a < self.upper, pull - noise, -np.inf).max()
         lowest = np.where(a > self.lower, pull + noise, np.inf).min()
         ends = [end for end in (highest, lowest) if np.isfinite(end)]
-        intercept = float(np.mean(ends)) if self.has_intercept and ends else 0.0
+        intercept = sum(ends) / len(ends) if self.has_intercept and ends else 0.0
         violation = max(highest - intercept, intercept - lowest, 0)
+        level = self.weights @ self.knot * self.has_intercept
+        spread = np.sqrt(self.weights @ (self.knot - level) ** 2)
+        return float(intercept), float(violation / (spread or 1))
 
-        miss = self.knot - fitted - intercept
+    def _rows(self, a: np.ndarray, miss: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's best coefficient for its ``miss``, its loss, and its part of the gap."""
         with np.errstate(divide="ignore", invalid="ignore"):
             best = np.clip(np.where(miss == 0, 0, miss / self.ridge), self.lower, self.upper)
         losses = best * (miss - self.ridge * best / 2)
-        value = float(losses.sum() + a @ fitted / 2)
-        if violation == 0:
-            return Verdict(intercept, value, _EPSILON)
-        gaps = (best - a) * (miss - self.ridge * (best + a) / 2) - np.abs(best - a) * noise
-        gap = np.maximum(gaps, 0).sum() / (losses.sum() + abs(a @ fitted) / 2)
-        level = self.weights @ self.knot * self.has_intercept
-        kkt = violation / (np.sqrt(self.weights @ (self.knot - level) ** 2) or 1)
-        return Verdict(intercept, value, max(gap, kkt, _EPSILON))
+        return best, losses, (best - a) * (miss - self.ridge * (best + a) / 2)
+
+
+def _share(gap: float, value: float) -> float:
+    """gap / value, but at most 1."""
+    return float(gap and gap / max(value, gap))

@@ -12,6 +12,8 @@ from jaxreg._core.resources import require_room
 
 _KINDS = ("linear", "polynomial", "rbf", "sigmoid", "precomputed")
 _SCALED = ("polynomial", "rbf", "sigmoid")  # those with a gamma
+_FAR = 8  # gamma·‖a − centre‖², beyond which the expanded square loses digits
+_PAIRS = 2**18  # entries of the differences that are taken at once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,13 +113,31 @@ def _rbf(B: Any, gamma: Any) -> Callable[[Any], Any]:
 
     def between(A: Any) -> Any:
         if is_dense and isinstance(A, np.ndarray):
-            A = A - centre
-            exponents = (gamma * np.column_stack([2 * A, -_squares(A), -np.ones(len(A))])) @ right
+            left = A - centre
+            squares = _squares(left)
+            exponents = (gamma * np.column_stack([2 * left, -squares, -np.ones(len(A))])) @ right
         else:
+            squares = _squares(A)
             exponents = _dense((2 * gamma * A) @ B.T)
-            exponents -= gamma * _squares(A)[:, None]
+            exponents -= gamma * squares[:, None]
             exponents -= gamma * _squares(B)
+        _mend_cancelled(exponents, A, B, gamma, gamma * squares)
         exponents[exponents > 0] = 0
         return np.exp(exponents, out=exponents)
 
     return between
+
+
+def _mend_cancelled(exponents: np.ndarray, A: Any, B: Any, gamma: float, sizes: Any) -> None:
+    """Take differences for rows that are near each other, but whose squares have great sizes."""
+    far = np.flatnonzero(sizes > _FAR)
+    if not len(far):
+        return
+    floor = -np.log(sizes[far] / _FAR) - 1e-13 * sizes[far]
+    rows, columns = np.nonzero(exponents[far] > floor[:, None])
+    is_dense = isinstance(A, np.ndarray) or isinstance(B, np.ndarray)
+    width = A.shape[1] if is_dense else max(np.diff(M.indptr).max(initial=1) for M in (A, B))
+    size = max(_PAIRS // width, 1)
+    for start in range(0, len(rows), size):
+        i, j = far[rows[start : start + size]], columns[start : start + size]
+        exponents[i, j] = -gamma * _squares(A[i] - B[j])

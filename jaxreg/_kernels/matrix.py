@@ -82,6 +82,9 @@ class KernelMatrix:
         with self.threads():
             parts = _blocks(n_rows, 2048 if is_formula else 1024)
             self.diagonal = np.concatenate([self._diagonal(every[p], is_formula) for p in parts])
+        # An entry's rounding is in proportion to the product of its row's and its column's root.
+        power = max(kernel.degree, 1) if kernel.kind == "polynomial" else 1
+        self.root = np.sqrt(power * np.abs(self.diagonal))
 
     def _diagonal(self, rows: np.ndarray, is_formula: bool) -> np.ndarray:
         """Part of the diagonal. The block around it shows up a user's asymmetric kernel."""
