@@ -7,7 +7,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 import scipy.sparse
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_diabetes
 from sklearn.metrics.pairwise import laplacian_kernel, pairwise_kernels, rbf_kernel
 from sklearn.svm import SVC
 from support import QUANTILE, N, close, cvx_fit, problem
@@ -17,6 +17,7 @@ from jaxreg._kernels.matrix import KernelMatrix
 
 WEIGHTS = np.random.default_rng(1).integers(0, 4, N).astype(float)
 FOLDS = np.arange(N) % 3
+needs_extended = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="no long double")
 
 
 def cancer():
@@ -210,6 +211,7 @@ def hard_fit(seed, trouble):
     return fit, gap / (losses.mean() + lam * (a @ K @ a) / 2), tol
 
 
+@needs_extended
 @pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
 @pytest.mark.parametrize("trouble", ["none", "outlier", "mean", "twins", "tiny", "float32"])
 def test_a_certificate_holds_in_extended_precision(trouble):
@@ -235,3 +237,9 @@ def test_rows_far_from_the_rest_keep_their_rbf_kernel():
     for A in (X, scipy.sparse.csr_array(X)):
         close(jr.Kernel(gamma=0.1)(A, X)[:3, :3], wanted, 1e-12)
         close(jr.Kernel(gamma=0.1)(A, A)[:3, :3], wanted, 1e-12)
+
+
+@needs_extended
+def test_the_default_grid_is_certified_where_float64_cannot_prove_it():
+    X, y = load_diabetes(return_X_y=True)
+    assert jr.path(X, y, "absolute", jr.l2(), 4, kernel="rbf").converged.all()

@@ -133,7 +133,7 @@ def information_criteria(
     )
     dim, deviance, given = both[:, 0], both[:, 1], options.get("sample_weight")
     weights = np.ones(len(study.data.y)) if given is None else np.asarray(given, float).ravel()
-    are_repeats = not np.any(weights % 1)
+    are_repeats: Any = not np.any(weights % 1)
     if isinstance(study.data.loss, losses.Poisson):  # for each independent target
         are_repeats &= ~np.any(study.data.y[weights > 0] % 1, axis=0 if study.n_targets else None)
     n = np.where(are_repeats, weights.sum(), np.count_nonzero(weights))

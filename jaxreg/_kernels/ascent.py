@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg._kernels.dual import Dual, Verdict
 from jaxreg._kernels.face import improve_face
-from jaxreg._kernels.matrix import KernelMatrix
+from jaxreg._kernels.matrix import EXTENDED_GAIN, KernelMatrix
 from jaxreg._kernels.pairs import improve_pairs, working_size
 
 
@@ -41,16 +41,15 @@ def ascend(
     steps, tried = 0, []
 
     def is_final(point: DualPoint) -> bool:
-        verdict = _certify(dual, matrix, point, dtype)
-        tried.append((point, verdict))
-        return not verdict.residual > tol or steps == max_steps
+        tried.append(_certify(dual, matrix, point, tol, dtype))
+        return not tried[-1][1].residual > tol or steps == max_steps
 
     for goal in (tol, tol / 1000):  # the second leaves nearly all of tol to rounding
         point, more = _climb(dual, matrix, point, goal, max_steps - steps, memory, check)
         steps += more
         if is_final(point):
             break
-        pull = dual.pull(*point) + dual.leaning(point.a, matrix.root)
+        pull = dual.pull(*tried[-1][0]) + dual.leaning(point.a, matrix.root)
         with matrix.threads():
             a, steps = improve_face(dual, matrix, point.a, pull, memory), steps + 1
         if is_final(DualPoint(a, matrix.times(a))):
@@ -58,14 +57,27 @@ def ascend(
     return *min(tried, key=lambda each: each[1].residual), steps
 
 
-def _certify(dual: Dual, matrix: KernelMatrix, point: DualPoint, dtype: np.dtype[Any]) -> Verdict:
-    """The certificate, with what the objective loses when the answer is rounded to ``dtype``."""
-    verdict = dual.certify(*point, matrix.root)
-    if dtype == np.float64:
-        return verdict
-    a, intercept = point.a.astype(dtype).astype(float), float(dtype.type(verdict.intercept))
-    lost = max(dual.value(a, matrix.times(a), intercept) - verdict.value, 0)
-    return verdict._replace(residual=verdict.residual + lost / (abs(verdict.value) + lost or 1))
+def _certify(
+    dual: Dual, matrix: KernelMatrix, point: DualPoint, tol: float, dtype: np.dtype[Any]
+) -> tuple[DualPoint, Verdict]:
+    """The certificate of the answer in ``dtype``, and the point with the Ka that it rests on."""
+    (a, fitted), root = point, matrix.root
+    noise = dual.noise(a, root)
+    verdict = dual.certify(a, fitted, root, noise)
+    if verdict.residual > tol > 0:  # the free rows are the ones whose rounding counts
+        free = np.flatnonzero((a > dual.lower) & (a < dual.upper))
+        if (precise := matrix.precise_times(free, a)) is not None:
+            fitted = fitted.copy()
+            fitted[free] = precise
+            last_digits = np.finfo(float).eps * (np.abs(dual.knot[free]) + np.abs(precise))
+            noise[free] = noise[free] * EXTENDED_GAIN + 2 * last_digits
+            verdict = dual.certify(a, fitted, root, noise)
+    if dtype != np.float64:
+        short, intercept = a.astype(dtype).astype(float), float(dtype.type(verdict.intercept))
+        lost = max(dual.value(short, matrix.times(short), intercept) - verdict.value, 0)
+        share = lost / (abs(verdict.value) + lost or 1)
+        verdict = verdict._replace(residual=verdict.residual + share)
+    return DualPoint(a, fitted), verdict
 
 
 def _climb(

@@ -47,10 +47,15 @@ class Dual(NamedTuple):
         gap = np.maximum(gaps - np.abs(best - a) * noise, 0).sum()
         return max(_share(gap, losses.sum() + abs(a @ fitted) / 2), kkt)
 
-    def certify(self, a: np.ndarray, fitted: np.ndarray, root: np.ndarray) -> Verdict:
-        """The larger of the KKT residual and the most that the relative duality gap can be."""
-        noise = self.noise(a, root)
-        intercept, kkt = self._balance(a, fitted, noise)
+    def certify(
+        self, a: np.ndarray, fitted: np.ndarray, root: np.ndarray, noise: np.ndarray
+    ) -> Verdict:
+        """The larger of the KKT residual and the most that the relative duality gap can be.
+
+        ``noise`` is that of this ``fitted``, which may be less than in float64.
+        """
+        intercept, _ = self._balance(a, fitted, noise)
+        _, kkt = self._balance(a, fitted, self.noise(a, root))
         miss = self.knot - fitted - intercept
         # A row's gap is convex in its miss, and so is largest at an end of the miss's range.
         (_, *below), (_, *above) = self._rows(a, miss - noise), self._rows(a, miss + noise)
@@ -68,7 +73,7 @@ class Dual(NamedTuple):
         """A pull that moves free rows clear of a kink, where one side of it is far the steeper."""
         above, below = self.upper - a, a - self.lower
         is_kinked = (above > 0) & (below > 0) & (self.ridge == 0)
-        side = 1.0 * (above > 8 * below) - (below > 8 * above)
+        side = 1.0 * (above > 1000 * below) - (below > 1000 * above)
         return np.where(is_kinked, 3 * side * self.noise(a, root)[is_kinked].max(initial=0), 0)
 
     def _balance(self, a: np.ndarray, fitted: np.ndarray, noise: np.ndarray) -> tuple[float, float]:

@@ -71,9 +71,19 @@ class Kernel:
             if values.shape != (shape := (A.shape[0], B.shape[0])):
                 raise ValueError(f"kernel(A, B) must have shape {shape}, not {values.shape}")
             return values
+        return self._of_products(_dense(A @ B.T))
+
+    def _precisely_against(self, B: Any) -> Callable[[Any], Any]:
+        """`_against` in extended precision, for a kernel with a formula. It is slow."""
+        B = _dense(B).astype(np.longdouble)
+        if self.kind != "rbf":
+            return lambda A: self._of_products(_dense(A) @ B.T)
+        return lambda A: np.exp(np.array([-_squares(B - row) for row in _dense(A)]) * self.gamma)
+
+    def _of_products(self, products: Any) -> Any:
         if self.kind == "linear":
-            return _dense(A @ B.T)
-        inner = self.gamma * _dense(A @ B.T) + self.coef0
+            return products
+        inner = self.gamma * products + self.coef0
         return np.tanh(inner) if self.kind == "sigmoid" else inner**self.degree
 
     def _for(self, X: Any, weights: np.ndarray) -> "Kernel":

@@ -16,6 +16,8 @@ from jaxreg._native.library import core
 
 _BLOCK = 2**18  # entries computed at once, which stay in the processor's cache
 _BATCH = 48  # rows stored at once
+_MOST_EXTENDED = 2**27  # products in extended precision, which take about a second
+EXTENDED_GAIN = float(np.finfo(np.longdouble).eps / np.finfo(float).eps)  # 1 on some processors
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -122,6 +124,21 @@ class KernelMatrix:
             return (row @ self._stored)[0]
         for part in _blocks(len(used), len(coef) // 256 + 1):  # short calls, for Ctrl-C
             core().add_rows(self._stored, slots[part], factors[part], product)
+        return product
+
+    def precise_times(self, rows: np.ndarray, coef: np.ndarray) -> np.ndarray | None:
+        """(K·coef)[rows], worked out in extended precision; None if that would take long."""
+        used, kernel, X = np.flatnonzero(coef), self.basis.kernel, self._X
+        is_formula = self.basis.rows is not None and not callable(kernel.kind)
+        cost = len(used) * (X.shape[1] * is_formula + 8)
+        if not 0 < len(rows) * cost <= _MOST_EXTENDED or cost > _MOST_EXTENDED // 32:
+            return None
+        between = kernel._precisely_against(X[used]) if is_formula else self.basis.against(used)
+        is_stored = self._stored is not None and not is_formula
+        factors, product = coef[used].astype(np.longdouble), np.zeros(len(rows))
+        for part in _blocks(len(rows), len(used)):
+            block = self._stored[np.ix_(rows[part], used)] if is_stored else between(X[rows[part]])
+            product[part] = block @ factors
         return product
 
     def _fetch(self, rows: np.ndarray) -> np.ndarray:
