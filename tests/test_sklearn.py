@@ -276,5 +276,69 @@ def test_what_is_not_honoured_is_refused(model):
 
 
 def test_a_spent_budget_gives_scikit_learns_warning():
-    with pytest.warns(sklearn.exceptions.ConvergenceWarning):
+    with pytest.warns(sklearn.exceptions.ConvergenceWarning, match="raise max_iter or tol"):
         models.LogisticRegression(max_iter=1).fit(*CANCER)
+
+
+@pytest.mark.parametrize("kind", [models.LinearSVC, models.LogisticRegression])
+def test_no_steps_leave_the_zero_model(kind):
+    with pytest.warns(sklearn.exceptions.ConvergenceWarning, match="max_iter"):
+        model = kind(max_iter=0).fit(*WINE)
+    assert model.n_iter_ == 0
+    close(model.decision_function(WINE[0]), np.zeros((len(WINE[1]), 3)))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("data", [WINE, CANCER], ids=["three", "two"])
+def test_logistic_regression_takes_a_class_of_no_weight(data, fit_intercept, dtype):
+    (X, y), options = data, {"class_weight": {1: 0}, "fit_intercept": fit_intercept}
+    ours = models.LogisticRegression(**options).fit(X.astype(dtype), y)
+    theirs = sklearn.linear_model.LogisticRegression(**options, **TIGHT).fit(X, y)
+    close(ours.predict_proba(X), theirs.predict_proba(X), 5e-3)
+
+
+@pytest.mark.parametrize("kind", [models.LinearSVC, models.SVC, models.RegularizedClassifier])
+def test_a_class_of_no_weight_leaves_the_others_to_be_learnt(kind):
+    (X, y), kept = WINE, WINE[1] != 1
+    predicted = kind(class_weight={1: 0}).fit(X, y).predict(X)
+    np.testing.assert_array_equal(predicted[kept], y[kept])
+    assert kind is models.LinearSVC or 1 not in predicted  # which scores it −1 everywhere
+
+
+@pytest.mark.filterwarnings("ignore:The least populated class")
+def test_cross_validation_takes_a_class_of_one_row():
+    X, y = WINE[0], np.r_[3, WINE[1][1:]]
+    model = models.LogisticRegressionCV(alphas=[1.0], scoring="neg_log_loss", tol=1e-9).fit(X, y)
+    assert np.isfinite(model.scores_).all()
+    agree(model, sklearn.linear_model.LogisticRegression(**TIGHT).fit(X, y), "coef_", 1e-4)
+
+
+def test_an_infinite_c_is_the_hard_margin():
+    agree(*both("SVC", WINE, {"C": np.inf, "kernel": "linear", "tol": 1e-8}), "coef_", 1e-4)
+    with pytest.warns(sklearn.exceptions.ConvergenceWarning) as caught:
+        model = models.SVC(C=np.inf, kernel="linear").fit(CANCER[0][:, :2], CANCER[1])
+    assert "separates" in str(caught[-1].message)
+    assert model.fit_status_ == 1
+
+
+def test_a_kernel_may_read_text():
+    def shared_letters(some, others):
+        return np.array([[len(set(a) & set(b)) for b in others] for a in some])
+
+    words = ["ab", "abc", "b", "xy", "yz", "cz"], [0, 0, 0, 1, 1, 1]
+    ours, theirs = both("SVC", words, {"kernel": shared_letters, "tol": 1e-9})
+    close(ours.decision_function(["a", "zx"]), theirs.decision_function(["a", "zx"]), 1e-6)
+
+
+def test_svc_on_sparse_rows_has_sparse_attributes():
+    data = scipy.sparse.csr_array(WINE[0]), WINE[1]
+    ours, theirs = both("SVC", data, {"kernel": "linear", "tol": 1e-10})
+    close(ours.coef_.toarray(), theirs.coef_.toarray(), 1e-4)
+    close(ours.dual_coef_.toarray(), theirs.dual_coef_.toarray(), 1e-4)
+
+
+def test_ridge_without_a_penalty_has_the_least_norm_under_any_solver():
+    X, y = DIABETES[0][:6], DIABETES[1][:6]
+    model = models.Ridge(0, fit_intercept=False, solver="lsqr").fit(X, y)
+    close(model.coef_, np.linalg.pinv(X) @ y)

@@ -19,6 +19,9 @@ NONNEGATIVE = Interval(Real, 0, None, closed="left")
 POSITIVE = Interval(Real, 0, None, closed="neither")
 SHARE = Interval(Real, 0, 1, closed="both")
 COUNT = Interval(Integral, 1, None, closed="left")
+COUNT_OR_ZERO = Interval(Integral, 0, None, closed="left")
+POSITIVE_OR_INFINITE = Interval(Real, 0, None, closed="right")
+_TRACE = 1e-12  # of the total weight, for a class that has none
 _FLAGS = (
     "alpha_per_target break_ties copy_X early_stopping fit_intercept positive refit shrinking "
     "shuffle standardize store_cv_results warm_start"
@@ -66,6 +69,13 @@ class Samples(NamedTuple):
     def only(self, rows: np.ndarray) -> "Samples":
         """The same shapes, with the other rows at weight 0."""
         return self._replace(weights=self.weights * np.bincount(rows, minlength=len(self.y)))
+
+    def with_every_class(self) -> "Samples":
+        """With a trace of weight on a row of each class that has none, to keep it finite."""
+        weights = self.weights.copy()
+        for code in np.flatnonzero(np.bincount(self.y, weights) == 0):
+            weights[np.argmax(self.y == code)] = _TRACE * self.total
+        return self._replace(weights=weights)
 
 
 class Estimator(BaseEstimator):
@@ -143,6 +153,11 @@ class Classifier(ClassifierMixin, Estimator):
         """Targets of 0 and 1: a vector for two classes, else a column for each."""
         count = len(self.classes_)
         return (codes if count == 2 else codes[:, None] == np.arange(count)).astype(np.int8)
+
+    def _zero_model(self, rows: Samples) -> None:
+        count = len(self.classes_) if len(self.classes_) > 2 else 1
+        self.coef_ = np.zeros((count, rows.X.shape[1]), rows.X.dtype)
+        self.intercept_ = np.zeros(count, rows.X.dtype)
 
     def decision_function(self, X: Any) -> Any:
         """Scores of shape (rows, classes), or (rows,) for the second of two classes."""

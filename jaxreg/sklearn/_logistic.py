@@ -1,19 +1,20 @@
 """Logistic regression, for two classes or more."""
 
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 import scipy.sparse
 from sklearn.model_selection import check_cv
-from sklearn.utils._param_validation import Interval
 
 from jaxreg._linear.problem import read_lams
 from jaxreg._sweep.sweeps import path
 from jaxreg.sklearn._base import (
     COUNT,
+    COUNT_OR_ZERO,
     POSITIVE,
+    POSITIVE_OR_INFINITE,
     RULES,
     SHARE,
     Classifier,
@@ -23,13 +24,14 @@ from jaxreg.sklearn._base import (
     log_probabilities,
     options,
 )
-from jaxreg.sklearn._scoring import path_scores, score
+from jaxreg.sklearn._scoring import knowing_classes, path_scores, score
 from jaxreg.sklearn._solve import (
     Solved,
     limits,
     net,
     sklearn_warnings,
     solve,
+    warn_of_no_steps,
 )
 
 _SOLVERS = (
@@ -58,7 +60,7 @@ def _stack(trees: Any) -> Any:
 class _Logistic(Sparsifiable, Classifier):
     _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
         "alphas": [COUNT, "array-like"],
-        "C": [Interval(Real, 0, None, closed="right"), None, _UNSET],
+        "C": [POSITIVE_OR_INFINITE, None, _UNSET],
         "Cs": [COUNT, "array-like", None, _UNSET],
         "dual": ["boolean", _UNSET],
         "intercept_scaling": [POSITIVE, _UNSET],
@@ -102,7 +104,8 @@ class _Logistic(Sparsifiable, Classifier):
             parts = [X, np.full((X.shape[0], 1), self._ones, X.dtype)]
             X = scipy.sparse.hstack(parts, "csr") if scipy.sparse.issparse(X) else np.hstack(parts)
         settings = {"fit_intercept": self.fit_intercept and not self._ones, **limits(self)}
-        return rows._replace(X=X), "logistic" if is_binary else "multinomial", settings
+        loss = "logistic" if is_binary else "multinomial"
+        return rows._replace(X=X).with_every_class(), loss, settings
 
     def _by_class(self, solved: Solved) -> Solved:
         """With an axis of classes, of one for two classes, and the intercept in its place."""
@@ -129,6 +132,11 @@ class _Logistic(Sparsifiable, Classifier):
         """Probabilities of shape (rows, classes)."""
         return np.exp(self.predict_log_proba(X))
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = self.solver != "liblinear"
+        return tags
+
 
 @estimator
 class LogisticRegression(_Logistic):
@@ -137,6 +145,9 @@ class LogisticRegression(_Logistic):
     Give either ``alpha`` or ``C`` = 1/alpha.
     """
 
+    _parameter_constraints: ClassVar[dict[str, Any]] = _Logistic._parameter_constraints | {
+        "max_iter": [COUNT_OR_ZERO, None]
+    }
     alpha: float = 1.0
     C: Any = None
     l1_ratio: float | None = 0.0
@@ -147,7 +158,14 @@ class LogisticRegression(_Logistic):
         if _is_set(self.C) and self.alpha != 1:
             raise ValueError("give alpha or C, not both: C is 1/alpha")
         alpha = 0 if self.penalty is None else 1 / self.C if _is_set(self.C) else self.alpha
-        steps = self._fit_at(rows, alpha, self._ratios(self.l1_ratio)[0], self._warm_coef())
+        ratio, start = self._ratios(self.l1_ratio)[0], self._warm_coef()
+        steps = 0
+        if self.max_iter != 0:
+            steps = self._fit_at(rows, alpha, ratio, start)
+        else:
+            warn_of_no_steps()
+            if start is None:
+                self._zero_model(rows)
         self.n_iter_ = np.array([steps])
         return self
 
@@ -213,7 +231,8 @@ class LogisticRegressionCV(_Logistic):
             fits = path(X, y, loss, net(ratio), lams, sample_weight=weights, **settings)
         solved, shell = self._by_class(Solved.of(fits)), LogisticRegression()
         shell.classes_, labelled = self.classes_, rows._replace(y=self.classes_[rows.y])
-        return solved, np.array(path_scores(shell, self._scoring, solved, labelled, test))
+        scorer = knowing_classes(self._scoring, self.classes_)
+        return solved, np.array(path_scores(shell, scorer, solved, labelled, test))
 
     @property
     def _scoring(self) -> Any:

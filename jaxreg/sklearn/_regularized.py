@@ -85,6 +85,7 @@ class RegularizedClassifier(Classifier, _Regularized):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         rows, loss = self._read_labels(X, y, sample_weight), losses._as_loss(self.loss)
+        rows = rows.with_every_class()
         if isinstance(loss, losses.Logistic) and len(self.classes_) > 2:
             loss = losses.Multinomial()
         if not isinstance(loss, losses.Multinomial):

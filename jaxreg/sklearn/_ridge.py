@@ -18,6 +18,7 @@ from jaxreg.sklearn._scoring import path_scores, score
 from jaxreg.sklearn._solve import (
     Solved,
     dense_if_small,
+    is_small,
     limits,
     net,
     sklearn_warnings,
@@ -93,7 +94,9 @@ class Ridge(Regressor):
         self.n_iter_ = np.empty(Y.shape[1], int)
         for alpha in np.unique(alphas):
             own = np.broadcast_to(alphas == alpha, len(coef))
-            solved = _fit_ridge(self, rows._replace(y=Y[:, own]), alpha, self.solver in _DIRECT)
+            # Only the factorization finds the least norm among many solutions.
+            is_direct = self.solver in _DIRECT or alpha == 0 or is_small(rows.X)
+            solved = _fit_ridge(self, rows._replace(y=Y[:, own]), alpha, is_direct)
             coef[own], intercept[own], self.n_iter_[own], _ = solved
         self.coef_ = coef[0] if len(coef) == 1 else coef
         self.intercept_, self.solver_ = intercept.reshape(rows.y.shape[1:])[()], self.solver

@@ -1,5 +1,6 @@
 """Held-out scores by scikit-learn's scorers."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -19,6 +20,20 @@ def score(shell: Any, scoring: Any, X: Any, y: np.ndarray, weights: Any) -> floa
         {"sample_weight": weights} if takes and weights is not None and np.ptp(weights) > 0 else {}
     )
     return float(scorer(shell, X, y, **extra))
+
+
+def knowing_classes(scoring: Any, classes: np.ndarray) -> Any:
+    """A scorer whose metric is told the classes, since held-out rows may lack some."""
+    scorer = check_scoring(None, scoring)
+    if not hasattr(scorer, "_score_func"):
+        return scorer
+    takes = inspect.signature(scorer._score_func).parameters
+    if "labels" not in takes:
+        return scorer
+    positive = {"pos_label": classes[1]} if len(classes) == 2 and "pos_label" in takes else {}
+    scorer = copy.copy(scorer)
+    scorer._kwargs = {"labels": classes, **positive, **scorer._kwargs}
+    return scorer
 
 
 def path_scores(shell: Any, scoring: Any, path: Solved, rows: Samples, test: Any) -> list[float]:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import field
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from sklearn.utils.multiclass import _check_partial_fit_first_call, check_classi
 from jaxreg._core.boundary import warn
 from jaxreg.sklearn._base import (
     COUNT,
+    COUNT_OR_ZERO,
     NONNEGATIVE,
     POSITIVE,
     RULES,
@@ -43,7 +44,7 @@ from jaxreg.sklearn._shuffle import draw_seeds, orders
 from jaxreg.sklearn._solve import sklearn_warnings
 
 _RULES = RULES | {
-    "average": ["boolean", Interval(Integral, 0, None, closed="left")],
+    "average": ["boolean", COUNT_OR_ZERO],
     "epsilon": [NONNEGATIVE],
     "eta0": [POSITIVE],
     "l1_ratio": [SHARE, None],
@@ -91,6 +92,11 @@ class _Stochastic(Sparsifiable, Estimator):
         strengths, start = (alpha * ratio, alpha * (1 - ratio)), float(self.average) or np.inf
         return Settings(*schedule, *strengths, self.epsilon, self.fit_intercept, start)
 
+    def _read_more(self, X: Any, y: Any, sample_weight: Any) -> Samples:
+        if self.early_stopping:
+            raise ValueError("early_stopping should be False with partial_fit")
+        return self._read(X, y, sample_weight, reset=not hasattr(self, "t_"))
+
     def _restart(self, count: int, coef: Any, intercept: Any) -> None:
         """Begin ``count`` models at the given values, else the last fit's if warm, else 0."""
         if (warm := self._warm_coef()) is not None:
@@ -116,12 +122,12 @@ class _Stochastic(Sparsifiable, Estimator):
 
     def _train(self, problems: list[Samples], strata: Any, is_partial: bool) -> Self:
         """Carry on each of the models, on its own targets and weights."""
-        if is_partial and self.early_stopping:
-            raise ValueError("early_stopping should be False with partial_fit")
         held_out = np.zeros(len(problems[0].y), bool)
         if self.early_stopping:
             options = {"test_size": self.validation_fraction, "random_state": self.random_state}
             held_out[train_test_split(np.arange(len(held_out)), stratify=strata, **options)[1]] = 1
+            if not problems[0].weights[held_out].any():
+                raise ValueError("the validation rows all have weight 0; change random_state")
         seeds = draw_seeds(self.random_state, len(problems), strata is not None)
         coef = self.coef_.toarray() if scipy.sparse.issparse(self.coef_) else self.coef_
         shown, zero = np.c_[np.atleast_2d(coef), self.intercept_].astype(float), np.zeros(())
@@ -204,7 +210,7 @@ class SGDRegressor(Regressor, _Stochastic):
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One more epoch, on these rows."""
-        rows = self._read(X, y, sample_weight, reset=not hasattr(self, "t_"))
+        rows = self._read_more(X, y, sample_weight)
         if not hasattr(self, "t_"):
             self._restart(1, None, None)
         return self._train([rows], None, is_partial=True)
@@ -232,7 +238,7 @@ class _StochasticClassifier(Classifier, _Stochastic):
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One more epoch, on these rows. The first call needs all the ``classes``."""
-        rows = self._read(X, y, sample_weight, reset=not hasattr(self, "t_"))
+        rows = self._read_more(X, y, sample_weight)
         if self.class_weight == "balanced":
             raise ValueError("class_weight='balanced' needs all the rows; give partial_fit a dict")
         _check_partial_fit_first_call(self, classes)

@@ -9,7 +9,7 @@ import scipy.sparse
 import sklearn.exceptions
 
 from jaxreg._core import status
-from jaxreg._core.boundary import WARNING_CLASS
+from jaxreg._core.boundary import WARNING_CLASS, warn
 from jaxreg._linear.fit import fit
 from jaxreg._penalties.elementwise import box, elastic_net
 from jaxreg._penalties.penalty import Penalty
@@ -20,6 +20,9 @@ _SMALL = 2**16  # entries, up to which a sparse matrix is made dense for the clo
 
 class ConvergenceWarning(status.ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
     """Filters for either library's warning catch this one."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message.replace("max_steps (epochs for SGD)", "max_iter"))
 
 
 @contextlib.contextmanager
@@ -52,8 +55,12 @@ def net(l1_ratio: float, positive: bool = False) -> Penalty:
     return elastic_net(l1_ratio) + box(0.0 if positive else -np.inf)
 
 
+def is_small(X: Any) -> bool:
+    return bool(X.shape[0] * X.shape[1] <= _SMALL)
+
+
 def dense_if_small(X: Any) -> Any:
-    return X.toarray() if scipy.sparse.issparse(X) and X.shape[0] * X.shape[1] <= _SMALL else X
+    return X.toarray() if scipy.sparse.issparse(X) and is_small(X) else X
 
 
 def solve(rows: Samples, loss: Any, penalty: Penalty, start: Any = None, **options: Any) -> Solved:
@@ -65,7 +72,14 @@ def solve(rows: Samples, loss: Any, penalty: Penalty, start: Any = None, **optio
         start = np.atleast_2d(start).T
         start = start[:, 0] if y.ndim == 1 and start.shape[1] == 1 else start
     with sklearn_warnings():
-        return Solved.of(fit(X, y, loss, penalty, sample_weight=weights, start=start, **options))
+        solved = Solved.of(fit(X, y, loss, penalty, sample_weight=weights, start=start, **options))
+    if not np.isfinite(solved.coef).all():
+        raise ValueError("the fit overflowed to non-finite coefficients; scale X and y")
+    return solved
+
+
+def warn_of_no_steps() -> None:
+    warn("max_iter is 0, so nothing was fitted; raise max_iter.", ConvergenceWarning)
 
 
 def limits(model: Any) -> dict[str, Any]:

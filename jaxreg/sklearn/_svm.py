@@ -3,20 +3,24 @@
 import itertools
 from dataclasses import field
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, Options
+import scipy.sparse
+from sklearn.utils import check_array
+from sklearn.utils._param_validation import Options
 
+from jaxreg._core.boundary import warn
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.fit import fit
-from jaxreg._linear.results import Fit
 from jaxreg._penalties.elementwise import l2
 from jaxreg.sklearn._base import (
     COUNT,
+    COUNT_OR_ZERO,
     NONNEGATIVE,
     POSITIVE,
+    POSITIVE_OR_INFINITE,
     RULES,
     Classifier,
     Samples,
@@ -24,7 +28,16 @@ from jaxreg.sklearn._base import (
     estimator,
     options,
 )
-from jaxreg.sklearn._solve import limits, net, sklearn_warnings, solve
+from jaxreg.sklearn._solve import (
+    ConvergenceWarning,
+    limits,
+    net,
+    sklearn_warnings,
+    solve,
+    warn_of_no_steps,
+)
+
+_HARDENINGS = 7  # of C, by 100 each, in search of a hard margin
 
 
 @estimator
@@ -35,6 +48,7 @@ class LinearSVC(Sparsifiable, Classifier):
         "dual": ["boolean", options("auto")],
         "intercept_scaling": [POSITIVE],
         "loss": [options("hinge", "squared_hinge")],
+        "max_iter": [COUNT_OR_ZERO, None],
         "multi_class": [options("ovr")],
         "penalty": [options("l1", "l2")],
     }
@@ -52,13 +66,19 @@ class LinearSVC(Sparsifiable, Classifier):
     max_iter: int = 1000
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, codes, weighted = self._read_labels(X, y, sample_weight)
+        X, codes, weighted = rows = self._read_labels(X, y, sample_weight)
         if self.intercept_scaling != 1:
             raise ValueError("intercept_scaling must be 1: the intercept is not penalized")
+        if self.max_iter == 0:
+            warn_of_no_steps()
+            self._zero_model(rows)
+            self.n_iter_ = 0
+            return self
         targets, fits = self._one_versus_rest(codes).reshape(len(codes), -1).T, []
         plain = np.asarray(1.0 if sample_weight is None else sample_weight)
         for target in targets:  # against the rest, only a class's own rows take its weight
             rows = Samples(X, target, np.where(target | (len(targets) == 1), weighted, plain))
+            rows = rows.with_every_class()
             penalty = net(float(self.penalty == "l1")) * (1 / (self.C * rows.total))
             fits.append(
                 solve(rows, self.loss, penalty, fit_intercept=self.fit_intercept, **limits(self))
@@ -68,20 +88,39 @@ class LinearSVC(Sparsifiable, Classifier):
         return self
 
 
+class _Machine(NamedTuple):
+    """The fit of one pair of classes."""
+
+    coef: np.ndarray
+    intercept: float
+    steps: int
+    converged: bool
+
+
+def _is_matrix(X: Any) -> bool:
+    try:
+        check_array(X, accept_sparse=True, dtype=float, ensure_all_finite=False)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 @estimator
 class SVC(Classifier):
     """The kernel SVM, which minimizes C·Σ hinge + ½‖f‖² for each pair of classes."""
 
     _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
+        "C": [POSITIVE_OR_INFINITE],
         "cache_size": [POSITIVE],
         "coef0": [Real],
         "decision_function_shape": [options("ovr", "ovo")],
-        "degree": [Interval(Integral, 0, None, closed="left")],
+        "degree": [COUNT_OR_ZERO],
         "gamma": [options("scale", "auto"), NONNEGATIVE],
         "kernel": [options("linear", "poly", "rbf", "sigmoid", "precomputed"), callable],
         "max_iter": [COUNT, Options(Integral, {-1})],
         "probability": ["boolean", options("deprecated")],
     }
+    _objects = None  # the training X, where only the user's kernel can read it
     C: float = 1.0
     kernel: Any = "rbf"
     degree: int = 3
@@ -99,12 +138,13 @@ class SVC(Classifier):
     random_state: Any = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, codes, weights = self._read_labels(X, y, sample_weight)
+        self._objects = X if callable(self.kernel) and not _is_matrix(X) else None
+        X, codes, weights = self._read_labels(self._as_matrix(X), y, sample_weight)
+        if np.count_nonzero(np.bincount(codes, weights)) < 2:
+            raise ValueError("y needs two classes with samples of positive weight")
         if self.probability and self.probability != "deprecated":
             raise ValueError("probability=True is not supported; use CalibratedClassifierCV(SVC())")
-        if self.break_ties and self.decision_function_shape == "ovo":
-            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
-        is_given = self.kernel == "precomputed"
+        is_given = self._kind == "precomputed"
         if is_given and X.shape[0] != X.shape[1]:
             raise ValueError(f"with a precomputed kernel, X must be a square matrix, not {X.shape}")
         X, kernel, pairs = X.astype(float), self._kernel_for(X), self._pairs()
@@ -127,7 +167,9 @@ class SVC(Classifier):
             sign
             * coef[self.support_][members.any(0)].reshape(len(support), len(self.classes_) - 1).T
         )
-        self.intercept_ = sign * np.array([each.intercept for each in fits])
+        if scipy.sparse.issparse(X):
+            self.dual_coef_ = scipy.sparse.csr_array(self.dual_coef_)
+        self.intercept_ = sign * np.array([each.intercept for each in fits], float)
         self.n_iter_ = np.array([max(each.steps, 1) for each in fits])
         self.fit_status_, self.shape_fit_ = int(not all(each.converged for each in fits)), X.shape
         self.class_weight_ = self._class_weights(self.classes_[codes], None)
@@ -139,58 +181,93 @@ class SVC(Classifier):
     def _pairs(self) -> list[tuple[int, int]]:
         return list(itertools.combinations(range(len(self.classes_)), 2))
 
+    @property
+    def _kind(self) -> Any:
+        if self._objects is not None:
+            return "precomputed"
+        return "polynomial" if self.kernel == "poly" else self.kernel
+
+    def _as_matrix(self, X: Any) -> Any:
+        return X if self._objects is None else self.kernel(X, self._objects)
+
     def _kernel_for(self, X: Any) -> Kernel:
-        kind = "polynomial" if self.kernel == "poly" else self.kernel
         gamma = {"scale": None, "auto": 1 / X.shape[1]}.get(self.gamma, self.gamma)
-        kernel = Kernel(kind, gamma=gamma, degree=self.degree, coef0=self.coef0)
+        kernel = Kernel(self._kind, gamma=gamma, degree=self.degree, coef0=self.coef0)
         return kernel._for(X, np.full(X.shape[0], 1 / X.shape[0]))
 
-    def _fit_pair(self, rows: Samples, kernel: Kernel) -> Fit:
-        if not rows.total:
-            raise ValueError("two classes of y have no sample of positive weight")
+    def _fit_pair(self, rows: Samples, kernel: Kernel) -> _Machine:
+        is_second = rows.y == rows.y.max()
+        first, second = (int(rows.weights[side].any()) for side in (~is_second, is_second))
+        if not (first and second):  # a class of no weight loses everywhere
+            return _Machine(np.zeros(len(rows.y)), second - first, 0, True)
+        if np.isfinite(self.C):
+            return self._soft_margin(rows, kernel, self.C)
+        # Once no coefficient is at its bound, a larger C changes nothing.
+        rows = rows._replace(weights=np.sign(rows.weights))
+        some = rows.X if kernel.kind == "precomputed" else kernel(rows.X[:64], rows.X[:64])
+        best = None
+        for C in 100.0 ** np.arange(1, _HARDENINGS + 1) / (abs(some).max() or 1):
+            machine = self._soft_margin(rows, kernel, C)
+            if not machine.converged:
+                break
+            if np.abs(machine.coef).max() < 0.99 * C:
+                return machine
+            best = machine
+        warn("no margin separates the classes; give a finite C.", ConvergenceWarning)
+        return (best or machine)._replace(converged=False)
+
+    def _soft_margin(self, rows: Samples, kernel: Kernel, C: float) -> _Machine:
         with sklearn_warnings():
-            return fit(
+            found = fit(
                 rows.X,
                 self.classes_[rows.y],
                 "hinge",
-                l2() * (1 / (self.C * rows.total)),
+                l2() * (1 / (C * rows.total)),
                 sample_weight=rows.weights,
                 tol=self.tol,
                 max_steps=None if self.max_iter == -1 else self.max_iter,
                 kernel=kernel,
                 memory=self.cache_size * 2**20,
             )
+        return _Machine(found.coef, found.intercept, found.steps, found.converged)
 
     @property
     def coef_(self) -> Any:
-        """With the linear kernel, the weights of each pair of classes."""
+        """With the linear kernel, the weights of each pair of classes. They are read-only."""
         if self.kernel != "linear":
             raise AttributeError("coef_ is only available with the linear kernel")
-        return self._coef.T @ self.support_vectors_
+        coef: Any = self._coef.T @ self.support_vectors_
+        is_sparse = scipy.sparse.issparse(self.support_vectors_)
+        shown = scipy.sparse.csr_array(coef) if is_sparse else coef
+        entries: Any = shown.data if is_sparse else shown
+        entries.flags.writeable = False
+        return shown
 
     def _linear_predictor(self, X: Any) -> Any:
-        X = self._read_new(X)
+        X = self._read_new(self._as_matrix(X))
         return self._basis.times(X, self._coef) + self.intercept_
 
-    def _tally(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _tally(self, z: np.ndarray, first_wins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each class's wins, and its summed margins."""
         first, second = np.eye(len(self.classes_))[np.array(self._pairs()).T]
-        return (z >= 0) @ first + (z < 0) @ second, z @ (first - second)
+        return first_wins @ first + ~first_wins @ second, z @ (first - second)
 
     def decision_function(self, X: Any) -> Any:
         """Each pair's margin; or for ``"ovr"``, each class's wins plus a share for its margins."""
         z = super().decision_function(X)
         if z.ndim == 1 or self.decision_function_shape == "ovo":
             return z
-        wins, margins = self._tally(z)
+        wins, margins = self._tally(z, z >= 0)
         return wins + margins / (3 * (np.abs(margins) + 1))
 
     def predict(self, X: Any) -> Any:
-        """The class that wins the most pairs."""
+        """The class that wins the most pairs. As in libsvm, a margin of 0 goes to the second."""
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
         z = self._linear_predictor(X)
         if z.shape[1] == 1:
-            return self.classes_[(z[:, 0] > 0).astype(int)]
-        scores = self.decision_function(X) if self.break_ties else self._tally(z)[0]
+            return self.classes_[(z[:, 0] >= 0).astype(int)]
+        scores = self.decision_function(X) if self.break_ties else self._tally(z, z > 0)[0]
         return self.classes_[scores.argmax(axis=1)]
 
     def __sklearn_tags__(self) -> Any:
