@@ -1,12 +1,19 @@
 """Data beyond memory."""
 
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
 import pytest
-from support import N, P, close, least_squares, normal_equations, problem
+import scipy.sparse
+from sklearn.model_selection import LeavePOut
+from support import N, P, child_environment, close, least_squares, normal_equations, problem
 
 import jaxreg as jr
+from jaxreg._core import limits
+from jaxreg._data.dataset import read_dataset
+from jaxreg._data.folds import read_folds
 from jaxreg._designs import streamed
 from jaxreg._designs.fold_moments import FoldMoments
 
@@ -71,6 +78,93 @@ def test_a_gap_in_a_file_is_named(tmp_path, loss):
     file = mapped(tmp_path, np.where(np.arange(N * P).reshape(N, P) == 20, np.nan, X))
     with pytest.raises(ValueError, match="column 2, first at row 3"):
         jr.path(file, Y, loss, memory=SMALL)
+
+
+AXIS, ROWS = range(1, 10**6), np.arange(10**6)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jr.path(X, Y, resamples=jr.Bootstrap(10**12)), "result of path"),
+        (lambda: jr.path(X, Y, penalty=pytest.fail, grid={"a": AXIS, "b": AXIS}), "grid points"),
+        (lambda: jr.path(ROWS[:, None], ROWS, lams=1, resamples=jr.Subsample(10**7)), "resamples"),
+        (lambda: jr.cross_validate(X, Y, folds=LeavePOut(24)), "32,247,603,683,100 folds"),
+        (lambda: jr.fit(ROWS[:, None], ROWS, "multinomial"), "1,000,000 classes"),
+        (lambda: jr.fit(scipy.sparse.csr_array((N, 10**13)), Y), "coefficients"),
+    ],
+)
+def test_an_impossible_request_is_refused_before_it_is_built(call, message):
+    with pytest.raises(MemoryError, match=f"{message}.* would take .* GiB"):
+        call()
+
+
+def test_a_fold_for_each_row_takes_linear_memory():
+    rows = ROWS[:5000]
+    data = read_dataset(rows[:, None], rows % 2, "logistic", None, None)
+    tracemalloc.start()
+    splits = read_folds(data, rows, None, 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1000 * len(rows)
+    np.testing.assert_array_equal(splits[7].repeats, rows != 7)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"memory.max": "1000000", "cpu.max": "250000 100000"}),
+        (
+            "0::/pod/own",
+            {"pod/memory.max": "1000000", "pod/own/memory.max": "max"}
+            | {"pod/cpu.max": "max 100000", "pod/own/cpu.max": "300000 100000"},
+        ),
+        (
+            "4:memory:/host/own\n3:cpu,cpuacct:/own\n1:name=systemd:/",
+            {"memory/memory.limit_in_bytes": "1000000", "cpu/cpu.cfs_quota_us": "-1"}
+            | {"cpu/cpu.cfs_period_us": "100000", "cpu/own/cpu.cfs_period_us": "100000"}
+            | {"cpu/own/cpu.cfs_quota_us": "300000"},
+        ),
+    ],
+    ids=["v2", "v2-nested", "v1"],
+)
+def test_the_limits_of_a_container_hold(tmp_path, monkeypatch, groups, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(limits, "_ROOT", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    for cached in "_shared_memory", "_quota":
+        monkeypatch.setattr(limits, cached, getattr(limits, cached).__wrapped__)
+    assert (limits.usable_memory(), limits.usable_cores()) == (10**6, 3)
+    with pytest.raises(MemoryError, match="result of path"):
+        jr.path(X, Y, lams=10**5)
+
+
+def test_a_limit_of_the_process_holds(monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (2**30, -1))
+    with pytest.raises(MemoryError, match="may use 1.0 GiB"):
+        jr.path(X, Y, lams=10**8)
+    with pytest.raises(MemoryError, match="the history would take"):
+        jr.fit(X, Y, solver=jr.LBFGS(), max_steps=10**8, history=True)
+
+
+def test_nothing_needs_unix(tmp_path):
+    script = """
+import os, sys, jax, numpy, optax, scipy.linalg, scipy.sparse, concurrent.futures.thread
+sys.modules.update(resource=None, fcntl=None, pwd=None, grp=None)
+for name in "sysconf", "sched_getaffinity", "register_at_fork", "fork", "chown", "fchmod":
+    vars(os).pop(name, None)
+import jaxreg as jr
+for _ in range(2):
+    path = jr.path(numpy.eye(3), [1, 2, 4], penalty=jr.l2(), lams=[1], checkpoint="sweep")
+    jr.save("path.npz", path)
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=child_environment(), check=True
+    )
+    close(jr.load(tmp_path / "path.npz").coef[0], jr.ridge(np.eye(3), [1, 2, 4], 1).coef)
 
 
 def test_what_cannot_fit_is_refused_with_its_size_and_a_remedy(tmp_path):

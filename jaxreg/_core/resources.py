@@ -1,7 +1,6 @@
 """What a call may use: devices, memory, and the engine that suits them."""
 
 import dataclasses
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxreg._core import checks, xla
+from jaxreg._core.limits import usable_memory
 
-_MEMORY = 2**29
+_MEMORY = 2**29  # the default budget, unless that is over a quarter of what there is
 _METHODS = ("auto", "coordinates", "products")
 
 
@@ -32,7 +32,8 @@ class Resources:
         if devices is None and checks.is_sharded(X):
             devices = X.sharding.device_set
         devices = () if devices is None else _read_devices(devices)
-        budget = checks.number("memory", _MEMORY if memory is None else memory, positive=True)
+        memory = min(_MEMORY, usable_memory() / 4) if memory is None else memory
+        budget = checks.number("memory", memory, positive=True)
         by_products = method == "products" or (method == "auto" and not xla.is_cpu(*devices[:1]))
         return cls(devices, int(budget), by_products, method == "coordinates")
 
@@ -68,11 +69,10 @@ def with_automatic_axes(array: Any) -> Any:
 
 
 def require_room(what: str, entries: float, dtype: Any, remedy: str) -> None:
-    """Refuse arrays larger than the machine's memory, before any is made."""
+    """Refuse arrays larger than the memory that this process may use, before any is made."""
     size = entries * np.dtype(dtype).itemsize
-    room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else size
-    if size > room:
+    if size > (room := usable_memory()):
         raise MemoryError(
-            f"{what} would take {size / 2**30:,.1f} GiB, and this machine has "
+            f"{what} would take {size / 2**30:,.1f} GiB, and this process may use "
             f"{room / 2**30:,.1f} GiB; {remedy}"
         )

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import itertools
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ import jax
 
 from jaxreg._core import xla
 from jaxreg._core.blas import blas_threads
+from jaxreg._core.limits import usable_cores as _cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -86,10 +86,6 @@ class Workers:
         if self._bar is not None:
             with self._lock:
                 self._bar.update(cells)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _is_watched() -> bool:

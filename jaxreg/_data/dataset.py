@@ -1,6 +1,7 @@
 """A linear model's data, checked once at the entry."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -14,6 +15,9 @@ from jaxreg._core import checks
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.labels import Names, by_name, compare_indexes, index_of
 from jaxreg._core.processes import SharedRows, from_each, own_rows
+from jaxreg._core.resources import require_room
+
+_COPIES = 4  # shaped like y: itself, and at least the predictor and the loss's two derivatives
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +80,7 @@ def read_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> 
     boundary = Boundary.of(X.data if is_sparse(X) else X, given)
     if y is None:
         raise TypeError("y is required, and is None")
-    y, classes = _encode(y, loss) if loss._is_classifier else (_read("y", y), None)
+    y, classes = _encode(y, loss, boundary.dtype) if loss._is_classifier else (_read("y", y), None)
     _check_rows("y", y, X.shape[0], max_ndim=2)
     _check_domain(y, loss, target_names)
     y = _as_float(y, boundary)
@@ -211,6 +215,8 @@ def _as_float(array: Any, boundary: Boundary) -> Any:
 
 
 def _read(name: str, values: Any) -> Any:
+    if scipy.sparse.issparse(values):
+        require_room(f"a dense {name}", math.prod(values.shape), values.dtype, "give fewer targets")
     array = _on_host(checks.numeric(name, values.toarray() if is_sparse(values) else values))
     checks.finite(name, array, checks.column_names(values))
     return array
@@ -259,7 +265,7 @@ def _read_weights(sample_weight: Any, rows: int, boundary: Boundary) -> Any:
     return weights / weights.sum()
 
 
-def _encode(y: Any, loss: losses.Loss) -> tuple[Any, tuple[Any, ...]]:
+def _encode(y: Any, loss: losses.Loss, dtype: Any) -> tuple[Any, tuple[Any, ...]]:
     """Class labels as 0 and 1 or as one-hot rows, and the sorted labels."""
     is_multinomial = isinstance(loss, losses.Multinomial)
     if is_multinomial and np.ndim(y) == 2:
@@ -282,6 +288,9 @@ def _encode(y: Any, loss: losses.Loss) -> tuple[Any, tuple[Any, ...]]:
             2 * len(classes) > len(labels)
         ):
             raise ValueError(f"y must hold class labels, but has {len(classes)} distinct numbers")
+        what = f"{len(classes):,} classes of {len(labels):,} rows"
+        remedy = "merge rare classes, and check that y holds labels, not ids or amounts"
+        require_room(what, _COPIES * len(labels) * len(classes), dtype, remedy)
         return codes[..., None] == np.arange(len(classes)), classes
     if len(classes) == 2:
         return codes, classes

@@ -1,6 +1,8 @@
 """Which rows each problem trains on, and which it is scored on."""
 
+import contextlib
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,7 +12,10 @@ import numpy as np
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.labels import compare_indexes, index_of
+from jaxreg._core.resources import require_room
 from jaxreg._data.dataset import Dataset, require_all_classes
+
+_RECORD = 256  # bytes of a split's Python objects, at least
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +65,14 @@ def checked_split(data: Dataset, train: Any, test: Any, name: str) -> Split:
     return Split(repeats.astype(np.min_scalar_type(repeats.max())), test, name)
 
 
+def collect(splits: Iterator[Split], count: int, what: str) -> list[Split]:
+    """List about ``count`` splits, if there is room for so many like the first."""
+    first = list(itertools.islice(splits, 1))
+    size = sum(getattr(rows, "nbytes", 0) for each in first for rows in (each.train, each.test))
+    require_room(f"{count:,} {what}", count * (size + _RECORD), np.uint8, f"ask for fewer {what}")
+    return [*first, *splits]
+
+
 def strata_of(data: Dataset) -> np.ndarray:
     """Each row's class, or zeros where there are none to balance."""
     if data.classes is None:
@@ -96,7 +109,10 @@ def _by_splitter(data: Dataset, splitter: Any, groups: Any) -> list[Split]:
         raise ValueError("groups must be free of missing values, but some are masked")
     groups = data.X.join("groups", groups) if data.is_shared else groups
     arguments = X, target, *(() if groups is None else (groups,))
-    return list(_by_pairs(data, splitter.split(*arguments)))
+    count = 0
+    with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # not all can tell
+        count = int(splitter.get_n_splits(*arguments))
+    return collect(_by_pairs(data, splitter.split(*arguments)), count, "folds")
 
 
 def _read_ids(data: Dataset, folds: Any, seed: int) -> tuple[Iterable[Any], np.ndarray]:

@@ -11,7 +11,7 @@ from jaxreg._backend import Cells, Job
 from jaxreg._core import checks
 from jaxreg._core.arrays import namespace
 from jaxreg._core.labels import axis_names, by_name
-from jaxreg._core.resources import Resources
+from jaxreg._core.resources import Resources, require_room
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset, read_dataset
 from jaxreg._data.folds import everything
@@ -112,6 +112,7 @@ def fit(
         budget, log_length = step_limit(max_steps, data.loss, kernel), 0
     else:
         budget, log_length = step_budget(checked_solver(solver, penalty), max_steps, history)
+        require_room("the history", 2 * log_length, boundary.dtype, "lower max_steps")
     start = None if start is None else _read_start(start, data)
     with Workers() as workers:
         flags = fit_intercept, standardize

@@ -1,5 +1,6 @@
 """What `fit`, `ridge` and the sweeps check and settle before any engine is chosen."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg._core import checks
+from jaxreg._core.resources import require_room
 from jaxreg._data.dataset import Dataset
 from jaxreg._penalties.atom import Elementwise
 from jaxreg._penalties.composite import Composite, resolve
@@ -60,6 +62,9 @@ def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> Composi
         np.ndim(leaf) < 2 for leaf in jax.tree.leaves(penalty)
     )
     shape = data.X.shape[1], *(() if is_alike else data.y.shape[1:])
+    entries = data.X.shape[1] * math.prod(data.y.shape[1:]) + 4 * math.prod(shape)
+    remedy = "use fewer columns, targets or classes"
+    require_room("the coefficients and their penalty", entries, data.boundary.dtype, remedy)
     composite = resolve(penalty._terms, np.zeros(shape, data.boundary.dtype))
     if composite.conflict:
         raise ValueError(composite.conflict)

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import itertools
+import math
 import numbers
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -35,10 +36,11 @@ from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.checkpoint import Checkpoint, fingerprints
 from jaxreg._sweep.lams import automatic_lams, most_bounds
 from jaxreg._sweep.scores import Score
-from jaxreg._sweep.splits import read_resamples
+from jaxreg._sweep.splits import count_resamples, read_resamples
 from jaxreg._sweep.tables import Tables
 
 _RESERVED = ("lam", "lams", "fold", "resample", "feature", "row", "target", "class")
+_POINT = 1024  # bytes of the Python objects at a grid point, at least
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,25 +80,36 @@ def run_sweep(
 ) -> Solutions:
     """Solve every split × grid point × λ × target; keep the refits and score the folds."""
     boundary = data.boundary
-    grid, penalties = _read_grid(
-        options.penalty, options.grid, l1 if options.kernel is None else l2
-    )
-    penalties = [match_columns(data, penalty) for penalty in penalties]
+    n_points = _count_points(options.penalty, options.grid)
+    each = 4 * data.X.shape[1] * boundary.dtype.itemsize + _POINT  # a resolved penalty
+    require_room(f"{n_points:,} grid points", n_points * each, np.uint8, "ask for a coarser grid")
+    grid = {name: list(values) for name, values in (options.grid or {}).items()}
+    unmade = _penalties(data, options.penalty, grid, l1 if options.kernel is None else l2)
+    penalties = [next(unmade)]  # the first tells the size of the result
     n_targets, sweeps_bound = _shared_traits(data, penalties)
     is_count = isinstance(options.lams, numbers.Integral)
     given = None if is_count else np.atleast_1d(read_lams("lams", options.lams))
     n_lams = checks.count("lams", options.lams) if given is None else len(given)
-    if given is None and sweeps_bound:
-        n_lams = min(n_lams, *(most_bounds(data, penalty) for penalty in penalties))
+    is_capped = given is None and sweeps_bound
+    n_lams = min(n_lams, most_bounds(data, penalties[0])) if is_capped else n_lams
     ratio = options.lam_ratio
     ratio = None if ratio is None else checks.number("lam_ratio", ratio, most=1, positive=True)
-    kept = [everything(data), *read_resamples(data, options.resamples)]
-    n_cells = (len(kept) + len(folds)) * len(penalties) * n_lams * max(n_targets, 1)
-
     n_coef, resources = data.X.shape[options.kernel is None], options.resources
-    entries = len(kept) * len(penalties) * n_lams * n_coef * data.y[0].size + 5 * n_cells
-    remedy = "ask for fewer λ, targets, grid points or resamples in one call"
-    require_room(f"the result of {what}", entries, boundary.dtype, remedy)
+
+    def count_cells(n_kept: int) -> int:
+        """The number of fits, if there is room for their results."""
+        n_cells = (n_kept + len(folds)) * n_points * n_lams * max(n_targets, 1)
+        entries = n_kept * n_points * n_lams * n_coef * data.y[0].size + 5 * n_cells
+        remedy = "ask for fewer λ, targets, grid points or resamples in one call"
+        require_room(f"the result of {what}", entries, boundary.dtype, remedy)
+        return int(n_cells)
+
+    count_cells(1 + count_resamples(options.resamples))
+    penalties += unmade
+    _shared_traits(data, penalties)
+    n_lams = min(n_lams, *(most_bounds(data, p) for p in penalties)) if is_capped else n_lams
+    kept = [everything(data), *read_resamples(data, options.resamples)]
+    n_cells = count_cells(len(kept))
 
     with (
         Workers(resources.own_devices, n_cells, options.progress) as workers,
@@ -177,12 +190,10 @@ def run_sweep(
     return Solutions(path_of(0, axes, resamples), scores, status, residual, sweeps_bound)
 
 
-def _read_grid(
-    penalty: Any, grid: Mapping[str, Any] | None, default: Callable[[], Penalty]
-) -> tuple[dict[str, Any], list[Penalty]]:
-    """Each grid axis's values, and the penalty at every point, the last axis varying fastest."""
+def _count_points(penalty: Any, grid: Mapping[str, Any] | None) -> int:
+    """Check a grid, and count its points."""
     if not grid:
-        return {}, [default() if penalty is None else as_penalty(penalty)]
+        return 1
     if isinstance(penalty, Penalty) or not callable(penalty):
         raise TypeError(
             "with a grid, penalty must be a function of the grid's names, as in "
@@ -193,9 +204,16 @@ def _read_grid(
             raise ValueError(f"grid cannot have an axis named {name!r}; that name is taken")
         if not isinstance(values, Sized) or len(values) == 0:
             raise ValueError(f"grid[{name!r}] must be a sequence of values, not {values!r}")
-    axes = {name: list(values) for name, values in grid.items()}
-    points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
-    return axes, [as_penalty(penalty(**point)) for point in points]
+    return math.prod(map(len, grid.values()))
+
+
+def _penalties(
+    data: Dataset, penalty: Any, grid: dict[str, Any], default: Callable[[], Penalty]
+) -> Iterator[Penalty]:
+    """The penalty at every grid point, the last axis varying fastest."""
+    for values in itertools.product(*grid.values()):
+        made = penalty(**dict(zip(grid, values, strict=True))) if grid else penalty
+        yield match_columns(data, default() if penalty is None else as_penalty(made))
 
 
 def _shared_traits(data: Dataset, penalties: list[Penalty]) -> tuple[int, bool]:

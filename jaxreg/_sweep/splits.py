@@ -1,14 +1,14 @@
 """Resamples: the rows of each refit."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
 
 from jaxreg._core import checks
 from jaxreg._data.dataset import Dataset
-from jaxreg._data.folds import Split, checked_split, strata_of
+from jaxreg._data.folds import Split, checked_split, collect, strata_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +56,13 @@ class Subsample(_Resampling):
         return rng.choice(rows, max(1, round(self.fraction * len(rows))), replace=False)
 
 
+def count_resamples(resamples: Any) -> int:
+    """How many there are, as far as that is known before any is drawn."""
+    if isinstance(resamples, _Resampling):
+        return int(resamples.count)
+    return len(resamples) if isinstance(resamples, Sized) else 0
+
+
 def read_resamples(data: Dataset, resamples: Any) -> list[Split]:
     """The splits that a ``resamples`` argument stands for."""
     if resamples is None:
@@ -75,4 +82,5 @@ def read_resamples(data: Dataset, resamples: Any) -> list[Split]:
             "resamples must be jr.Bootstrap(...), jr.Subsample(...) or arrays of rows, "
             f"not {resamples!r}"
         )
-    return [checked_split(data, rows, None, f"resample {k}") for k, rows in enumerate(draws)]
+    splits = (checked_split(data, rows, None, f"resample {k}") for k, rows in enumerate(draws))
+    return collect(splits, count_resamples(resamples), "resamples")
