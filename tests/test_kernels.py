@@ -52,7 +52,7 @@ def test_every_loss_matches_cvxpy_on_the_kernels_root(loss, fit_intercept):
         kernel = jr.Kernel(gamma=0.1)
         fit = jr.fit(X, y, loss, lam * jr.l2(), sample_weight=WEIGHTS, kernel=kernel, **options)
         assert fit.value == pytest.approx(value, rel=1e-7)
-        close(fit.linear_predictor(X) - fit.intercept, root @ w, 1e-4)
+        close(fit.linear_predictor(X, offset=0) - fit.intercept, root @ w, 1e-4)
         assert not fit.coef[WEIGHTS == 0].any()
 
 

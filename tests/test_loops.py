@@ -168,7 +168,7 @@ def test_pair_steps_alone_reach_the_optimum_as_in_jax(has_intercept, ridge):
         a, held = np.zeros(N), matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, memory)
         for _ in range(6):
             a, _ = pairs.improve_pairs(dual, held, a, dual.pull(a, held.times(a)), 256)
-        assert dual.certify(a, K @ a, K.diagonal()).residual < 1e-10
+        assert dual.certify(a, K @ a, held.root, dual.noise(a, held.root)).residual < 1e-10
         return K @ a
 
     wanted = in_jax(solve, 2**20)
@@ -179,7 +179,7 @@ def test_pair_steps_alone_reach_the_optimum_as_in_jax(has_intercept, ridge):
 def test_the_ascent_matches_libsvm():
     held = matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, 2**20)
     start = DualPoint(*np.zeros((2, N)))
-    end, verdict, _ = ascend(svm_dual(), held, start, 1e-9, 100, 2**20, lambda: None)
+    end, verdict, _ = ascend(svm_dual(), held, start, 1e-9, 100, 2**20, lambda: None, X.dtype)
     peer = sklearn.svm.SVC(C=3, gamma=0.2, tol=1e-10).fit(X, Y, WEIGHTS)
     assert_allclose(end.fitted + verdict.intercept, peer.decision_function(X), atol=1e-5)
 
