@@ -97,10 +97,12 @@ def minimize(
         tol = boundary.tolerance(tol, 1e-8, 1e-5)
         loss, penalty, solver = boundary.cast((as_pytree(loss), penalty, solver))
         settings = penalty, solver, tol, max_steps, log_length
+        # Nothing passes tol=0, so the caller's own program need not hold the audit.
+        audits = not boundary.traced or checks.is_traced(tol) or bool(np.asarray(tol) > 0)
         solution: Solution = (
             descend_on_batches(loss, start, stream, *settings)
             if stream
-            else _minimize(loss, start, data, *settings, boundary.traced)
+            else _minimize(loss, start, data, *settings, boundary.traced, audits)
         )
         solution = solution._replace(params=restore(solution.params, params))
         if solution.history is not None and not boundary.traced:
@@ -160,7 +162,7 @@ def _residual(loss: LossFunction, params: PyTree, data: PyTree, penalty: Penalty
     return jnp.where(jnp.isfinite(value), residual, abs(value))
 
 
-@functools.partial(jax.jit, static_argnames=("log_length", "traced"))
+@functools.partial(jax.jit, static_argnames=("log_length", "traced", "audits"))
 def _minimize(
     loss: LossFunction,
     params: PyTree,
@@ -171,12 +173,13 @@ def _minimize(
     max_steps: Array,
     log_length: int,
     traced: bool,
+    audits: bool,
 ) -> Solution:
     layout, composite = Layout.of(params), resolve(penalty._terms, params)
     problem = problem_of(loss, params, data, composite, is_smooth(penalty))
     start = layout.pack(params)
     measure = Stationarity(problem, composite, start)
-    settings = tol, max_steps, log_length, functools.partial(audited, measure)
+    settings = tol, max_steps, log_length, functools.partial(audited, measure) if audits else None
     solve = functools.partial(run, solver, problem, measure, start, *settings)
     outcome = frozen(solve) if traced else solve()
     point = outcome.point
