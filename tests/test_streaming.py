@@ -11,7 +11,7 @@ from sklearn.model_selection import LeavePOut
 from support import N, P, child_environment, close, least_squares, normal_equations, problem
 
 import jaxreg as jr
-from jaxreg._core import limits
+from jaxreg._core import limits, resources
 from jaxreg._data.dataset import read_dataset
 from jaxreg._data.folds import read_folds
 from jaxreg._designs import streamed
@@ -137,6 +137,7 @@ def test_the_limits_of_a_container_hold(tmp_path, monkeypatch, groups, files):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     for cached in "_shared_memory", "_quota":
         monkeypatch.setattr(limits, cached, getattr(limits, cached).__wrapped__)
+    monkeypatch.setattr(resources, "_budget", resources._budget.__wrapped__)
     assert (limits.usable_memory(), limits.usable_cores()) == (10**6, 3)
     with pytest.raises(MemoryError, match="result of path"):
         jr.path(X, Y, lams=10**5)
@@ -145,9 +146,9 @@ def test_the_limits_of_a_container_hold(tmp_path, monkeypatch, groups, files):
 def test_a_limit_of_the_process_holds(monkeypatch):
     monkeypatch.setattr("resource.getrlimit", lambda _: (2**30, -1))
     with pytest.raises(MemoryError, match="may use 1.0 GiB"):
-        jr.path(X, Y, lams=10**8)
+        jr.path(X, Y, lams=10**8, memory=SMALL)
     with pytest.raises(MemoryError, match="the history would take"):
-        jr.fit(X, Y, solver=jr.LBFGS(), max_steps=10**8, history=True)
+        jr.fit(X, Y, solver=jr.LBFGS(), max_steps=10**8, history=True, memory=SMALL)
 
 
 def test_nothing_needs_unix(tmp_path):

@@ -114,6 +114,8 @@ def numeric(name: str, values: Any) -> Any:
 
 def _with_mask(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """An array, and which of its entries are masked, if it came with a mask."""
+    if type(values) in (np.ndarray, float):
+        return np.asarray(values), None
     parts = values if isinstance(values, list | tuple) else [values]
     try:
         array = np.asarray(values)

@@ -1,6 +1,7 @@
 """What a call may use: devices, memory, and the engine that suits them."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxreg._core import checks, xla
 from jaxreg._core.limits import usable_memory
 
 _MEMORY = 2**29  # the default budget, unless that is over a quarter of what there is
+_SMALL = 2**20  # bytes, too few to be worth asking the system about
 _METHODS = ("auto", "coordinates", "products")
 
 
@@ -32,8 +34,7 @@ class Resources:
         if devices is None and checks.is_sharded(X):
             devices = X.sharding.device_set
         devices = () if devices is None else _read_devices(devices)
-        memory = min(_MEMORY, usable_memory() / 4) if memory is None else memory
-        budget = checks.number("memory", memory, positive=True)
+        budget = _budget() if memory is None else checks.number("memory", memory, positive=True)
         by_products = method == "products" or (method == "auto" and not xla.is_cpu(*devices[:1]))
         return cls(devices, int(budget), by_products, method == "coordinates")
 
@@ -45,6 +46,11 @@ class Resources:
     @property
     def spans_processes(self) -> bool:
         return self.own_devices != self.devices
+
+
+@functools.cache
+def _budget() -> float:
+    return min(_MEMORY, usable_memory() / 4)
 
 
 def _read_devices(devices: Any) -> tuple[Any, ...]:
@@ -71,7 +77,7 @@ def with_automatic_axes(array: Any) -> Any:
 def require_room(what: str, entries: float, dtype: Any, remedy: str) -> None:
     """Refuse arrays larger than the memory that this process may use, before any is made."""
     size = entries * np.dtype(dtype).itemsize
-    if size > (room := usable_memory()):
+    if size > _SMALL and size > (room := usable_memory()):
         raise MemoryError(
             f"{what} would take {size / 2**30:,.1f} GiB, and this process may use "
             f"{room / 2**30:,.1f} GiB; {remedy}"

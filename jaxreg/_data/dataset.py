@@ -151,7 +151,9 @@ def require_finite(X: Any, names: tuple[Any, ...] | None) -> None:
 
 def read_offset(offset: Any, shape: tuple[int, ...], outputs: Names) -> Any:
     """An offset that broadcasts to ``shape``: a scalar, one value per row, or one per entry."""
-    offset = _read("offset", 0.0 if offset is None else _in_order_of_outputs(offset, outputs))
+    if offset is None:
+        return np.zeros((1,) * len(shape))
+    offset = _read("offset", _in_order_of_outputs(offset, outputs))
     if offset.ndim:
         _check_rows("offset", offset, shape[0], max_ndim=len(shape))
     if offset.shape[1:] not in ((), (1,), shape[1:]):
