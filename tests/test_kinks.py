@@ -123,3 +123,15 @@ def test_a_fit_can_start_from_another():
     assert warm.steps < cold.steps
     with pytest.raises(ValueError, match="start must have the shape"):
         jr.fit(X, y, start=np.zeros(2))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tied_counts_leave_exact_zeros(seed):
+    rng = np.random.default_rng(seed)
+    X = np.c_[np.eye(4)[rng.integers(0, 4, N)], rng.integers(0, 5, (N, 2))]
+    y = rng.poisson(0.3 + 0.5 * X[:, 1] + 0.2 * X[:, -1]).astype(float)
+    for loss, target in (QUANTILE, y), ("hinge", 1.0 * (y > 1)):
+        for lam in 0.02, 0.05, 0.2:
+            fit = jr.fit(X, target, loss, lam * jr.elastic_net(1))
+            assert fit.value == pytest.approx(cvx_fit(X, target, loss, net(lam, 1))[0], rel=1e-8)
+            assert np.all((fit.coef == 0) | (np.abs(fit.coef) > 1e-6))

@@ -196,3 +196,19 @@ def test_blas_gets_its_threads_back_after_sweeps_that_overlap_or_fail():
 def test_a_sweep_refuses_to_be_traced():
     with pytest.raises(TypeError, match="jr.fit"):
         jax.jit(lambda y: jr.path(X, y).coef)(Y)
+
+
+@pytest.mark.parametrize("penalty", [jr.l1(), jr.l2()], ids=str)
+def test_a_timestamp_does_not_keep_the_grid_from_the_other_columns(penalty):
+    timed = np.c_[X[:, :5], 1.7e9 + 1e7 * X[:, 5]]
+    close(jr.path(timed, Y, penalty=penalty)[-1].predict(timed), jr.ridge(X, Y, 0).predict(X), 1e-2)
+
+
+def test_the_grid_of_a_users_prox_is_on_the_scale_of_the_problem():
+    turn, sizes = np.linalg.qr(X[:P])[0], np.r_[np.ones(P - 1), 0]
+    rotated = jr.custom_penalty(
+        lambda w: sizes @ abs(turn @ w),
+        lambda w, step: turn.T @ (turn @ w - (turn @ w).clip(-step * sizes, step * sizes)),
+    )
+    wanted = jr.path(X, 100 * Y, penalty=jr.l1(sizes), lams=2).lams[0]
+    assert wanted / 3 < jr.path(X @ turn, 100 * Y, penalty=rotated, lams=2).lams[0] < 3 * wanted

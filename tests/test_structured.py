@@ -155,3 +155,15 @@ def test_a_simplex_is_swept_by_its_total():
 def test_bad_arguments(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_separable_classes_have_no_minimizer_where_mcp_is_flat():
+    with pytest.warns(jr.ConvergenceWarning, match="no minimizer"):
+        path = jr.path(X, X[:, 0] > X[:, 1], "logistic", jr.mcp(), 10)
+    assert path.status[-1] == jr.Status.NO_MINIMIZER
+
+
+def test_unpenalized_multinomial_coefficients_sum_to_zero():
+    X, y = problem("multinomial")
+    coef = jr.fit(X, y, "multinomial", 0.01 * jr.l1([0, 0, 1, 1, 1, 1])).coef
+    assert np.abs(coef[:2].sum(axis=1)).max() < 1e-12 < np.abs(coef[:2]).min()

@@ -47,6 +47,10 @@ def as_returned(
             level = level - np.einsum("...j,j->...", moved, np.asarray(centre, float))
     if isinstance(data.loss, losses.Multinomial):  # only their differences are determined
         level = level - level.mean(axis=-1, keepdims=True)
+        form = penalty.separable
+        is_free = (form.l1 == 0) & (form.l2 == 0) & (form.upper - form.lower == np.inf)
+        if penalty.is_elementwise and (is_traced(is_free) or is_free.any()):
+            coef = coef - is_free.all(axis=-1, keepdims=True) * coef.mean(axis=-1, keepdims=True)
     value, residual = cells.value.astype(dtype), cells.residual.astype(dtype)
     return cells._replace(coef=coef, level=level.astype(dtype), value=value, residual=residual)
 

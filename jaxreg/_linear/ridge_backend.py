@@ -75,7 +75,8 @@ class RidgeBackend(Backend):
             A, B, system = centred_rows(*self._rows(split, targets), *self._flags)
             spectrum = Spectrum.of_wide(A, B)
         is_accurate = spectrum.error(lams).max() <= epsilon(lams) ** 0.5
-        if self._has_rows and not (is_accurate and spectrum.certify(lams)[1].max() <= self.job.tol):
+        is_accurate &= spectrum.certify(lams, 0, self.job.tol)[1].max() <= self.job.tol
+        if self._has_rows and not is_accurate:
             return None
         return self._paths(split, targets, lams, system, spectrum)
 
@@ -92,7 +93,10 @@ class RidgeBackend(Backend):
             spectrum = whole._replace(
                 V=V, projected=whole.projected[:, own], total=whole.total[own]
             )
-            value, residual = spectrum.certify(lams)
+            shift = (
+                spectrum.gains(lams) * ((system.centre + system.rest) @ V)
+            ) @ spectrum.projected
+            value, residual = spectrum.certify(lams, system.level[own] - shift, job.tol)
             status = status_of(residual, job.tol)
             cells = Cells(None, None, value, residual, status, xp.zeros_like(status))
             error = test and spectrum.squared_errors(test.of_targets(own), lams)

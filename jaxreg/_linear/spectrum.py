@@ -66,13 +66,19 @@ class Spectrum(NamedTuple):
         gains = self.gains(lams)
         return sqrt(((gains @ self.defect) * gains).sum(axis=-1) + divide(self.leak, lams))
 
-    def certify(self, lams: Any) -> tuple[Any, Any]:
+    def certify(self, lams: Any, intercept: Any, tol: Any) -> tuple[Any, Any]:
         """The objective, and a bound on its distance from the optimum as a share of it."""
-        xp, eps, error = namespace(self.V), epsilon(self.V), self.error(lams)[..., None]
+        xp, error = namespace(self.V), self.error(lams)[..., None]
         explained = self.gains(lams) @ self.projected**2
         value = xp.maximum(self.total - explained, 0) / 2
         gap = xp.where(error < 0.5, error**2 * self.total, self.total)
-        return value, xp.maximum(divide(gap, xp.maximum(value, eps * self.total)), eps)
+        return value, self.relative(gap, value, intercept, tol)
+
+    def relative(self, gap: Any, value: Any, intercept: Any, tol: Any) -> Any:
+        """``gap`` over ``value``, with the cost of rounding the intercept to ``tol``'s type."""
+        xp, eps = namespace(self.V), epsilon(tol)
+        gap = gap + (eps * intercept) ** 2 / 8
+        return xp.maximum(divide(gap, xp.maximum(value, eps * self.total)), epsilon(self.V))
 
     def invert(self, B: Any, lam: Any) -> Any:
         """(AᵀA + λI)⁻¹·B; NaN where that matrix is singular."""
@@ -174,13 +180,15 @@ def solve_by_rows(
         # QR solves a problem whose columns are each off by a few roundings.
         terms = (norms**2 @ (W * scale) ** 2) + spectrum.total
         gap = (4 * eps) ** 2 * (terms + divide(value, balanced[rank - 1] ** 2))
-        bound = xp.maximum(divide(gap, xp.maximum(value, eps * spectrum.total)), eps)
+        bound = spectrum.relative(gap, value, intercept, tol)
         residual = xp.where(is_tall & (rank == len(R)), bound, fit[3])
         return W + step, intercept + (shift.pivot + shift.rest - mean @ step), value, residual
 
     def at(lam: Any) -> Cells:
         W = spectrum.coef(lam) / scale
-        *fit, residual = apply_if(lam == 0, refined, (W, intercept_of(W), *spectrum.certify(lam)))
+        intercept = intercept_of(W)
+        first = W, intercept, *spectrum.certify(lam, intercept, tol)
+        *fit, residual = apply_if(lam == 0, refined, first)
         status = status_of(residual, tol)
         return Cells(fit[0], fit[1], fit[2], residual, status, xp.zeros_like(status))
 

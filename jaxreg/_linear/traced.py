@@ -52,7 +52,9 @@ def ridge_start(
 ) -> Array:
     """The closed form's coefficients, which are accurate where the normal equations are not."""
     X, Y, weights, lams = jax.lax.stop_gradient((X, y.reshape(len(y), -1), weights, lam[None]))
-    coef: Array = solve_by_rows(X, Y, weights, lams, fit_intercept, standardize, 0.0)[0].coef
+    coef: Array = solve_by_rows(
+        X, Y, weights, lams, fit_intercept, standardize, jnp.zeros_like(lam)
+    )[0].coef
     return coef.reshape(-1, *y.shape[1:])
 
 

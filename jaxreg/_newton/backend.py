@@ -51,13 +51,14 @@ class NewtonBackend(Backend):
     def tasks(self) -> list[Task]:
         return grid_of(self._splits, self._targets)
 
-    def scales(self, point: int) -> tuple[float, float]:
+    def scales(self, point: int, is_of_first_release: bool = False) -> tuple[float, float]:
         found = []
         for targets in pieces(self.job.targets, self._n_lanes):
             model, lanes = self._problem(Task(range(1), targets), point)
             null = self._driver(model, lanes).fit_null_model(self.job.tol).point
             found.append(null_scales(lanes, null, model.is_kinked))
-        return tuple(np.max(found, axis=0))
+        lam_max, stiff, first = np.max(found, axis=0)
+        return first if is_of_first_release else lam_max, stiff
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
         for targets in pieces(task.targets, self._n_lanes // len(task.splits)):

@@ -1,4 +1,4 @@
-"""The residual behind ``converged`` for linear models: a duality gap and the KKT conditions."""
+"""When to stop: a duality gap and the KKT conditions, each beyond rounding."""
 
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Optimality(NamedTuple):
     residual: Array
     kkt: Array
     violation: Array  # each entry's KKT violation beyond rounding
+    proof: Array  # the gap, or infinity where that leaves something out
 
 
 def certify(penalty: Composite, w: Array, gradient: Array, sizes: Magnitudes) -> Optimality:
@@ -57,16 +58,18 @@ def certify(penalty: Composite, w: Array, gradient: Array, sizes: Magnitudes) ->
     worst, *overshoots = (each.max() for each in ratios)
     kkt = jnp.where(worst == 0, 0, worst / sizes.slope)
 
-    if not penalty.is_convex:
-        gap = jnp.zeros_like(kkt)
-    elif penalty.is_elementwise:
-        gap = _elementwise_gap(
-            form, w, dual, violation, [1 / jnp.maximum(o, 1) for o in overshoots], sizes
-        )
-    else:
+    gap = jnp.full_like(kkt, jnp.nan)
+    if penalty.is_convex and penalty.is_elementwise:
+        scalings = [1 / jnp.maximum(overshoot, 1) for overshoot in overshoots]
+        gap = _elementwise_gap(form, w, dual, violation, scalings, sizes)
+    elif penalty.is_convex:
         gap = _block_gap(penalty, w, dual, sizes)
-    gap = jnp.where((sizes.order > 0) & (kkt > 0), jnp.fmin(gap, 1), 0)
-    return Optimality(jnp.maximum(jnp.maximum(kkt, gap), eps), kkt, violation)
+    is_known = (sizes.order > 0) & ~jnp.isnan(gap)
+    gap = jnp.where(is_known & (kkt > 0), jnp.minimum(gap, 1), 0)
+    if penalty.is_elementwise:
+        is_known &= ~jnp.any((violation != 0) & (form.l1 == 0) & (form.l2 == 0))
+    residual = jnp.maximum(jnp.maximum(kkt, gap), eps)
+    return Optimality(residual, kkt, violation, jnp.where(is_known, gap, jnp.inf))
 
 
 def _loss_share(s: Array, sizes: Magnitudes) -> Array:
@@ -87,15 +90,15 @@ def _elementwise_gap(
     ]
     value, *shares = (each.sum() for each in (form.entries(w), *entries))
     gaps = [_loss_share(s, sizes) + share for s, share in zip(scalings, shares, strict=True)]
-    return divide(jnp.minimum(*gaps), sizes.excess + value)
+    return jnp.fmin(divide(jnp.minimum(*gaps), sizes.excess + value), 1)
 
 
 def _block_gap(penalty: Composite, w: Array, dual: Array, sizes: Magnitudes) -> Array:
-    """The relative gap under a lone norm or ball; 0 where none is known."""
+    """The relative gap under a lone norm or ball; NaN where none is known."""
     block = penalty.blocks[0] if penalty.is_lone_block else None
     known = block and block.atom.conjugate(dual, block.strength)
     if not (block and known):
-        return jnp.zeros((), w.dtype)
+        return jnp.full((), jnp.nan, w.dtype)
     s, conjugate, value = jnp.asarray(known[0], w.dtype), known[1], block.value(w)
     gap = _loss_share(s, sizes) + value + conjugate - s * jnp.sum(dual * w)
-    return jnp.where((s > 0) & ~jnp.isinf(conjugate), divide(gap, sizes.excess + value), 0)
+    return jnp.where((s > 0) & ~jnp.isinf(conjugate), divide(gap, sizes.excess + value), jnp.nan)

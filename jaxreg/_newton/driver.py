@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxreg._backend import Cells
-from jaxreg._core.arrays import bucket, lead, repeat_while
+from jaxreg._core.arrays import bucket, lead, repeat_while, select
 from jaxreg._core.boundary import under_transformation
 from jaxreg._core.status import Status, status_of
 from jaxreg._newton import steps as newton
 from jaxreg._newton.assessment import Assessment
 from jaxreg._newton.hessian import Gram
 from jaxreg._newton.lanes import Lane, Model
+from jaxreg._newton.proof import proved_gap
 from jaxreg._newton.steps import Iterate, Start
 from jaxreg._penalties.bounded import multiplier
 from jaxreg._penalties.composite import Composite
@@ -137,7 +138,8 @@ class Driver:
 
     def cells(self, state: Iterate, tol: Any) -> Cells:
         """The results at the λ that was solved last."""
-        cells: Cells = _finish(self._lanes, state, np.asarray(self._lams[-1], self._dtype), tol)
+        lam = np.asarray(self._lams[-1], self._dtype)
+        cells: Cells = _finish(self._model, self._lanes, state, lam, tol)
         return cells
 
 
@@ -175,21 +177,45 @@ def _settle(
 
 
 @jax.jit
-def _finish(lanes: Lane, state: Iterate, lam: Array, tol: Array) -> Cells:
+def _finish(model: Model, lanes: Lane, state: Iterate, lam: Array, tol: Array) -> Cells:
     def one(lane: Lane, state: Iterate) -> Cells:
         point = newton.exact_point(lane, lam, state)
         status = status_of(point.residual, tol)
         status = jnp.where(state.going, jnp.int32(Status.MAX_STEPS), status)
         status = jnp.where(state.escapes >= newton.ESCAPES, jnp.int32(Status.NO_MINIMIZER), status)
-        return cells_at(lane, lane.penalty_at(lam), point, status, state.steps)
+        penalty = lane.penalty_at(lam)
+        cells = cells_at(model, lane, penalty, point, status, state.steps, tol)
+        return _without_dust(model, lane, penalty, point, cells, tol) if model.is_kinked else cells
 
     return jax.vmap(one)(lanes, state)
 
 
-def cells_at(
-    lane: Lane, penalty: Composite, point: Assessment, status: Array, steps: Array
+def _without_dust(
+    model: Model, lane: Lane, penalty: Composite, point: Assessment, cells: Cells, tol: Array
 ) -> Cells:
-    """One lane's result, in the data's units."""
+    """At a tie, multipliers only near a zero. Set it exactly, if the proof still holds."""
+    is_dust = lane.norms * jnp.abs(point.w) < 1e3 * tol * point.value
+    w = jnp.where(is_dust & (penalty.separable.l1 > 0), 0, point.w)
+    z = point.z + lane.shift(model.design, w - point.w)
+    value = lane.loss(model, z) + penalty.value(w) + penalty.smooth_value(w)
+    residual = cells.residual + jnp.maximum(value / point.value - 1, 0)
+    clean = cells._replace(coef=w / lead(lane.scale, w), value=value, residual=residual)
+    return select((cells.status == Status.CONVERGED) & (residual <= tol), clean, cells)
+
+
+def cells_at(
+    model: Model,
+    lane: Lane,
+    penalty: Composite,
+    point: Assessment,
+    status: Array,
+    steps: Array,
+    tol: Array,
+) -> Cells:
+    """One lane's result, in the data's units. It has converged only if that can be proved."""
+    has_ended, gap = status == Status.CONVERGED, proved_gap(model, lane, penalty, point, tol)
+    residual = jnp.where(has_ended, jnp.maximum(point.residual, gap), point.residual)
+    status = jnp.where(has_ended & ~(residual <= tol), jnp.int32(Status.STALLED), status)
     coef, level = point.w / lead(lane.scale, point.w), point.intercept + lane.level
     equivalent = multiplier(penalty, point.w, point.gradient)
-    return Cells(coef, level, point.value, point.residual, status, steps, equivalent)
+    return Cells(coef, level, point.value, residual, status, steps, equivalent)

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxreg._backend import Backend, Cells, Job, Paths, Task, grid_of, padded, pieces
-from jaxreg._core.arrays import epsilon, sqrt
+from jaxreg._core.arrays import divide, epsilon, sqrt
 from jaxreg._core.status import Status, status_of
 from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.system import System
-from jaxreg._newton.certificate import Magnitudes
+from jaxreg._newton.certificate import Magnitudes, certify
 from jaxreg._newton.hessian import Unfactored
 from jaxreg._newton.lanes import scaled_penalty
 from jaxreg._newton.quadratic import Minimum, Quadratic, minimize_quadratic
@@ -46,7 +46,7 @@ class BatchedGramBackend(Backend):
         if not np.all(((form.l1 > 0) | (form.l2 > 0)) & (form.lower <= 0) & (form.upper >= 0)):
             return self._fallback().scales(point)  # the null model is not 0
         system = self.job.data.boundary.cast(self._moments.system(0))
-        return tuple(np.asarray(_scales(system, self.job.penalties[point])))
+        return tuple(np.asarray(_scales(system, self.job.penalties[point]))[:2])
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
         job, size = self.job, len(self._splits[0])
@@ -56,13 +56,14 @@ class BatchedGramBackend(Backend):
             systems = [self._moments.system(split).of_targets(index) for split in task.splits]
             tests = [system.test for system in systems]
             systems = [systems[i]._replace(test=None) for i in padded(range(len(systems)), size)]
-            stacked = jax.tree.map(lambda *each: np.stack(each), *systems)
-            arguments = job.data.boundary.cast((stacked, job.penalties[point], index, lams))
+            flattest = np.array([_least_curvature(system) for system in systems])
+            stacked = jax.tree.map(lambda *each: np.stack(each), *systems), flattest
+            arguments = job.data.boundary.cast((*stacked, job.penalties[point], index, lams))
             rounds = np.int32(min(job.max_steps, _ROUNDS))
             solved = jax.device_get(_solve_all(*arguments, job.tol, rounds))
         for i, split in enumerate(task.splits):
             cells = solved and jax.tree.map(lambda values, i=i: values[i], solved)
-            if cells is None or np.any(cells.status == Status.MAX_STEPS):
+            if cells is None or (job.tol > 0 and np.any(cells.status != Status.CONVERGED)):
                 alone = Task(range(split, split + 1), task.targets)
                 yield from self._fallback().solve(alone, point, lams)
                 continue
@@ -70,6 +71,15 @@ class BatchedGramBackend(Backend):
             test = tests[i]
             error = test and test.squared_error(cells.coef.swapaxes(1, 2))
             yield Paths.of_targets(job, split, task.targets, cells, systems[i].centre, error)
+
+
+def _least_curvature(system: System) -> float:
+    """The least eigenvalue of the correlations between the columns that vary."""
+    xx = system.train.xx
+    varies = xx.diagonal() > 0
+    norms = np.sqrt(xx.diagonal()[varies])
+    correlations = np.nan_to_num(xx[np.ix_(varies, varies)] / norms / norms[:, None])
+    return float(np.linalg.eigvalsh(correlations).min(initial=1))
 
 
 @jax.jit
@@ -85,11 +95,17 @@ def _scales(system: System, penalty: Penalty) -> Array:
 
 @jax.jit
 def _solve_all(
-    systems: System, penalty: Penalty, targets: Array, lams: Array, tol: Array, max_rounds: Array
+    systems: System,
+    flattest: Array,
+    penalty: Penalty,
+    targets: Array,
+    lams: Array,
+    tol: Array,
+    max_rounds: Array,
 ) -> Cells:
     """Cells of shape (split, λ, [features,] target)."""
 
-    def of_split(system: System) -> Cells:
+    def of_split(system: System, flattest: Array) -> Cells:
         xx, yx, yy = system.scaled()
         hessian = Unfactored(jnp.maximum(xx.diagonal(), 0), xx)
 
@@ -99,7 +115,18 @@ def _solve_all(
             sizes = Magnitudes(norms, slope, 4 * epsilon(one) * slope, one, yy / 2, jnp.int32(2))
             quadratic = Quadratic(hessian, jnp.zeros_like(yx), -yx, sizes)
             best = minimize_quadratic(quadratic, own, tol, max_rounds)
-            return best, best.excess + own.cost(best.w)
+            value, gradient = best.excess + own.cost(best.w), quadratic.gradient_at(best.w)
+            # The proof forgives no rounding: it is the gap as it stands, or by strong convexity.
+            sizes = quadratic.sizes_at(best.w, gradient)
+            bare = certify(own, best.w, gradient, sizes._replace(rounding=0 * sizes.rounding))
+            noise = epsilon(one) * (slope + jnp.sqrt(jnp.sum((norms * best.w) ** 2))) * norms
+            bend = jnp.maximum(flattest - 8 * epsilon(one), 0) * norms**2 + own.separable.l2
+            by_bend = jnp.sum(
+                jnp.where(norms > 0, (jnp.abs(bare.violation) + noise) ** 2 / bend, 0)
+            )
+            by_gap = bare.proof + jnp.max(jnp.where(norms > 0, noise / own.separable.l1, 0))
+            gap = jnp.minimum(jnp.fmin(divide(by_bend, 2 * value), by_gap), 1)
+            return best._replace(residual=jnp.maximum(best.residual, gap)), value
 
         by_target = jax.vmap(cell, (0, 0, 0, None))
         best, value = jax.vmap(by_target, (None, None, None, 0))(targets, yx, yy, lams)
@@ -107,4 +134,4 @@ def _solve_all(
         level = system.level - coef @ system.rest
         return Cells(coef.swapaxes(1, 2), level, value, best.residual, status, best.rounds)
 
-    return jax.vmap(of_split)(systems)
+    return jax.vmap(of_split)(systems, flattest)

@@ -60,8 +60,13 @@ class Hessian(Module):
     def solve(self, free: Array, ridge: Array, rhs: Array) -> Array:
         """Solve (H + diag(ridge))·x = rhs over the ``free`` entries. The others are 0.
 
-        By default roughly, by conjugate gradients: the free set may well change afterwards.
+        By default roughly: the free set may well change afterwards.
         """
+        size = jnp.sum(jnp.where(free, divide(rhs**2, self.diagonal + ridge), 0))
+        return self.iterate(free, ridge, rhs, _CG_REDUCTION**2 * size, _MAX_CG_STEPS)
+
+    def iterate(self, free: Array, ridge: Array, rhs: Array, goal: Array, cap: int) -> Array:
+        """`solve` by conjugate gradients, until Σ residual²/diagonal is within ``goal``."""
         scaling = jnp.where(free, divide(1, self.diagonal + ridge), 0)
 
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -75,7 +80,7 @@ class Hessian(Module):
 
         size = jnp.sum(scaling * rhs**2)
         start: tuple[Array, ...] = (jnp.zeros_like(rhs), rhs, scaling * rhs, size)
-        end, _ = repeat_while(lambda s: s[3] > _CG_REDUCTION**2 * size, step, start, _MAX_CG_STEPS)
+        end, _ = repeat_while(lambda s: s[3] > goal, step, start, cap)
         return end[0]
 
 

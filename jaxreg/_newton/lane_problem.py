@@ -109,7 +109,8 @@ def solve_first_order(
         start = jnp.concatenate([jnp.zeros_like(lane.norms) if w is None else w, lane.start[None]])
         outcome = run(solver, task.problem(is_smooth), task, start, tol, max_steps, log_length)
         point = task.assess(outcome.point.x)._replace(residual=outcome.residual)
-        return cells_at(lane, lane.penalty, point, outcome.status, outcome.steps), outcome.history
+        cells = cells_at(model, lane, lane.penalty, point, outcome.status, outcome.steps, tol)
+        return cells, outcome.history
 
     solved: tuple[Cells, History | None] = jax.lax.map(lambda pair: one(*pair), (lanes, w))
     return solved

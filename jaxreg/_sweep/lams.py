@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg._backend import Backend, Job
 from jaxreg._core.arrays import lead
+from jaxreg._core.processes import over_rows
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
 from jaxreg._kernels.backend import KernelBackend
@@ -21,20 +22,51 @@ from jaxreg._penalties.k_sparse import KSparse
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._penalties.simplex import Simplex
 
+_DISPARITY = 300  # of the columns' spreads, beyond which the grid reaches further
+_SAMPLE = 256  # rows that give those spreads
 
-def automatic_lams(backend: Backend, point: int, count: int, ratio: float | None) -> np.ndarray:
+
+def automatic_lams(
+    backend: Backend, point: int, count: int, ratio: float | None, is_of_first_release: bool = False
+) -> np.ndarray:
     """A geometric grid from λmax down to ``ratio`` times it.
 
     A penalty with no λmax starts where its ridge part leaves a tenth of a degree of freedom.
+    The checkpoints of the first release hold no grid, so they need it as it was made then.
     """
-    if backend.job.sweeps_bound:
-        return _automatic_bounds(backend.job, point, count, ratio)
+    job, has_kernel = backend.job, isinstance(backend, KernelBackend)
+    if job.sweeps_bound:
+        return _automatic_bounds(job, point, count, ratio, is_of_first_release)
     with backend.computing():
-        lam_max, stiff = backend.scales(point)
-    rows, features = backend.job.data.X.shape
-    is_tall = rows > features or isinstance(backend, KernelBackend)
+        if isinstance(backend, NewtonBackend):
+            lam_max, stiff = backend.scales(point, is_of_first_release)
+        else:
+            lam_max, stiff = backend.scales(point)
+    is_tall = job.data.X.shape[0] > job.data.X.shape[1] or has_kernel
     depth = (1e-4 if is_tall else 1e-2) if lam_max else (1e-7 if is_tall else 1e-6)
+    if not (ratio or job.standardize or has_kernel or is_of_first_release):
+        depth /= _disparity(job, point, bool(lam_max)) ** (1 if lam_max else 2)
     return float(lam_max or stiff or 1) * np.geomspace(1, ratio or depth, count)
+
+
+def _disparity(job: Job, point: int, is_sparse: bool) -> float:
+    """How many times the widest column's spread is a typical one's, for its penalty; or 1.
+
+    A column such as a timestamp sets the top of the grid, far above where the others matter.
+    """
+    X, form = job.data.X, job.resolved[point].separable
+    used = np.flatnonzero(job.data.weights)
+    with np.errstate(all="ignore"):
+        if job.data.is_dense:
+            rows = used[:: -(-len(used) // _SAMPLE)]
+            spreads = np.ptp(over_rows(X, rows, lambda X, rows: X[rows]).astype(float), axis=0)
+        else:
+            spreads = (X.max(axis=0) - X.min(axis=0)).toarray().ravel()
+        weights = (form.l1 if is_sparse else np.sqrt(form.l2)).reshape(len(spreads), -1).max(axis=1)
+        spreads = spreads / weights if weights.any() else spreads
+        spreads = np.sort(spreads[(spreads > 0) & (spreads < np.inf)])
+    disparity = spreads[-1] / spreads[(len(spreads) - 1) // 2] if len(spreads) else 1
+    return min(float(disparity), 1e30) if disparity > _DISPARITY else 1
 
 
 def _bounded(penalty: Penalty) -> Bounded:
@@ -48,7 +80,9 @@ def most_bounds(data: Dataset, penalty: Penalty) -> int:
     return int(counts) if isinstance(_bounded(penalty), KSparse) else sys.maxsize
 
 
-def _automatic_bounds(job: Job, point: int, count: int, ratio: float | None) -> np.ndarray:
+def _automatic_bounds(
+    job: Job, point: int, count: int, ratio: float | None, is_of_first_release: bool
+) -> np.ndarray:
     """Rising factors of a set's bound, up to where the equivalent penalty's grid would end."""
     penalty = job.penalties[point]
     bounded = _bounded(penalty)
@@ -69,7 +103,8 @@ def _automatic_bounds(job: Job, point: int, count: int, ratio: float | None) -> 
                 n_lams=8,
                 sweeps_bound=False,
                 workers=workers,
-            )
+            ),
+            is_of_first_release,
         )
     power = 2 if getattr(bounded, "squared_radius", None) is not None else 1
     with job.data.boundary.computing():
@@ -77,10 +112,10 @@ def _automatic_bounds(job: Job, point: int, count: int, ratio: float | None) -> 
     return (last or 1) * np.geomspace(ratio or 1e-2**power, 1, count)
 
 
-def _weakest_fit(job: Job) -> Any:
+def _weakest_fit(job: Job, is_of_first_release: bool) -> Any:
     """The standardized coefficients at the end of the automatic grid."""
     backend = choose_backend(job)
-    lams = automatic_lams(backend, 0, job.n_lams, None)
+    lams = automatic_lams(backend, 0, job.n_lams, None, is_of_first_release)
     with backend.computing():
         ends = [p.cells.coef[-1] for task in backend.tasks() for p in backend.solve(task, 0, lams)]
         coef = np.concatenate(ends, axis=-1).astype(job.data.boundary.dtype)

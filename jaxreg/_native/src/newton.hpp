@@ -39,7 +39,7 @@ class Newton {
     const bool is_smooth =
         p_.penalty.is_convex() && escapes_ < kEscapes && status == Status::kConverged;
     goal_ = goal, p_.penalty.lam = goal.lam;
-    steps = rounds_ = failures_ = idle_ = age_ = 0, best_ = kInfinity, length_ = 1,
+    steps = rounds_ = dustings_ = failures_ = idle_ = age_ = 0, best_ = kInfinity, length_ = 1,
     is_careful_ = is_poor = is_screened_ = false;
     if (escapes_ < kEscapes || !p_.penalty.is_convex()) escapes_ = 0;  // or it holds at every λ
     is_stale_ |= p_.penalty.has_ridge;
@@ -74,6 +74,7 @@ class Newton {
 
   // Decides what the point that has just been evaluated needs.
   void judge() {
+    if (is_dusting_) return judge_dusting();
     const double value = p_.sums.value + p_.penalty.value(p_.working, p_.w);
     const bool has_stepped = std::exchange(is_under_way_, false);
     if (has_stepped && !is_sufficient(value, 1)) return shorten();
@@ -104,7 +105,8 @@ class Newton {
       const bool holds = found <= goal_.tol && escapes_ == 0;
       if (!holds && !(is_spent && (is_careful_ || !goal_.needs_proof))) break;
       if (!p_.screen(holds ? proof.slack : 0, goal_.next_lam)) {
-        return finish(holds ? Status::kConverged : Status::kStalled, found);
+        finish(holds ? Status::kConverged : Status::kStalled, found);
+        return holds && goal_.needs_proof && p_.loss.is_kinked ? dust() : void();
       }
       measure(), poll();
       if (is_spent) idle_ = 0, best_ = kInfinity;
@@ -194,6 +196,27 @@ class Newton {
   void finish(Status how, double found) {
     need = Need::kNothing, residual = found;
     status = escapes_ >= kEscapes && how != Status::kDiverged ? Status::kNoMinimizer : how;
+  }
+
+  // At a tie, multipliers only near a zero. This sets it exactly, if the proof then still holds.
+  void dust() {
+    w_ = p_.w, before_ = p_.sums.exact + p_.penalty.value(p_.working, p_.w);
+    for (const Index e : p_.working) {
+      const bool may_vanish = p_.w[e] != 0 && p_.penalty.is_sparse(e) && p_.penalty.bounds(e).clip(0) == 0;
+      if (may_vanish && p_.norms[e] * std::abs(p_.w[e]) < 1e3 * goal_.tol * before_) {
+        p_.w[e] = 0, is_dusting_ = true, need = Need::kEvaluation;
+      }
+    }
+  }
+  void judge_dusting() {
+    if (p_.w == w_) {  // the dust is back, and another envelope may lessen it
+      is_dusting_ = false, need = ++dustings_ < 6 ? Need::kEvaluation : Need::kNothing;
+      if (need == Need::kEvaluation) p_.move_envelope(), idle_ = 0, best_ = kInfinity;
+      return;
+    }
+    const double rise = (p_.sums.exact + p_.penalty.value(p_.working, p_.w)) / before_ - 1;
+    if (residual + rise > goal_.tol) return void(p_.w = w_);
+    residual += std::max(rise, 0.0), is_dusting_ = false, need = Need::kNothing;
   }
 
   // What rounding in z and in the sums may put into g, per unit of a column's norm.
@@ -345,10 +368,10 @@ class Newton {
   double before_ = 0, cost_ = 0, allowance_ = 0, promised_ = 0, length_ = 1;
 
   double debt_ = 0;  // the rounds that an old Hessian has wasted
-  Index rounds_ = 0, failures_ = 0, age_ = 0, idle_ = 0, escapes_ = 0;
+  Index rounds_ = 0, dustings_ = 0, failures_ = 0, age_ = 0, idle_ = 0, escapes_ = 0;
   bool is_direct_ = true, is_stale_ = true, is_hard_ = false, is_careful_ = false,
        is_screened_ = false;
-  bool is_under_way_ = false, has_stepped_ = false, is_guess_ = false, had_violators_ = false;
+  bool is_dusting_ = false, is_under_way_ = false, has_stepped_ = false, is_guess_ = false, had_violators_ = false;
 };
 
 }  // namespace jaxreg
