@@ -215,3 +215,10 @@ def test_a_failed_cell_is_marked_and_reported():
     with pytest.warns(jr.ConvergenceWarning, match="in 4 of 12 fits"):
         cv = jr.cross_validate(X, y, "logistic", lams=[100.0, 50.0, 1e-3], folds=FOLDS, max_steps=1)
     assert cv.converged.tolist() == [[True, True, False]] * 3
+
+
+def test_a_grid_that_ends_while_the_score_still_falls_is_reported():
+    X, y = problem()
+    with pytest.warns(UserWarning, match="still improving.*lam_ratio"):
+        cv = jr.cross_validate(X, y, lams=20, lam_ratio=0.5, folds=3)
+    assert cv.lam_min == cv.lams[-1]

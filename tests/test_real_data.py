@@ -34,7 +34,10 @@ def load(name):
     return table, y, None
 
 
-@pytest.mark.parametrize("name", LOSSES)
+LARGE = [pytest.param(name, marks=pytest.mark.native_only) for name in list(LOSSES)[2:]]
+
+
+@pytest.mark.parametrize("name", [*list(LOSSES)[:2], *LARGE])
 def test_every_cell_converges(name):
     X, y, offset = load(name)
     cv = jr.cross_validate(X, y, LOSSES[name], offset=offset)

@@ -63,3 +63,10 @@ def test_bad_input():
         jr.ridge(X, y, [1, -1])
     with pytest.raises(TypeError, match="jr.fit"):
         jr.ridge(scipy.sparse.csr_array(X), y, 1)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_a_vanishing_lambda_gives_the_least_norm(fit_intercept):
+    X, y = problem(n=20, p=60)
+    wanted = np.linalg.pinv(X - fit_intercept * X.mean(0), 1e-12) @ y
+    close(jr.ridge(X, y, 2e-18, fit_intercept).coef, wanted, 1e-10)

@@ -238,6 +238,7 @@ def test_a_warm_start_saves_steps():
     assert model.set_params(alpha=1.1).fit(*CANCER).n_iter_[0] < cold
 
 
+@pytest.mark.native_only
 def test_a_grid_search_over_a_pipeline_compiles_nothing_new():
     pipeline = make_pipeline(StandardScaler(), models.ElasticNet()).fit(*DIABETES)
     grid = {"elasticnet__alpha": [0.1, 1, np.float64(3)], "elasticnet__l1_ratio": [0, 0.5, 1]}

@@ -1,5 +1,6 @@
 """Spreading a sweep's tasks over cores or devices, with a progress bar and a prompt Ctrl-C."""
 
+import collections
 import concurrent.futures
 import contextlib
 import itertools
@@ -73,7 +74,10 @@ class Workers:
             )
         if uses_blas:  # its threads spin while they wait, and would take the other tasks' cores
             self._limits.enter_context(blas_threads(_cores() // min(len(items), self.threads) or 1))
-        yield from self._pool.map(call, items)
+        futures = collections.deque(self._pool.submit(call, item) for item in items)
+        while futures:  # a wait with no end would not hear Ctrl-C on every system
+            if concurrent.futures.wait([futures[0]], 0.1).done:
+                yield futures.popleft().result()
         self._limits.close()
 
     def check(self) -> None:

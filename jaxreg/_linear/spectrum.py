@@ -63,8 +63,11 @@ class Spectrum(NamedTuple):
 
     def error(self, lams: Any) -> Any:
         """At each λ, a bound on the relative error of AᵀA + λI as this spectrum gives it."""
-        gains = self.gains(lams)
-        return sqrt(((gains @ self.defect) * gains).sum(axis=-1) + divide(self.leak, lams))
+        # A value of 0 stands for columns that are dependent to within their rounding.
+        xp = namespace(self.V)
+        least = xp.where(self.values > 0, self.values, self.values.max()).min()
+        gains = divide(1, xp.maximum(self.values, least) + lams[..., None])
+        return sqrt(((gains @ self.defect) * gains).sum(axis=-1) + divide(self.leak, least + lams))
 
     def certify(self, lams: Any, intercept: Any, tol: Any) -> tuple[Any, Any]:
         """The objective, and a bound on its distance from the optimum as a share of it."""

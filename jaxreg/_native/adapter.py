@@ -8,10 +8,13 @@ import scipy.sparse
 
 from jaxreg import losses
 from jaxreg._core.callbacks import by_blocks
+from jaxreg._core.checks import is_traced
 from jaxreg._data.dataset import Dataset
 from jaxreg._native.library import core
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.groups import Groups
+
+_MOST_UNPENALIZED = 2400  # the core's proof factors their Hessian
 
 
 def design_of(data: Dataset, centred: bool, threads: int) -> Any:
@@ -49,8 +52,11 @@ def _expand(loss: losses.Loss, y: jax.Array, z: jax.Array) -> jax.Array:
 def serves(data: Dataset, penalty: Composite) -> bool:
     """Whether the core has this penalty, and can take this loss."""
     is_coupled = isinstance(data.loss, losses.Multinomial | losses._Kinked)
+    form = penalty.separable
+    is_small = form.l1.size <= _MOST_UNPENALIZED or bool(penalty.blocks) or is_traced(form)
     return (
         (data.loss._is_built_in or not is_coupled)
+        and (is_small or np.count_nonzero(form.l1 + form.l2 == 0) <= _MOST_UNPENALIZED)
         and not penalty.smooth
         and all(isinstance(block.atom, Groups) for block in penalty.blocks)
     )

@@ -142,7 +142,8 @@ def run_sweep(
         backend = judge = choose_backend(job, options.kernel)
         # With a kink λmax depends on the solver, and the first release had only the JAX engine.
         is_kinked = isinstance(data.loss, losses._Kinked) and options.kernel is None
-        if checkpoint and checkpoint.is_of_first_release and is_kinked:
+        is_old = bool(checkpoint and checkpoint.is_of_first_release)
+        if is_old and is_kinked:
             with boundary.computing():
                 judge = NewtonBackend(job)
         points = range(len(penalties))
@@ -150,7 +151,7 @@ def run_sweep(
         def choose_lams() -> np.ndarray:
             if given is not None:
                 return np.stack([given] * len(points))
-            return np.stack([automatic_lams(judge, p, n_lams, ratio) for p in points])
+            return np.stack([automatic_lams(judge, p, n_lams, ratio, is_old) for p in points])
 
         lams = checkpoint.lams(choose_lams) if checkpoint else choose_lams()
         orders = np.argsort(lams if sweeps_bound else -lams, axis=1, kind="stable")

@@ -1,5 +1,6 @@
 """`path` and `cross_validate`."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxreg._data.folds import read_folds
 from jaxreg._linear.results import Path
 from jaxreg._sweep.schedule import Options, run_sweep
 from jaxreg._sweep.scores import read_score
-from jaxreg._sweep.selection import CrossValidation, select
+from jaxreg._sweep.selection import CrossValidation, select, warn_if_cut_short
 
 
 def path(
@@ -124,7 +125,10 @@ def cross_validate(
     options = Options.among(locals())
     solutions = run_sweep("cross_validate", data, options, splits, score)
     fold_weights = np.array([data.weights[split.test].sum() for split in splits])
-    return select(solutions, fold_weights, score, data.boundary)
+    cv = select(solutions, fold_weights, score, data.boundary)
+    if isinstance(lams, numbers.Integral) and not solutions.sweeps_bound:
+        warn_if_cut_short(cv, score.sign)
+    return cv
 
 
 def read_concrete(

@@ -202,7 +202,8 @@ class Newton {
   void dust() {
     w_ = p_.w, before_ = p_.sums.exact + p_.penalty.value(p_.working, p_.w);
     for (const Index e : p_.working) {
-      const bool may_vanish = p_.w[e] != 0 && p_.penalty.is_sparse(e) && p_.penalty.bounds(e).clip(0) == 0;
+      const bool may_vanish =
+          p_.w[e] != 0 && p_.penalty.is_sparse(e) && p_.penalty.bounds(e).clip(0) == 0;
       if (may_vanish && p_.norms[e] * std::abs(p_.w[e]) < 1e3 * goal_.tol * before_) {
         p_.w[e] = 0, is_dusting_ = true, need = Need::kEvaluation;
       }
@@ -371,7 +372,8 @@ class Newton {
   Index rounds_ = 0, dustings_ = 0, failures_ = 0, age_ = 0, idle_ = 0, escapes_ = 0;
   bool is_direct_ = true, is_stale_ = true, is_hard_ = false, is_careful_ = false,
        is_screened_ = false;
-  bool is_dusting_ = false, is_under_way_ = false, has_stepped_ = false, is_guess_ = false, had_violators_ = false;
+  bool is_dusting_ = false, is_under_way_ = false, has_stepped_ = false, is_guess_ = false,
+       had_violators_ = false;
 };
 
 }  // namespace jaxreg
