@@ -194,6 +194,7 @@ def test_columns_may_share_a_name():
     close(fit.coef, jr.ridge(X, Y, 0.1).coef, 1e-12)
 
 
+GROUPS = pd.Series(list("xxyyyy"), NAMES)
 WEIGHTS = pd.Series([0.0, 5, 1, 9, 1, 2], NAMES)
 
 
@@ -201,6 +202,16 @@ WEIGHTS = pd.Series([0.0, 5, 1, 9, 1, 2], NAMES)
     ("given", "plain"),
     [
         (jr.l1(WEIGHTS[::-1]), jr.l1(WEIGHTS.values)),
+        (jr.group_lasso(GROUPS[::-1]) / 9, jr.group_lasso(GROUPS.values) / 9),
+        (
+            jr.group_lasso(GROUPS, weights=pd.Series({"y": 0.1, "x": 9})),
+            jr.group_lasso(GROUPS.values, weights=[9, 0.1]),
+        ),
+        (jr.multi_task(WEIGHTS[::-1]), jr.multi_task(WEIGHTS.values)),
+        (
+            jr.l1() + jr.box(WEIGHTS[::-1], WEIGHTS + 1),
+            jr.l1() + jr.box(WEIGHTS.values, WEIGHTS.values + 1),
+        ),
         (jr.l2({"b": 5, "a": 0, "f": 2, "d": 9}), jr.l2(WEIGHTS.values)),
         (jr.l1() / 9 + jr.box(-WEIGHTS[::-1] / 9), jr.l1() / 9 + jr.box(-WEIGHTS.values / 9)),
     ],
@@ -208,6 +219,16 @@ WEIGHTS = pd.Series([0.0, 5, 1, 9, 1, 2], NAMES)
 def test_weights_and_bounds_are_matched_by_name(given, plain):
     close(jr.fit(FRAME, Y, penalty=given).coef, jr.fit(X, Y, penalty=plain).coef)
     close(jr.path(FRAME, Y, penalty=given, lams=3).coef, jr.path(X, Y, penalty=plain, lams=3).coef)
+
+
+def test_the_analyses_match_by_name_too():
+    matrix = pd.DataFrame(np.diag(WEIGHTS), NAMES, NAMES).iloc[::-1, ::-1]
+    wanted = jr.loo(X, Y, penalty=jr.l2(WEIGHTS.values)).mean
+    for penalty in jr.l2(WEIGHTS[::-1]), jr.tikhonov(matrix):
+        close(jr.loo(FRAME, Y, penalty=penalty).mean, wanted, 1e-6)
+    tuning = jr.tune(FRAME, Y, penalty=lambda lam: lam * jr.l2(WEIGHTS[::-1]), start=0.1)
+    cv = jr.cross_validate(X, Y, penalty=jr.l2(WEIGHTS.values), lams=[tuning.params], folds=5)
+    close(tuning.mean, cv.mean[0], 1e-6)
 
 
 def test_both_axes_of_a_table_are_matched_by_name():
@@ -250,7 +271,7 @@ def test_a_model_fitted_with_an_offset_warns_when_it_predicts_without_one():
     fit, file = jr.fit(X, Y, offset=X[:, 0]), io.BytesIO()
     jr.save(file, fit)
     copies = jr.load(io.BytesIO(file.getvalue())), pickle.loads(pickle.dumps(fit))
-    for model in fit, *copies, jr.cross_validate(X, Y, lams=2, folds=2, offset=X[:, 0]).best:
+    for model in fit, *copies, *(run(X, Y, offset=X[:, 0]) for run in ENTRY_POINTS.values()):
         with pytest.warns(UserWarning, match="fitted with an offset"):
             close(model.predict(X), model.predict(X, offset=0))
 

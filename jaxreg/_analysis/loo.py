@@ -60,7 +60,7 @@ def loo(
     """
     study = Study.of("loo", X, y, loss, penalty, lams, options)
     data, used = study.data, study.data.weights > 0
-    score = read_score(score, data, [Split(used, np.flatnonzero(used))])
+    score = read_score(score, data, [Split(used, np.flatnonzero(used), "y")])
     predictors = []
 
     def measure(solved: StudiedFit) -> Any:

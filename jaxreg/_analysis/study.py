@@ -16,7 +16,7 @@ from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import EXACT
 from jaxreg._data.dataset import Dataset
 from jaxreg._linear.fit import fit
-from jaxreg._linear.problem import independent_targets
+from jaxreg._linear.problem import independent_targets, match_columns
 from jaxreg._linear.results import Fit
 from jaxreg._newton.lanes import Lane, Model, build_lanes
 from jaxreg._penalties.elementwise import l1
@@ -73,7 +73,7 @@ class Study:
         arguments = X, y, loss, penalty
         result = fit(*arguments, **options) if lams is None else path(*arguments, lams, **options)
         flags = options.get("fit_intercept", True), options.get("standardize", False)
-        return cls(data, penalty, result, *flags)
+        return cls(data, match_columns(data, penalty), result, *flags)
 
     @property
     def is_lone(self) -> bool:

@@ -14,11 +14,19 @@ from jaxreg._analysis.study import require_curvature
 from jaxreg._core import checks
 from jaxreg._core.arrays import Layout, lead
 from jaxreg._core.boundary import Boundary, warn
-from jaxreg._core.module import Module, PyTree, as_pytree
+from jaxreg._core.labels import Names
+from jaxreg._core.module import Module, PyTree, as_pytree, static
+from jaxreg._core.resources import require_room
 from jaxreg._core.result import table
 from jaxreg._data.folds import read_folds
 from jaxreg._linear.fit import fit
-from jaxreg._linear.problem import TOLERANCES, check_penalty, independent_targets, step_limit
+from jaxreg._linear.problem import (
+    TOLERANCES,
+    check_penalty,
+    independent_targets,
+    match_columns,
+    step_limit,
+)
 from jaxreg._linear.results import Fit
 from jaxreg._newton.lanes import Model, lanes_of
 from jaxreg._newton.single import Method, solve_traced
@@ -93,16 +101,18 @@ def tune(
     splits, boundary = read_folds(data, folds, groups, seed), data.boundary
     tol, max_steps = checks.number("tol", tol), checks.count("max_steps", max_steps)
     space = _LogSpace.of(start, bounds, boundary.dtype)
+    require_room("the folds' weights", 2 * len(splits) * len(data.y), float, "use fewer folds")
     train = np.stack([split.weights(data) for split in splits])
     test = data.weights * np.stack([split.test_repeats for split in splits])
 
     with boundary.computing():
-        first = as_penalty(penalty(space.params(space.start)))
+        first = match_columns(data, as_penalty(penalty(space.params(space.start))))
         check_penalty(data, boundary.cast(first), standardize)
         n_targets = independent_targets(data, first)
         y_by_lane, offset_by_lane = (v.T if n_targets else v[None] for v in (data.y, data.offset))
         held_out = _HeldOut(
             as_pytree(penalty),
+            data.coef_names,
             Model.of(data, fit_intercept, standardize),
             Method.of(first, step_limit(None, data.loss)),
             y_by_lane,
@@ -173,6 +183,7 @@ class _HeldOut(Module):
     """The mean held-out deviance, as a pure function of the hyperparameters."""
 
     penalty: Callable[[Any], Penalty]
+    names: tuple[Names, Names] = static()  # along the axes of the coefficients
     model: Model
     method: Method
     y: Any  # (independent targets or 1, rows, ...), as is the offset
@@ -184,7 +195,8 @@ class _HeldOut(Module):
 
     def __call__(self, params: PyTree) -> Array:
         model, count = self.model, len(self.y)
-        penalty = Boundary(self.tol.dtype, on_host=False, traced=True).cast(self.penalty(params))
+        terms = tuple(term.in_order_of(self.names) for term in self.penalty(params)._terms)
+        penalty = Boundary(self.tol.dtype, on_host=False, traced=True).cast(Penalty(terms))
 
         def fold(weights: tuple[Array, Array]) -> Array:
             train = jnp.broadcast_to(weights[0], (count, len(weights[0])))

@@ -67,4 +67,5 @@ def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> di
         "_classes": data.classes,
         "_has_outputs": data.y.ndim == 2,
         "_basis": basis,
+        "_has_offset": data.has_offset,
     }

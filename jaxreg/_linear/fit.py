@@ -124,8 +124,7 @@ def fit(
             (cells, basis), log = solve_path(job, np.ones(1), kernel), None
             cells = Cells(*(values if values is None else values[0] for values in cells))
     boundary.report("fit", cells.status, cells.residual, job.tol)
-    fields = result_fields(data, cells, basis)
-    return boundary.export(Fit(**fields, _has_offset=data.has_offset, history=log))
+    return boundary.export(Fit(**result_fields(data, cells, basis), history=log))
 
 
 def _read_start(start: Any, data: Dataset) -> Any:

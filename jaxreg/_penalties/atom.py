@@ -219,6 +219,17 @@ class Term(Module):
         return f"{shown} * {text}"
 
 
+class NamedTerm(Term):
+    """One of the atom's fields came as a series or a data frame, which names the features."""
+
+    field: str = static(default="")
+    names: tuple[Names, ...] = static(default=())  # along each of that field's axes of features
+
+    def in_order_of(self, names: tuple[Names, Names]) -> Term:
+        values = by_name(self.field, vars(self.atom)[self.field], self.names, names[:1] * 2)
+        return Term(self.strength, self.atom._replace(**{self.field: values}), self.masks)
+
+
 def keep(tree: PyTree, chosen: tuple[bool, ...]) -> PyTree:
     """``tree`` with None in place of the leaves that are not chosen."""
     leaves, structure = jax.tree.flatten(tree)

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxreg._core.arrays import namespace
 from jaxreg._core.checks import is_traced, number, require, strengths
+from jaxreg._core.labels import axis_names
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.atom import Elementwise, PerEntry, Spread
 from jaxreg._penalties.penalty import Penalty, single
@@ -124,6 +125,7 @@ def box(lower: PyTree = None, upper: PyTree = None) -> Penalty:
     for leaf in highs:
         require("upper", leaf, leaf > -np.inf, "a number above -infinity", "entry")
     alike = len({jax.tree.structure(low.values), jax.tree.structure(high.values)}) == 1
+    alike &= axis_names(lower) == axis_names(upper) or np.isscalar(lower) or np.isscalar(upper)
     if not is_traced((low, high)):
         pairs = zip(lows, highs, strict=True) if alike else ()
         for a, b in pairs:

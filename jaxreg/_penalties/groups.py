@@ -10,10 +10,11 @@ from jax import Array, lax
 
 from jaxreg._core import checks
 from jaxreg._core.arrays import divide, lead, rescaling, sqrt
+from jaxreg._core.labels import axis_names, by_name
 from jaxreg._core.module import PyTree, static
 from jaxreg._penalties.atom import Norm
 from jaxreg._penalties.elementwise import l1
-from jaxreg._penalties.penalty import Penalty, single
+from jaxreg._penalties.penalty import Penalty, over_features, single
 
 _SEGMENTS = {"sum": jax.ops.segment_sum, "min": jax.ops.segment_min}
 
@@ -160,7 +161,8 @@ def group_lasso(groups: Any = None, *, axis: Any = None, weights: Any = None) ->
         raise TypeError("group_lasso takes exactly one of groups and axis")
     if groups is None:
         axes = tuple(checks.count("axis", each, -64) for each in np.atleast_1d(axis))
-        return single(GroupsByAxis(_checked(weights), axes))
+        atom = GroupsByAxis(_checked(weights), axes)
+        return single(atom) if 0 in axes else over_features(atom, "weights", weights)
     if checks.is_traced(groups):
         raise TypeError("groups must be concrete; make the penalty outside jit, and pass it in")
     _, ids, codes = checks.labels("groups", groups)
@@ -172,10 +174,11 @@ def group_lasso(groups: Any = None, *, axis: Any = None, weights: Any = None) ->
         weights = [weights[name] for name in ids]
     elif isinstance(weights, str) and weights == "sqrt_size":
         weights = np.sqrt(np.bincount(codes))
-    weights = np.ones(len(ids)) if weights is None else _checked(weights)
+    given = np.ones(len(ids)) if weights is None else _checked(weights)
+    weights = by_name("weights", given, axis_names(weights), (ids,))
     if weights.shape != (len(ids),):
         raise ValueError(f"weights needs one entry for each of {len(ids)} groups: {weights.shape}")
-    return single(GroupsById(weights, codes.astype(np.int32)))
+    return over_features(GroupsById(weights, codes.astype(np.int32)), "groups", groups)
 
 
 def sparse_group_lasso(
@@ -199,7 +202,7 @@ def multi_task(weights: Any = None) -> Penalty:
     array([[2.4, 3.2],
            [0. , 0. ]])
     """
-    return single(Rows(_checked(weights), ()))
+    return over_features(Rows(_checked(weights), ()), "weights", weights)
 
 
 def _checked(weights: Any) -> Any:

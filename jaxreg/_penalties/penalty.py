@@ -10,8 +10,9 @@ from jax import Array
 from jaxreg._core.arrays import Layout
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.checks import number
+from jaxreg._core.labels import axis_names
 from jaxreg._core.module import Module, PyTree
-from jaxreg._penalties.atom import Atom, Term
+from jaxreg._penalties.atom import Atom, NamedTerm, Term
 from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.moduli import moduli, with_phases
 from jaxreg._penalties.smooth_prox import smooth_prox
@@ -75,6 +76,12 @@ class Penalty(Module):
 def single(atom: Atom) -> Penalty:
     """The penalty made of one atom at strength 1."""
     return Penalty((Term(1.0, atom),))
+
+
+def over_features(atom: Atom, field: str, given: Any) -> Penalty:
+    """`single`, where ``field`` runs over the features and was read from ``given``."""
+    names = axis_names(given)
+    return Penalty((NamedTerm(1.0, atom, (), field, names),)) if any(names) else single(atom)
 
 
 def as_penalty(penalty: Any) -> Penalty:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxreg._core import checks
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.atom import Block
-from jaxreg._penalties.penalty import Penalty, single
+from jaxreg._penalties.penalty import Penalty, over_features, single
 
 
 class Tikhonov(Block):
@@ -54,4 +54,4 @@ def tikhonov(matrix: Any) -> Penalty:
         raise ValueError(
             f"matrix must be positive semidefinite, but has eigenvalue {values[0]:.3g}"
         )
-    return single(Tikhonov(P))
+    return over_features(Tikhonov(P), "matrix", matrix)

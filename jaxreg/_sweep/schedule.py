@@ -180,7 +180,6 @@ def run_sweep(
     def path_of(splits: int | slice, axes: tuple[str, ...], resamples: Path | None) -> Path:
         chosen = jax.tree.map(lambda values: values[splits], cells)
         fields = result_fields(data, chosen, backend.basis)
-        fields["_has_offset"] = data.has_offset
         return Path(
             **fields, lams=lams.reshape(*shape, -1), grid=grid, axes=axes, resamples=resamples
         )

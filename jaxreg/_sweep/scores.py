@@ -109,11 +109,11 @@ def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
         raise ValueError(f"score must be a function score(y, z) or one of {known}, not {score!r}")
     if name in ("misclassification", "auc") and data.classes is None:
         raise ValueError(f"score={name!r} needs a classification loss, not {data.loss}")
-    for k, fold in enumerate(folds if name == "auc" else ()):
+    for fold in folds if name == "auc" else ():
         y = data.y[fold.test][data.weights[fold.test] > 0]
         if len(y) and not np.all((y > 0).any(0) & (y < 1).any(0)):
             raise ValueError(
-                f"score='auc' needs every class in the held-out rows, but fold {k} lacks one; "
+                f"score='auc' needs every class in the held-out rows, but {fold.name} lacks one; "
                 "use fewer folds"
             )
     return Score(name)
