@@ -119,7 +119,7 @@ class Path {
                    !is_sharing_[b]);
       }
       if (is_sharing_[b]) shared_->extend(problems_[b]->working);
-      solver.step();
+      solver.advance();
     }
   }
 
