@@ -119,7 +119,7 @@ def test_fit_in_every_input(loss, penalty, second, x64):
         (targets,) = targets or [np.eye(3)[y]]
         options = {"sample_weight": weights, "offset": offset, "standardize": True, "tol": 1e-13}
         fit = jr.fit(X, targets, loss, penalty(lam), **options)
-        return jnp.sum(jnp.sin(fit.linear_predictor(X[:5]))) + fit.value
+        return jnp.sum(jnp.sin(fit.linear_predictor(X[:5], offset=0))) + fit.value
 
     offset = 0.1 * RNG.normal(size=(N, 3) if loss == "multinomial" else N)
     point = 0.05, X, RNG.uniform(0.5, 2, N), offset, *([] if loss == "multinomial" else [y])

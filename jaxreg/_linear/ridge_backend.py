@@ -93,16 +93,15 @@ class RidgeBackend(Backend):
             spectrum = whole._replace(
                 V=V, projected=whole.projected[:, own], total=whole.total[own]
             )
-            shift = (
-                spectrum.gains(lams) * ((system.centre + system.rest) @ V)
-            ) @ spectrum.projected
-            value, residual = spectrum.certify(lams, system.level[own] - shift, job.tol)
+            gains = spectrum.gains(lams)
+            level = system.level[own] - (gains * (system.rest @ V)) @ spectrum.projected
+            intercept = level - (gains * (system.centre @ V)) @ spectrum.projected
+            value, residual = spectrum.certify(lams, intercept, job.tol)
             status = status_of(residual, job.tol)
             cells = Cells(None, None, value, residual, status, xp.zeros_like(status))
             error = test and spectrum.squared_errors(test.of_targets(own), lams)
             if error is None or xp.isnan(error).any():
-                coef = spectrum.coef(lams)
-                cells = cells._replace(coef=coef, level=system.level[own] - system.rest @ coef)
+                cells = cells._replace(coef=spectrum.coef(lams), level=level)
             yield Paths.of_targets(job, split, part, cells, system.centre, error)
 
     def _by_rows(self, split: int, targets: range, lams: Any) -> Iterator[Paths]:

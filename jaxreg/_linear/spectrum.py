@@ -104,7 +104,9 @@ class Spectrum(NamedTuple):
         def total(gains: Any, factors: Any) -> Any:
             return gains @ (projected * factors).T
 
-        quadratic, size = total(gains**2, projected @ near), abs(projected) @ abs(far)
+        is_diagonal = xp is np and np.count_nonzero(is_near) == len(values)  # as it mostly is
+        image = projected * xx.diagonal() if is_diagonal else projected @ near
+        quadratic, size = total(gains**2, image), abs(projected) @ abs(far)
         error = yy + quadratic + 2 * total(gains, projected @ far.T - yx)
         error += (test.dy - (gains * test.dx) @ projected.T) ** 2
         return unless_cancelled(

@@ -181,7 +181,7 @@ def _finish(model: Model, lanes: Lane, state: Iterate, lam: Array, tol: Array) -
     def one(lane: Lane, state: Iterate) -> Cells:
         point = newton.exact_point(lane, lam, state)
         status = status_of(point.residual, tol)
-        status = jnp.where(state.going, jnp.int32(Status.MAX_STEPS), status)
+        status = jnp.where(state.going & (not model.is_kinked), jnp.int32(Status.MAX_STEPS), status)
         status = jnp.where(state.escapes >= newton.ESCAPES, jnp.int32(Status.NO_MINIMIZER), status)
         penalty = lane.penalty_at(lam)
         cells = cells_at(model, lane, penalty, point, status, state.steps, tol)
@@ -193,9 +193,8 @@ def _finish(model: Model, lanes: Lane, state: Iterate, lam: Array, tol: Array) -
 def _without_dust(
     model: Model, lane: Lane, penalty: Composite, point: Assessment, cells: Cells, tol: Array
 ) -> Cells:
-    """At a tie, multipliers only near a zero. Set it exactly, if the proof still holds."""
-    is_dust = lane.norms * jnp.abs(point.w) < 1e3 * tol * point.value
-    w = jnp.where(is_dust & (penalty.separable.l1 > 0), 0, point.w)
+    """``cells`` with exact zeros in place of dust, if the proof still holds."""
+    w = jnp.where(newton.dust(lane, penalty, point, tol), 0, point.w)
     z = point.z + lane.shift(model.design, w - point.w)
     value = lane.loss(model, z) + penalty.value(w) + penalty.smooth_value(w)
     residual = cells.residual + jnp.maximum(value / point.value - 1, 0)

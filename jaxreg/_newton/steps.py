@@ -27,6 +27,7 @@ _FIRST_DAMPING = 1e-6
 _ROUGHLY = 1e-2  # the KKT residual at which an envelope may move
 _FIRST_WIDTHS = 1.0, 0.1  # of envelopes, as shares of the loss: from a cold start, and a warm one
 _MAX_ROUNDS = 25
+_MOST_DUSTING = 100  # steps
 
 
 class Iterate(NamedTuple):
@@ -103,7 +104,12 @@ def judge(model: Model, lane: Lane, trial: Trial, lam: Array, tol: Array) -> Ite
     penalty, eps = lane.penalty_at(lam), epsilon(w)
     point = assess(model.seen_through(envelope), lane, penalty, w, intercept, z, damping)
     state = Iterate(point, damping, steps, escapes, going, _wanted(penalty, point), envelope)
-    is_open = unfinished(exact_point(lane, lam, state).residual, tol)
+    exact, aim = exact_point(lane, lam, state), tol
+    if model.is_kinked:  # a closer solution leaves room in the proof to take dust off
+        aim = jnp.where(
+            dust(lane, penalty, exact, tol).any() & (steps < _MOST_DUSTING), tol / 100, tol
+        )
+    is_open = unfinished(exact.residual, aim)
     if model.is_kinked or model.is_quadratic:  # a minimizer exists
         return state._replace(going=going & is_open)
     # Where there is none, steps in z stay long while the objective goes flat.
@@ -113,6 +119,12 @@ def judge(model: Model, lane: Lane, trial: Trial, lam: Array, tol: Array) -> Ite
     unsettled = drifts | (is_long & (point.residual > eps))
     going &= jnp.where(escapes >= ESCAPES, is_open & ~flat, is_open | unsettled)
     return state._replace(escapes=escapes, going=going)
+
+
+def dust(lane: Lane, penalty: Composite, point: Assessment, tol: Array) -> Array:
+    """At a tie, multipliers only near a zero. These are the entries that may be such."""
+    is_tiny = lane.norms * jnp.abs(point.w) < 1e3 * tol * point.value
+    return is_tiny & (point.w != 0) & (penalty.separable.l1 > 0)
 
 
 def _first_envelope(
