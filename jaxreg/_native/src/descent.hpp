@@ -49,7 +49,7 @@ class Descent {
       H_->slopes(moving, change.data());
       for (size_t a = 0; a < moving.size(); ++a) slope_[moving[a]] += change[a];
     }
-    return polish(moving, reduction * worst, is_hard);
+    return polish(moving, reduction * worst, reduction < 0.01, is_hard);
   }
 
  private:
@@ -104,7 +104,7 @@ class Descent {
   };
 
   // A Newton step on the face of w, bent at its walls.
-  bool polish(List moving, double goal, bool is_hard) {
+  bool polish(List moving, double goal, bool expects_many, bool is_hard) {
     const Penalty& penalty = p_.penalty;
     const Values& w = p_.w;
     penalty.violations(moving, w, slope_, pull_);
@@ -168,6 +168,10 @@ class Descent {
       z.back() -= dot(means, z);
     };
 
+    // Later rounds make up for a rough product's error, unless the loss's curvature is extreme.
+    const bool is_long = !p_.loss.may_be_flat && penalty.is_piecewise_quadratic() &&
+                         (is_centred || p_.shrinkable < 0) && expects_many;
+    Product rough;
     bool is_solved = false;
     double last = 0;
     for (Index iteration = 0; iteration < std::min<Index>(4 * size + 20, 400); ++iteration) {
@@ -177,7 +181,12 @@ class Descent {
       precondition();
       const double fit = dot(r, z), keep = divide(fit, last);
       for (Index a = 0; a < size; ++a) d[a] = z[a] + keep * d[a];
-      H_->set(free, d.data()), H_->slopes(free, image.data());
+      if (iteration == 0 && is_long && !is_hard) rough = H_->rough(free);
+      if (rough) {
+        rough(d.data(), image.data());
+      } else {
+        H_->set(free, d.data()), H_->slopes(free, image.data());
+      }
       for (Index a = 0; a < size; ++a) image[a] += ridge[a] * d[a];
       for (const auto [begin, end, correction] : groups) {
         const double along = dot(u.data() + begin, d.data() + begin, end - begin);

@@ -1,12 +1,16 @@
 // The matrix [X − centre, 1], which the solver sees only through this interface.
 #pragma once
 
+#include <functional>
 #include <stdexcept>
 
 #include "poll.hpp"
 #include "vectors.hpp"
 
 namespace jaxreg {
+
+// Sets its second argument to a matrix times its first.
+using Product = std::function<void(const double*, double*)>;
 
 // The rows are cut into panels that stay in the cache, so that one reading of a panel serves both
 // X·w and Xᵀ·r. Row vectors have `length` entries.
@@ -33,6 +37,9 @@ class Design {
   virtual Index worth_factoring() const = 0;
 
   virtual Index entries(Index /*j*/) const { return length; }
+
+  // Xᵀ·diag(h)·X on some columns, to float32's accuracy; or nothing, if that would be no quicker.
+  virtual Product rough_gram(List /*list*/, const double* /*h*/) const { return {}; }
 
   // Sets bounds[c] ≥ |column list[c]·r|.
   virtual void bound(List list, const double* r, double* bounds) const {

@@ -26,6 +26,9 @@ class Hessian {
   }
   virtual double energy() = 0;  // vᵀ·H·v, for the v of the last `set`
 
+  // A quicker, rougher way to multiply by H on `list`, in which the intercept is last; or nothing.
+  virtual Product rough(List /*list*/) { return {}; }
+
   // Whether `energy` comes from the rows, and so keeps the digits that H's entries lose.
   virtual bool has_rows() const = 0;
 };
@@ -134,6 +137,9 @@ class RowHessian final : public Hessian {
       total += dot(&h[k * n_], buffer_.data(), n_);
     }
     return total;
+  }
+  Product rough(List list) override {
+    return outputs_ == 1 ? X_.rough_gram(list, h.data()) : Product();
   }
   bool has_rows() const override { return true; }
 
