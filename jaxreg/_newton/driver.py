@@ -182,8 +182,14 @@ def _finish(model: Model, lanes: Lane, state: Iterate, lam: Array, tol: Array) -
         point = newton.exact_point(lane, lam, state)
         status = status_of(point.residual, tol)
         status = jnp.where(state.going & (not model.is_kinked), jnp.int32(Status.MAX_STEPS), status)
-        status = jnp.where(state.escapes >= newton.ESCAPES, jnp.int32(Status.NO_MINIMIZER), status)
-        penalty = lane.penalty_at(lam)
+        penalty, has_escaped = lane.penalty_at(lam), state.escapes >= newton.ESCAPES
+        if penalty.separable.taper is not None and model.loss._pieces(lane.y) is None:
+            # Where MCP and SCAD are flat, a fit that separates the classes gains by any stretch.
+            z = lane.offset + 1e6 * (point.z - lane.offset)
+            has_escaped |= (lane.loss(model, z) + penalty.value(1e6 * point.w) < point.value) & (
+                status != Status.CONVERGED
+            )
+        status = jnp.where(has_escaped, jnp.int32(Status.NO_MINIMIZER), status)
         cells = cells_at(model, lane, penalty, point, status, state.steps, tol)
         return _without_dust(model, lane, penalty, point, cells, tol) if model.is_kinked else cells
 

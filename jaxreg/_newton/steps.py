@@ -278,7 +278,9 @@ def _exact(
     w, z = point.w, point.z
     value = point.sizes.excess + penalty.value(w) + penalty.smooth_value(w)
     terms = jnp.sum(lane.norms * jnp.abs(w)) + lane.mean(jnp.abs(z))
-    gap = lane.mean(envelope.row_gaps(lane.y, z)) - 4 * epsilon(z) * terms
+    at_kink = point.sizes.curvature * envelope.width  # only those rows feel the rounding of z
+    noise = epsilon(z) * terms * jnp.where(value > 64 * epsilon(z) * lane.start_size, at_kink, 4)
+    gap = lane.mean(envelope.row_gaps(lane.y, z)) - noise
     return value, divide(jnp.maximum(gap, 0), value)
 
 
