@@ -56,7 +56,7 @@ def serves(data: Dataset, penalty: Composite) -> bool:
     is_small = form.l1.size <= _MOST_UNPENALIZED or bool(penalty.blocks) or is_traced(form)
     return (
         (data.loss._is_built_in or not is_coupled)
-        and (is_small or np.count_nonzero(form.l1 + form.l2 == 0) <= _MOST_UNPENALIZED)
+        and (is_small or int(np.sum(form.l1 + form.l2 == 0)) <= _MOST_UNPENALIZED)
         and not penalty.smooth
         and all(isinstance(block.atom, Groups) for block in penalty.blocks)
     )
