@@ -58,7 +58,7 @@ def test_screened_paths_meet_the_conditions_on_every_feature(store, loss):
 
 def test_a_sparse_support_too_large_to_factor():
     rng = np.random.default_rng(3)
-    X = scipy.sparse.random_array((6000, 5003), density=2e-3, rng=rng, format="csc")
+    X = scipy.sparse.random_array((6000, 5003), density=2e-3, random_state=rng, format="csc")
     y = X @ rng.normal(size=5003) + rng.normal(size=6000)
     fit = jr.fit(X, y, penalty=2e-5 * jr.l1())
     assert (fit.coef != 0).sum() > 4096
@@ -124,7 +124,9 @@ def test_wide_logistic_ridge_matches_scikit_learn():
 
 
 def test_a_sparse_matrix_too_large_to_be_dense():
-    X = scipy.sparse.random_array((100_000, 300_000), density=2e-6, rng=RNG, format="csr")  # 240 GB
+    X = scipy.sparse.random_array(
+        (100_000, 300_000), density=2e-6, random_state=RNG, format="csr"
+    )  # 240 GB
     y = X @ RNG.normal(size=X.shape[1]) + 5
     assert_lasso_kkt(X, y, jr.fit(X, y, penalty=2e-5 * jr.l1()), 2e-5)
 

@@ -227,7 +227,7 @@ def test_an_average_over_several_calls_is_that_over_one():
 
 @pytest.mark.parametrize("model", [models.Ridge(tol=1e-10), models.Lasso(0.01, tol=1e-10)], ids=str)
 def test_large_sparse_input_equals_dense(model):
-    X = scipy.sparse.random(1100, 60, 0.1, "csc", rng=0)
+    X = scipy.sparse.random(1100, 60, 0.1, "csc", random_state=0)
     y = X @ np.arange(60.0)
     agree(clone(model).fit(X, y), clone(model).fit(X.toarray(), y), "coef_ intercept_")
 
