@@ -286,13 +286,15 @@ def test_the_residual_sees_along_a_narrow_valley(columns):
     assert jr.optimality_residual(least_squares, w, (A, y)) > 0.1
 
 
-def test_a_loss_with_no_second_derivative_still_converges():
+@pytest.mark.parametrize("calls_back", [False, True])
+def test_a_loss_with_its_own_gradient_rule_converges(calls_back):
     @jax.custom_vjp
     def opaque(w):
         return jnp.sum((w - 1) ** 2) / 2
 
-    def slope(w):
-        return jax.pure_callback(lambda w: w - 1, jax.ShapeDtypeStruct(w.shape, w.dtype), w)
+    def slope(w):  # a callback has no derivative
+        shape = jax.ShapeDtypeStruct(w.shape, w.dtype)
+        return jax.pure_callback(lambda w: w - 1, shape, w) if calls_back else w - 1
 
     opaque.defvjp(lambda w: (opaque(w), slope(w)), lambda g, scale: (scale * g,))
     solution = jr.minimize(lambda w, _: opaque(w), np.zeros(2, np.float32))

@@ -44,13 +44,15 @@ def _shortfall(measure: Stationarity, point: Point, scale: Array) -> Array:
         free, ridge = moves | (slope != 0), penalty.separable.l2
 
     def hessian(v: Array) -> Array:
-        product: Array = jax.jvp(jax.grad(problem.smooth), (x,), (v,))[1]
+        # In reverse mode, since a loss with a custom_vjp has no other.
+        product: Array = jax.vjp(jax.grad(problem.smooth), x)[1](v)[0]
         return product + ridge * v
 
     try:
-        extent = jnp.abs(jnp.sum(x * hessian(x))) + ORIGIN * jnp.sum(scale * jnp.abs(measure.start))
+        jax.eval_shape(hessian, x)
     except (TypeError, ValueError, NotImplementedError):  # the loss has no second derivative
         return jnp.zeros_like(value)
+    extent = jnp.abs(jnp.sum(x * hessian(x))) + ORIGIN * jnp.sum(scale * jnp.abs(measure.start))
     # For least squares, these steps are near the inverses of the Hessian's diagonal.
     terms = jnp.sum(jnp.abs(x) * scale) + jnp.abs(value)
     steps = jnp.where(free, divide(divide(terms, scale), scale), 0)
