@@ -68,7 +68,8 @@ class Groups(Norm):
         norms, weights = (self.spread(values, leaf) for values in self._norms(leaf))
         threshold = steps * strength * weights
         is_zero = (norms <= threshold) & (threshold != 0)
-        return jnp.where(is_zero, 0, leaf - threshold * divide(leaf, norms))
+        factors = rescaling(norms)  # XLA may multiply by 1/norm, which vanishes for the largest
+        return jnp.where(is_zero, 0, leaf - threshold * divide(factors * leaf, factors * norms))
 
     def metric(self, steps: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: self.spread(self.reduce("min", leaf), leaf), steps)
