@@ -10,6 +10,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "vectors.hpp"
+
 namespace nb = nanobind;
 using namespace nb::literals;
 
@@ -18,13 +20,7 @@ namespace {
 template <class T, int axes = 1>
 using Array = nb::ndarray<T, nb::ndim<axes>, nb::c_contig, nb::device::cpu>;
 
-#if defined(__AVX512F__)
-constexpr size_t kLanes = 8;
-#elif defined(__AVX2__)
-constexpr size_t kLanes = 4;
-#else
-constexpr size_t kLanes = 2;
-#endif
+constexpr size_t kLanes = jaxreg::kWidth;
 using Lanes = double __attribute__((vector_size(8 * kLanes)));
 using Slots = int64_t __attribute__((vector_size(8 * kLanes)));
 
