@@ -26,7 +26,7 @@ class Dataset:
 
     X: Any  # (rows, features): dense in its own dtype, CSR or CSC, a traced BCOO, or `SharedRows`
     y: Any  # (rows,) or (rows, columns), with class labels encoded
-    offset: Any  # broadcast to the shape of y
+    offset: Any  # broadcast to the shape of z
     weights: Any  # (rows,), summing to 1
     loss: losses.Loss
     boundary: Boundary
@@ -44,6 +44,15 @@ class Dataset:
     @property
     def is_shared(self) -> bool:
         return isinstance(self.X, SharedRows)
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        """The shape of one row's linear predictor z, and of the intercept. It need not be y's."""
+        return tuple(self.offset.shape[1:])
+
+    @property
+    def n_outputs(self) -> int:
+        return math.prod(self.outputs)
 
     @property
     def coef_names(self) -> tuple[Names, Names]:

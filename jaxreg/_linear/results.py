@@ -128,6 +128,8 @@ def predicted_mean(loss: losses.Loss, z: Any) -> Any:
     if isinstance(z, np.ndarray) and type(loss).mean.__module__ == losses.__name__:
         with np.errstate(over="ignore"):
             return loss.mean(z)
+    if checks.is_traced(z):
+        return loss.mean(z)
     boundary = Boundary.of(z)
     with boundary.computing():  # a user's own link is written in JAX
         return boundary.export(loss.mean(z))

@@ -13,12 +13,14 @@ from jax import Array
 
 from jaxreg import losses
 from jaxreg._backend import Job, Paths, pieces
-from jaxreg._core.arrays import namespace
+from jaxreg._core.arrays import divide, lead, namespace, sqrt
 from jaxreg._core.boundary import EXACT
 from jaxreg._core.callbacks import by_blocks
+from jaxreg._core.checks import is_traced
 from jaxreg._core.processes import over_rows
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split
+from jaxreg._linear.results import predicted_mean
 
 _MOST_ROWS = 4096  # read at once
 _CACHED = 2**16  # predictions scored at once
@@ -39,6 +41,44 @@ _OF_ROWS: dict[str, Callable[[losses.Loss, Any, Any], Any]] = {
 }
 
 
+def _centred(values: Any, shares: Any) -> Any:
+    """(λ, rows, ...) less its mean over the rows. A constant gives exact zeros."""
+    xp = namespace(values, shares)
+    pivot = lead(shares, values[0]).argmax(axis=0, keepdims=True)
+    values = values - xp.take_along_axis(values, pivot[None], axis=1)
+    return values - _mean(values, shares)[:, None]
+
+
+def _mean(values: Any, shares: Any) -> Any:
+    """The mean of (λ, rows, ...) over the rows, whose ``shares`` sum to 1."""
+    shares = lead(shares, values[0])
+    if namespace(values, shares) is np:  # einsum makes no copy
+        return np.einsum("i...,li...->l...", shares, values)
+    return (shares * values).sum(axis=1)
+
+
+def _explained(error: Any, y: Any, shares: Any) -> Any:
+    """R² from the mean squared error. A constant y gives 1 if it is met exactly, and else 0."""
+    variance = _mean(_centred(y[None], shares) ** 2, shares)
+    xp = namespace(error, variance)
+    return xp.where(variance > 0, 1 - divide(error, variance), (error == 0) + 0 * error)
+
+
+def _r2(y: Any, predicted: Any, shares: Any) -> Any:
+    return _explained(_mean((y - predicted) ** 2, shares), y, shares)
+
+
+def _correlation(y: Any, predicted: Any, shares: Any) -> Any:
+    """Pearson's, and 0 where either side is constant."""
+    y, predicted = _centred(y[None], shares), _centred(predicted, shares)
+    spreads = [sqrt(_mean(values**2, shares)) for values in (y, predicted)]
+    return divide(_mean(y * predicted, shares), spreads[0] * spreads[1])
+
+
+# Of each column of y as a whole. Higher is better.
+_OF_COLUMNS: dict[str, Callable[[Any, Any, Any], Any]] = {"r2": _r2, "correlation": _correlation}
+
+
 @dataclasses.dataclass(frozen=True)
 class Score:
     name: str
@@ -47,14 +87,16 @@ class Score:
     @property
     def sign(self) -> int:
         """What makes the score one to minimize."""
-        return -1 if self == Score("auc") else 1
+        return -1 if self.function is None and self.name in ("auc", *_OF_COLUMNS) else 1
 
     def is_squared_error(self, loss: losses.Loss) -> bool:
-        return type(loss) is losses.Squared and self in (Score("deviance"), Score("squared_error"))
+        """Whether it follows from the held-out squared error."""
+        is_named = self.function is None and self.name in ("deviance", "squared_error", "r2")
+        return is_named and type(loss) is losses.Squared
 
     def of(self, job: Job, paths: Paths) -> np.ndarray:
         """The held-out score of each cell of ``paths``."""
-        if paths.squared_error is not None:
+        if paths.squared_error is not None and self.name != "r2":
             return paths.squared_error
         data, test = job.data, job.splits[paths.split].test
         assert test is not None
@@ -63,8 +105,10 @@ class Score:
         if not len(test):
             return np.full(paths.cells.residual.shape, np.nan)
         columns = (paths.columns(job),) if job.n_targets else ()
-        y, offset = data.y[test, *columns], data.offset[test, *columns]
-        weights, (coef, level) = data.weights[test], paths.cells[:2]
+        y, weights = data.y[test, *columns], data.weights[test]
+        if paths.squared_error is not None:
+            return np.asarray(_explained(paths.squared_error, y, weights / weights.sum()))
+        offset, (coef, level) = data.offset[test, *columns], paths.cells[:2]
         parts = []
         most = min(count, _CACHED // y.size + 1) if paths.predictor is not None else count
         for lams in pieces(range(count), job.fitting(6 * y.size, most)):
@@ -77,15 +121,24 @@ class Score:
             job.workers.check()
         return np.concatenate(parts)
 
+    def of_arrays(self, loss: losses.Loss, by_target: bool, y: Any, z: Any, weights: Any) -> Any:
+        """`of_rows` for a named score but the AUC. It traces, and skips rows of weight 0."""
+        xp, shares = namespace(y, z, weights), weights / weights.sum(axis=0)
+        if xp is not np or not weights.all():
+            z = xp.where(lead(weights, z[0]) > 0, z, 0)
+        if self.name in _OF_COLUMNS:
+            scores = _OF_COLUMNS[self.name](y, predicted_mean(loss, z), shares)
+            return scores if by_target else scores.reshape(len(z), -1).mean(axis=1)
+        means = _mean(_values(self.name, loss, y, z), shares)
+        return means if by_target else means.reshape(len(z), -1).sum(axis=1)
+
     def of_rows(
         self, data: Dataset, by_target: bool, y: np.ndarray, z: np.ndarray, weights: np.ndarray
     ) -> np.ndarray:
         """Scores of shape (λ,), or (λ, targets) ``by_target``, from ``z`` of (λ, rows, ...)."""
-        if self.function is None and self.name in _OF_ROWS:
+        if self.function is None and self.name != "auc":
             with np.errstate(all="ignore"):
-                values = _values(self.name, data.loss, y, z)
-                means: np.ndarray = np.einsum("i,li...->l...", weights / weights.sum(), values)
-            return means if by_target else means.reshape(len(z), -1).sum(axis=1)
+                return np.asarray(self.of_arrays(data.loss, by_target, y, z, weights))
         one = (
             functools.partial(_by_user, self.function)
             if self.function
@@ -105,10 +158,16 @@ def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
     if callable(score):
         return Score(getattr(score, "__name__", "score"), score)
     name = "deviance" if score is None else score
-    if name not in (known := [*_OF_ROWS, "auc"]):
+    if name not in (known := [*_OF_ROWS, *_OF_COLUMNS, "auc"]):
         raise ValueError(f"score must be a function score(y, z) or one of {known}, not {score!r}")
     if name in ("misclassification", "auc") and data.classes is None:
         raise ValueError(f"score={name!r} needs a classification loss, not {data.loss}")
+    for fold in folds if name in _OF_COLUMNS and not is_traced(data.weights) else ():
+        if np.count_nonzero(data.weights[fold.test]) == 1:
+            raise ValueError(
+                f"score={name!r} needs two held-out rows or more, but {fold.name} has one; "
+                "use fewer folds"
+            )
     for fold in folds if name == "auc" else ():
         y = data.y[fold.test][data.weights[fold.test] > 0]
         if len(y) and not np.all((y > 0).any(0) & (y < 1).any(0)):
@@ -145,6 +204,8 @@ def _product(job: Job, rows: np.ndarray, centre: Any, coef: np.ndarray) -> np.nd
 
 def _values(name: str, loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> Any:
     """Each row's score, shaped like ``z``. Only the code of a user's loss runs in JAX."""
+    if namespace(y, z) is not np:
+        return _OF_ROWS[name](loss, y, z)
     if loss._is_built_in:
         return _OF_ROWS[name](jax.tree.map(np.asarray, loss), y, z)
     if isinstance(loss, losses.Multinomial):
