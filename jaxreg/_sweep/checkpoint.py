@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxreg._backend import Job, Task
 from jaxreg._core.archive import claim_archive, read_archive, write_archive
+from jaxreg._core.module import PyTree
 from jaxreg._core.processes import from_each
 from jaxreg._data.folds import Split
 from jaxreg._kernels.kernel import Kernel
@@ -53,7 +54,7 @@ class Checkpoint:
                 f"the checkpoint {folder} is of a sweep with other {', '.join(changed)}; "
                 "give checkpoint a new folder"
             )
-        self._seal = _digest(marks)
+        self._seal = digest(marks)
 
     def lams(self, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """The λ grid that the folder began on, whatever another engine or release would choose."""
@@ -76,8 +77,19 @@ class Checkpoint:
         stored = [lams for lams in self._everyone(read) if lams is not None]
         proposed = stored[0] if stored else compute()
         lams: np.ndarray = self._everyone(claim)[0]
-        self._seal = _digest((self._seal, lams))
+        self._seal = digest((self._seal, lams))
         return lams
+
+    def remember(self, name: str, compute: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+        """The arrays that this sweep has kept under ``name``; else computed now, and kept."""
+        file = self._folder / f"{name}.npz"
+        if file.exists():
+            seal, kept = read_archive(file, "arrays")
+            if seal == self._seal:
+                return [kept[f"array-{i}"] for i in range(len(kept))]
+        arrays = compute()
+        write_archive(file, {"arrays": self._seal}, {f"array-{i}": v for i, v in enumerate(arrays)})
+        return arrays
 
     def keep(self, tables: Tables, point: int, task: Task) -> None:
         place = [point, *(end for span in task for end in (span.start, span.stop))]
@@ -121,7 +133,7 @@ def fingerprints(
             losses = [
                 np.asarray(data.loss._rows(jnp.asarray(y), jnp.asarray(z))) for z in _probes(y)
             ]
-    values = [[_probed(penalty, w, probes_all) for w in _probes(coef)] for penalty in penalties]
+    values = [[probed(penalty, w, probes_all) for w in _probes(coef)] for penalty in penalties]
     if score and score.function:
         test = next(s.test for s in job.splits if s.test is not None and data.weights[s.test].any())
         arguments = data, bool(job.n_targets), data.y[test], _probes(data.y[test])[2:4]
@@ -129,25 +141,25 @@ def fingerprints(
     function = kernel.kind if isinstance(kernel, Kernel) else kernel
     with jax.enable_x64(data.y.dtype == np.float64 or jax.config.jax_enable_x64):
         sample = X[:_PROBED_ROWS]
-        gram = _rounded(Kernel(function)(sample, sample)) if callable(function) else 0
+        gram = rounded(Kernel(function)(sample, sample)) if callable(function) else 0
     arguments_by_name = {
         "X": X if data.is_dense else (X.shape, X.data, X.indices, X.indptr),
         "y": data.y,
         "offset": data.offset,
         "sample_weight": data.weights,
-        "loss": (data.loss, _rounded(losses)),
-        "penalty or grid": (penalties, _rounded(values)),
+        "loss": (data.loss, rounded(losses)),
+        "penalty or grid": (penalties, rounded(values)),
         "lams": lams,
         "folds or resamples": [(split, split.test) for split in job.splits],
-        "score": _rounded(score),
+        "score": rounded(score),
         "kernel": (kernel, gram),
         "fit_intercept or standardize": (bool(job.fit_intercept), bool(job.standardize)),
         "tol or max_steps": (job.tol, max_steps),
     }
-    return {name: _digest(value) for name, value in arguments_by_name.items()}
+    return {name: digest(value) for name, value in arguments_by_name.items()}
 
 
-def _probed(penalty: Penalty, w: np.ndarray, probes_all: bool) -> list[Any]:
+def probed(penalty: Penalty, w: PyTree, probes_all: bool) -> list[Any]:
     """Each term's value, and the prox of those that are the user's own."""
     terms = [
         (Penalty((term,)), isinstance(term.atom, CustomProx | CustomSet))
@@ -162,7 +174,7 @@ def _probes(like: np.ndarray) -> np.ndarray:
     return np.multiply.outer([1e-4, 1e-2, 1, 10, 1e3, 1e6], pattern).astype(like.dtype)
 
 
-def _rounded(tree: Any) -> Any:
+def rounded(tree: Any) -> Any:
     """Computed values, without the last digits in which processors differ."""
 
     def text(leaf: Any) -> Any:
@@ -171,7 +183,8 @@ def _rounded(tree: Any) -> Any:
     return jax.tree.map(text, tree)
 
 
-def _digest(tree: Any) -> str:
+def digest(tree: Any) -> str:
+    """A hash of a pytree's structure and of every number in it."""
     leaves, structure = jax.tree.flatten(tree)
 
     def values() -> Iterator[Any]:  # one split's rows at a time
@@ -181,9 +194,9 @@ def _digest(tree: Any) -> str:
         np.atleast_1d(v) for v in values() if isinstance(v, np.ndarray | np.generic | jax.Array)
     )
     described = [(v.shape, str(v.dtype)) if hasattr(v, "dtype") else v for v in values()]
-    digest = hashlib.blake2b(re.sub(r" at 0x\w+", "", repr((structure, described))).encode())
+    hashed = hashlib.blake2b(re.sub(r" at 0x\w+", "", repr((structure, described))).encode())
     for array in arrays:
         rows = max(_BLOCK * len(array) // max(array.size, 1), 1)
         for start in range(0, len(array), rows):
-            digest.update(array[start : start + rows].tobytes())
-    return digest.hexdigest()
+            hashed.update(array[start : start + rows].tobytes())
+    return hashed.hexdigest()

@@ -8,6 +8,7 @@ from jaxreg._core.boundary import Boundary, warn
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified
 from jaxreg._linear.results import Fit, Path
+from jaxreg._sweep.choice import choose
 from jaxreg._sweep.schedule import Solutions
 from jaxreg._sweep.scores import Score
 
@@ -79,36 +80,12 @@ def select(
     solutions: Solutions, fold_weights: np.ndarray, score: Score, boundary: Boundary
 ) -> CrossValidation:
     """Average the folds, and choose each target's grid point and its two λ."""
-    path, used = solutions.path, fold_weights > 0
-    scores, shares = solutions.scores[used], fold_weights[used] / fold_weights.sum()
-    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):  # scores may be infinite
-        mean = np.tensordot(shares, scores, 1)
-        variance = np.tensordot(shares, (scores - mean) ** 2, 1) / (len(shares) - 1)
-    mean, se = mean.astype(scores.dtype), np.sqrt(variance).astype(scores.dtype)
-
-    shape, n_lams = path.lams.shape[:-1], path.lams.shape[-1]
-    lams = path.lams.reshape(-1, n_lams)
-    badness = np.where(np.isnan(mean), np.inf, score.sign * mean).reshape(*lams.shape, -1)
-    targets = np.arange(badness.shape[-1])
-    point = badness.min(axis=1).argmin(axis=0)
-    curves, strength = (
-        badness[point, :, targets],
-        (-lams if solutions.sweeps_bound else lams)[point],
-    )
-
-    def simplest_within(limit: np.ndarray) -> np.ndarray:
-        return np.where(curves <= limit[:, None], strength, -np.inf).argmax(axis=1)
-
-    index_min = simplest_within(curves.min(axis=1))
-    margin = np.nan_to_num(se.reshape(badness.shape)[point, index_min, targets])
-    index_1se = simplest_within(curves.min(axis=1) + margin)
-
-    each: Any = slice(None) if mean.ndim > path.lams.ndim else 0
-    grid_index = tuple(i[each] for i in np.unravel_index(point, shape)) if shape else ()
-
+    path = solutions.path
+    strengths = -path.lams if solutions.sweeps_bound else path.lams
+    mean, se, best, best_1se = choose(solutions.scores, fold_weights, strengths, score.sign)
     best_params = {
-        name: values[i] if each == 0 else np.asarray(values)[i]
-        for (name, values), i in zip(path.grid.items(), grid_index, strict=True)
+        name: np.asarray(values)[i] if np.ndim(i) else values[i]
+        for (name, values), i in zip(path.grid.items(), best[:-1], strict=True)
     }
     arrays = {
         "status": solutions.status,
@@ -116,10 +93,10 @@ def select(
         "mean": mean,
         "se": se,
         "scores": solutions.scores,
-        "lam_min": lams[point, index_min][each],
-        "lam_1se": lams[point, index_1se][each],
-        "best": path._each_target_at((*grid_index, index_min[each])),
-        "best_1se": path._each_target_at((*grid_index, index_1se[each])),
+        "lam_min": path.lams[best],
+        "lam_1se": path.lams[best_1se],
+        "best": path._each_target_at(best),
+        "best_1se": path._each_target_at(best_1se),
     }
     return CrossValidation(
         **boundary.export(arrays),

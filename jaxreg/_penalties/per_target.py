@@ -1,0 +1,76 @@
+"""A strength for each target, as in ``lams * jr.l2()``. It becomes a factor of the weights."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg._core.checks import strengths
+from jaxreg._core.labels import Names, axis_names, by_name
+from jaxreg._core.module import PyTree, static
+from jaxreg._penalties.atom import Elementwise, PerEntry, Term
+
+_NAME = "a penalty's strength (lam)"
+
+
+class PerTarget(PerEntry):
+    """``values``, of shape (1, targets), times the ``weights`` that the penalty had already."""
+
+    weights: PerEntry | None
+    names: Names = static()
+
+    def in_order_of(self, names: tuple[Names, Names]) -> PerEntry:
+        values = by_name(self.name, self.values, (None, self.names), names)
+        weights = self.weights and self.weights.in_order_of(names)
+        return self._replace(values=values, weights=weights, names=None)
+
+    def over(self, params: PyTree) -> PyTree:
+        for leaf in jax.tree.leaves(params):
+            # The JAX engine has already picked out one target's strength where it has one axis.
+            if self.values.ndim == 2 and leaf.shape[1:] != self.values.shape[1:]:
+                raise ValueError(
+                    f"{self.name} has {self.values.size} values, one for each target, but the "
+                    f"coefficients have shape {leaf.shape}; give features their own with weights=, "
+                    "and fit one target at many λ with jr.path"
+                )
+        spread = super().over(params)
+        if self.weights is None:
+            return spread
+        return jax.tree.map(lambda a, b: a * b, spread, self.weights.over(params))
+
+    def __repr__(self) -> str:
+        return f"{self.weights}, " * bool(self.weights) + f"for each target {self.values[0]}"
+
+
+def times_each_target(terms: tuple[Term, ...], lams: Any) -> tuple[Term, ...]:
+    """``terms`` at the strengths ``lams``, which leave constraints as they are."""
+    values, names = strengths(_NAME, lams), axis_names(lams)[0]
+    if values.ndim != 1 or not values.size:
+        raise ValueError(
+            f"{_NAME} must be one number, or one for each target, not of shape {values.shape}"
+        )
+
+    def scaled(term: Term) -> Term:
+        if term.atom.is_constraint:
+            return term
+        if not isinstance(term.atom, Elementwise):
+            raise ValueError(
+                f"the strength of {term.atom.name} must be one number; only an elementwise "
+                "penalty, such as jr.l2(), takes one for each target"
+            )
+        weights = PerTarget(values[None], _NAME, False, vars(term.atom)["weights"], names)
+        return term._replace(atom=term.atom._replace(weights=weights))
+
+    return tuple(map(scaled, terms))
+
+
+def factor_out(terms: tuple[Term, ...]) -> tuple[tuple[Term, ...], Any]:
+    """Undo `times_each_target`; or give ``terms`` and None, if they share no such strengths."""
+    factors: list[Any] = [vars(term.atom).get("weights") for term in terms]
+    if not factors or not all(
+        isinstance(each, PerTarget) and np.array_equal(each.values, factors[0].values)
+        for each in factors
+    ):
+        return terms, None
+    bare = (t.atom._replace(weights=f.weights) for t, f in zip(terms, factors, strict=True))
+    return tuple(t._replace(atom=a) for t, a in zip(terms, bare, strict=True)), factors[0].values[0]
