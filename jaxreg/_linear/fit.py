@@ -33,9 +33,8 @@ from jaxreg._newton.single import Method, solve_lanes, solve_traced, start_of
 from jaxreg._penalties.elementwise import is_plain_ridge
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._solvers.loop import History
-from jaxreg._solvers.minimize import checked_solver, step_budget
-from jaxreg._solvers.problem import Solver
 from jaxreg._solvers.sgd import SGD
+from jaxreg._solvers.solver import Solver, checked_solver, step_budget
 
 
 def fit(
