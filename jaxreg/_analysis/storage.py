@@ -22,7 +22,7 @@ from jaxreg._linear.results import Fit, Path
 from jaxreg._solvers.loop import History
 from jaxreg._sweep.selection import CrossValidation
 
-_ADDED_FIELDS = ("_has_offset",)
+_ADDED_FIELDS = ("_has_offset", "monitor")
 _RESULTS = Fit, BestSubset, Path, CrossValidation
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind for kind in (*_RESULTS, History, Basis, Kernel, *losses._NAMED.values())

@@ -19,6 +19,8 @@ class Status(enum.IntEnum):
     DIVERGED = 2
     STALLED = 3
     NO_MINIMIZER = 4
+    INFEASIBLE = 5
+    STOPPED_EARLY = 6
 
 
 ADVICE = {
@@ -30,6 +32,7 @@ ADVICE = {
     "or use float64",
     Status.NO_MINIMIZER: "no minimizer exists: unpenalized coefficients grow without bound, as "
     "they do on separable classes or a group of all-zero counts; penalize them",
+    Status.INFEASIBLE: "the constraints contradict each other, so no point meets them all",
 }
 
 

@@ -61,8 +61,8 @@ def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> Composi
     is_alike = independent_targets(data, penalty) and all(
         np.ndim(leaf) < 2 for leaf in jax.tree.leaves(penalty)
     )
-    shape = data.X.shape[1], *(() if is_alike else data.y.shape[1:])
-    entries = data.X.shape[1] * math.prod(data.y.shape[1:]) + 4 * math.prod(shape)
+    shape = data.X.shape[1], *(() if is_alike else data.outputs)
+    entries = data.X.shape[1] * data.n_outputs + 4 * math.prod(shape)
     remedy = "use fewer columns, targets or classes"
     require_room("the coefficients and their penalty", entries, data.boundary.dtype, remedy)
     composite = resolve(penalty._terms, np.zeros(shape, data.boundary.dtype))

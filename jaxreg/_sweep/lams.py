@@ -76,7 +76,7 @@ def _bounded(penalty: Penalty) -> Bounded:
 def most_bounds(data: Dataset, penalty: Penalty) -> int:
     """How many distinct bounds an automatic grid can have: only counts of non-zeros run out."""
     rows, features = data.X.shape
-    counts = min(features, max(rows // 2, 1)) * data.y[0].size
+    counts = min(features, max(rows // 2, 1)) * data.n_outputs
     return int(counts) if isinstance(_bounded(penalty), KSparse) else sys.maxsize
 
 
