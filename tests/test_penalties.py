@@ -99,7 +99,9 @@ def test_a_sum_with_no_exact_prox_is_refused(penalty):
     [
         (lambda: -1 * jr.l1(), "strength.*≥ 0"),
         (lambda: np.nan * jr.l1(), "strength"),
-        (lambda: np.ones(3) * jr.l1(), "one number"),
+        (lambda: np.ones((3, 2)) * jr.l1(), "one number"),
+        (lambda: np.ones(3) * jr.nuclear_norm(), "one number"),
+        (lambda: (np.ones(len(V)) * jr.l1())(V), "one for each target.*weights="),
         (lambda: jr.l1([1, -1]), "weights.*entry 1"),
         (lambda: jr.l1([1, 1])(V), r"weights has shape \(2,\)"),
         (lambda: jr.elastic_net(1.5), "l1_ratio"),

@@ -15,6 +15,7 @@ from jaxreg._core.module import Module, PyTree
 from jaxreg._penalties.atom import Atom, NamedTerm, Term
 from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.moduli import moduli, with_phases
+from jaxreg._penalties.per_target import times_each_target
 from jaxreg._penalties.smooth_prox import smooth_prox
 
 
@@ -22,7 +23,8 @@ class Penalty(Module):
     """A penalty or a constraint: a value Ω(params) and a prox, over any pytree.
 
     Make one with `l1`, `l2_ball` and the like; set its strength with ``*``; combine with ``+``.
-    A constraint is 0 inside its set and ∞ outside, whatever it is multiplied by.
+    A constraint is 0 inside its set and ∞ outside, whatever it is multiplied by. An
+    elementwise penalty may be multiplied by an array, which gives each target its own strength.
 
     >>> penalty = 0.5 * jr.l1() + jr.nonnegative()
     >>> print(penalty(np.array([1.0, 3.0])), penalty.prox(np.array([-2.0, 3.0]), 1.0))
@@ -32,6 +34,7 @@ class Penalty(Module):
     _terms: tuple[Term, ...] = ()
 
     __array_ufunc__ = None  # so that ``np.float64(0.1) * penalty`` reaches __rmul__
+    __pandas_priority__ = 5000  # and so does a series of strengths
 
     def __call__(self, params: PyTree) -> Any:
         """The value Ω(params), a scalar."""
@@ -55,6 +58,8 @@ class Penalty(Module):
     def __mul__(self, strength: Any) -> "Penalty":
         if isinstance(strength, Penalty):
             return NotImplemented
+        if np.ndim(strength):
+            return Penalty(times_each_target(self._terms, strength))
         strength = number("a penalty's strength (lam)", strength)
         return Penalty(tuple(t._replace(strength=strength * t.strength) for t in self._terms))
 
