@@ -9,12 +9,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from jaxreg import losses
 from jaxreg._core.resources import Resources
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
+
+_LARGEST_GRAM = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Job:
     sweeps_bound: bool = False  # whether λ scales a set's bound rather than the strengths
     wants_squared_error: bool = False  # the score, which the held-out rows' moments can give
     is_checkpointed: bool = False
+    score: Any = None  # the same score as a pure function, which an accelerator can apply
 
     @property
     def targets(self) -> range:
@@ -47,10 +51,29 @@ class Job:
         """The tasks to make, where there are problems enough. A checkpoint wants some early."""
         return self.workers.count * (4 if self.is_checkpointed else 1)
 
+    @property
+    def suits_gram(self) -> bool:
+        """Whether Gram matrices can stand in for the rows, and are the smaller."""
+        data, (rows, features) = self.data, self.data.X.shape
+        return (
+            type(data.loss) is losses.Squared
+            and data.is_dense
+            and features <= min(max(rows, 64), _LARGEST_GRAM)
+            and self.start is None
+            and all(each.is_elementwise for each in self.resolved)
+        )
+
     def fitting(self, entries: int, most: int) -> int:
         """How many items of ``entries`` float64 numbers fit one thread's share of the budget."""
-        room = self.resources.memory // self.workers.threads // (8 * max(entries, 1))
-        return max(min(room, most), 1)
+        threads = 1 if self.data.boundary.traced else self.workers.threads
+        return max(min(self.resources.memory // threads // (8 * max(entries, 1)), most), 1)
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """The context for work that needs XLA."""
+        boundary = self.data.boundary
+        with boundary.computing(), self.resources.computing(boundary.traced):
+            yield
 
 
 class Task(NamedTuple):
@@ -124,8 +147,7 @@ class Backend:
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """The context in which each thread must call the other methods."""
-        boundary = self.job.data.boundary
-        return boundary.computing() if self.uses_xla else contextlib.nullcontext()
+        return self.job.computing() if self.uses_xla else contextlib.nullcontext()
 
     def run(self, work: Any, items: Any) -> list[Any]:
         """work(item) for each item, side by side where that is allowed."""

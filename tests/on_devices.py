@@ -51,14 +51,14 @@ def minimize_on_shards():
 
 def four_devices():
     devices, (X, y) = jax.devices(), problem(n=ROWS)
-    used, solve_all = set(), gram_backend._solve_all
+    used, solve_all = set(), gram_backend.solve_systems
 
     def watched(*arguments):
         cells = solve_all(*arguments)
         used.add(cells.coef.device)
         return cells
 
-    with mock.patch.object(gram_backend, "_solve_all", watched):
+    with mock.patch.object(gram_backend, "solve_systems", watched):
         spread = jr.cross_validate(X, y, lams=LAMS, folds=6, devices=devices[1:])
     assert used == set(devices[1:])
     same(spread, jr.cross_validate(X, y, lams=LAMS, folds=6))

@@ -40,13 +40,13 @@ def test_all_folds_and_lams_are_solved_in_one_batch(monkeypatch):
 
 
 def test_a_batch_keeps_to_its_memory_budget(monkeypatch):
-    sizes, solve = [], gram_backend._solve_all
+    sizes, solve = [], gram_backend.solve_systems
 
     def measured(*arguments):
         sizes.append(solve.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
         return solve(*arguments)
 
-    monkeypatch.setattr(gram_backend, "_solve_all", measured)
+    monkeypatch.setattr(gram_backend, "solve_systems", measured)
     rng = np.random.default_rng(0)
     X, Y = rng.normal(size=(400, 100)), rng.normal(size=(400, 12))
     assert jr.path(X, Y, lams=20, method="products", memory=2**22).converged.all()

@@ -1,8 +1,10 @@
 """What a call may use: devices, memory, and the engine that suits them."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from jaxreg._core.limits import usable_memory
 
 _MEMORY = 2**29  # the default budget, unless that is over a quarter of what there is
 _SMALL = 2**20  # bytes, too few to be worth asking the system about
+_EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|Out of memory|_OUT_OF_MEMORY")
 _METHODS = ("auto", "coordinates", "products")
 
 
@@ -34,9 +37,32 @@ class Resources:
         if devices is None and checks.is_sharded(X):
             devices = X.sharding.device_set
         devices = () if devices is None else _read_devices(devices)
-        budget = _budget() if memory is None else checks.number("memory", memory, positive=True)
         by_products = method == "products" or (method == "auto" and not xla.is_cpu(*devices[:1]))
+        if memory is not None:
+            budget = checks.number("memory", memory, positive=True)
+        elif by_products and not xla.is_cpu(*devices[:1]):
+            budget = _device_budget(devices)
+        else:
+            budget = _budget()
         return cls(devices, int(budget), by_products, method == "coordinates")
+
+    @contextlib.contextmanager
+    def computing(self, traced: bool) -> Iterator[None]:
+        """Work on these devices. If it runs out of their memory, the error names the remedy."""
+        # A traced program may be exported for an accelerator from a machine that has none.
+        is_exact = self.by_products and (traced or not xla.is_cpu(*self.devices[:1]))
+        try:
+            with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
+                yield
+        except (RuntimeError, ValueError) as error:
+            if not _EXHAUSTED.search(str(error)):
+                raise
+            raise MemoryError(
+                f"the device ran out of memory{_size_asked(str(error))}, with a budget of "
+                f"{_in_units(self.memory)}; lower memory= for smaller chunks, use float32, or give "
+                "X as a memory-mapped file. The same call resumes from a checkpoint= folder, "
+                "whatever its memory="
+            ) from error
 
     @property
     def own_devices(self) -> tuple[Any, ...]:
@@ -51,6 +77,32 @@ class Resources:
 @functools.cache
 def _budget() -> float:
     return min(_MEMORY, usable_memory() / 4)
+
+
+def _device_budget(devices: tuple[Any, ...]) -> float:
+    """A quarter of what the accelerators have free, or of the host's memory, which their chunks
+    pass through. Rounded down to a power of two, it seldom changes, and so compiles nothing new."""
+    default = jax.config.jax_default_device
+    if not devices:
+        devices = (default if isinstance(default, jax.Device) else jax.local_devices()[0],)
+    own = [d.memory_stats() or {} for d in devices if d.process_index == jax.process_index()]
+    if len(own) < len(devices) or not all("bytes_limit" in stats for stats in own):
+        return _budget()  # which several processes agree on, as they must
+    free = len(own) * min(stats["bytes_limit"] - stats.get("bytes_in_use", 0) for stats in own)
+    return 1 << int(max(min(free, usable_memory()) / 4, _SMALL)).bit_length() - 1
+
+
+def _size_asked(message: str) -> str:
+    """What XLA's message says of the allocation that failed."""
+    found = re.search(r"allocat\w+(?: request for)? ([\d.]+) ?(bytes|[KMGT]?i?B)", message)
+    if not found:
+        return ""
+    size = float(found[1]) * 1024 ** ("KMGT".find(found[2][0]) + 1)
+    return f" when it needed {_in_units(size)} more"
+
+
+def _in_units(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
 def _read_devices(devices: Any) -> tuple[Any, ...]:

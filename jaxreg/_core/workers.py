@@ -32,6 +32,8 @@ class Workers:
         self.count = _cores() if is_one_cpu else len(self.devices)
         # Spare threads keep the cores busy while others wait for Python, and even out the end.
         self.threads = self.count + is_one_cpu * min(self.count, 4)
+        if not xla.is_cpu(self.devices[0]):  # one moves data while the other's program runs
+            self.threads *= 2
         self._pool: concurrent.futures.ThreadPoolExecutor | None = None
         self._thread = threading.local()
         self._stopped, self._lock = threading.Event(), threading.Lock()

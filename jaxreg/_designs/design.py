@@ -1,11 +1,17 @@
 """Design matrices. Solvers see only this interface, so dense and sparse data share them."""
 
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreg._core.arrays import lead
 from jaxreg._core.module import Module, static
 
-_STRIP = 256  # rows, at least
+_MOST_STRIPS = 64
+_STRIP = 256  # rows in a strip of a Gram matrix's sum, unless that makes too many
+_SQUARED = 2**17  # entries of X squared at once, likewise
 
 
 class Design(Module):
@@ -44,9 +50,14 @@ class Design(Module):
         raise NotImplementedError
 
 
+def strip_rows(rows: int, least: int = _STRIP) -> int:
+    """The height of the even strips that cover so many rows."""
+    return -(-rows // min(-(-rows // least), _MOST_STRIPS))
+
+
 class Dense(Design):
     matrix: Array
-    most_strips: int = static(default=64)
+    shards: int = static(default=1)  # equal runs of rows, each on its own device
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -59,26 +70,36 @@ class Dense(Design):
         return (r.T @ self.matrix).T
 
     def squared_tdot(self, r: Array) -> Array:
-        return (r.T @ self.matrix**2).T
+        least = -(-_SQUARED // self.shape[1])
+        return self._summed(lambda rows, r: (r.T @ rows**2).T, r, least)
 
     def gram(self, weights: Array, inverse: Array) -> Array:
-        mean, n_rows = self.tdot(weights) * inverse, len(weights)
-        # In strips, or a batch of lanes would make a weighted copy of X for each.
-        size = -(-n_rows // min(-(-n_rows // _STRIP), self.most_strips))
+        mean = self.tdot(weights) * inverse
+        return self._summed(lambda rows, v: ((rows - mean).T * v) @ (rows - mean), weights, _STRIP)
+
+    def _summed(self, term: Callable[[Array, Array], Array], r: Array, least: int) -> Array:
+        """Σ term(X[strip], r[strip]), for a term that is linear in r.
+
+        On the whole of X it would make a copy of X, and in a batch of lanes one for each.
+        """
+        length = len(r) // self.shards
+        size = strip_rows(length, least)
+        if size == length:
+            return term(self.matrix, r)
+
+        def strip(values: Array, start: Array) -> Array:
+            by_shard = values.reshape(self.shards, length, *values.shape[1:])
+            return lax.dynamic_slice_in_dim(by_shard, start, size, 1).reshape(-1, *values.shape[1:])
 
         def add(k: Array, total: Array) -> Array:
-            start = jnp.minimum(k * size, n_rows - size)  # the last overlaps, with weights of 0
-            shares, rows = (
-                lax.dynamic_slice_in_dim(v, start, size) for v in (weights, self.matrix)
-            )
-            shares = jnp.where(start + jnp.arange(size) >= k * size, shares, 0)
-            return total + ((rows - mean).T * shares) @ (rows - mean)
+            start = jnp.minimum(k * size, length - size)  # the last overlaps the one before
+            is_new = jnp.tile(start + jnp.arange(size) >= k * size, self.shards)
+            part = jnp.where(lead(is_new, r), strip(r, start), 0)
+            return total + term(strip(self.matrix, start), part)
 
-        total = jnp.zeros((len(mean), len(mean)), mean.dtype)
-        if size == n_rows:
-            return add(jnp.int32(0), total)
-        gram: Array = lax.fori_loop(0, -(-n_rows // size), add, total)
-        return gram
+        like = jax.eval_shape(term, self.matrix, r)
+        total: Array = lax.fori_loop(0, -(-length // size), add, jnp.zeros(like.shape, like.dtype))
+        return total
 
     def rows_dot(self, rows: Array, w: Array) -> Array:
         return self.matrix[rows] @ w

@@ -59,4 +59,4 @@ class Shards:
         shape = len(self.runs) * self.length, len(centre)
         sharding = NamedSharding(mesh, PartitionSpec("rows"))
         matrix = jax.make_array_from_single_device_arrays(shape, sharding, shards)
-        return Dense(matrix, most_strips=1)  # more would cut across the shards
+        return Dense(matrix, len(self.runs))

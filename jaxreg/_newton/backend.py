@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +14,14 @@ from jaxreg._backend import Backend, Cells, Job, Paths, Task, grid_of, padded, p
 from jaxreg._designs.sharded import Shards
 from jaxreg._newton.driver import Driver, has_null_model
 from jaxreg._newton.lanes import Lane, Model, build_lanes
+from jaxreg._newton.plan import entries_per_lane
 from jaxreg._newton.scales import null_scales
 from jaxreg._newton.single import Method, solve_lanes, start_of
+from jaxreg._newton.steps import Iterate
+from jaxreg._newton.sweep import Rows, path_scores, solve_path
 
-_MOST_LANES = 32
-_ARRAYS_PER_LANE = 24  # alive during a step, along the rows and along the features
+_MOST_LANES = 32  # on a CPU, where they take turns
+_PREDICTOR = jax.tree_util.Partial(lambda y, z, weights: z)
 
 
 class NewtonBackend(Backend):
@@ -33,16 +37,22 @@ class NewtonBackend(Backend):
         is_large = rows * features * data.boundary.dtype.itemsize > job.resources.memory
         self.is_collective |= is_tall and (is_large or n_problems < len(devices))
         self._shards = Shards.of(data.X, devices) if self.is_collective else None
-        self._model = Model.of(
-            data, job.fit_intercept, job.standardize, job.resources, self._shards
-        )
+        with job.computing():
+            flags = job.fit_intercept, job.standardize
+            self._model = Model.of(data, *flags, job.resources, self._shards)
 
-        outputs = data.y[0].size // len(job.targets)
-        entries = outputs * (job.n_lams * features + _ARRAYS_PER_LANE * (rows + features))
+        outputs = data.n_outputs // len(job.targets)
+        entries = entries_per_lane(self._model, outputs, job.n_lams)
+        has_folds = job.splits[-1].test is not None
+        is_scored = has_folds and self._model.stays_on_device and not self._shards
+        self._rows = Rows.of(job) if is_scored else None
+        if self._rows and job.score is None:  # the predictors go to the host
+            entries += job.n_lams * self._rows.tests.shape[1] * outputs
         # Lanes that take turns on all the devices, or at one file, had better go together.
         is_joint = self.is_collective or data.streams(job.resources.memory)
         shares = job.shares // job.workers.count if is_joint else job.shares
-        most = job.fitting(entries, min(_MOST_LANES, -(-n_problems // shares)))
+        fair = -(-n_problems // shares)
+        most = job.fitting(entries, fair if self._model.by_products else min(fair, _MOST_LANES))
         self._splits = pieces(range(len(job.splits)), most)
         self._targets = pieces(job.targets, most // len(self._splits[0]))
         self._n_lanes = len(self._splits[0]) * len(self._targets[0])
@@ -55,8 +65,11 @@ class NewtonBackend(Backend):
         found = []
         for targets in pieces(self.job.targets, self._n_lanes):
             model, lanes = self._problem(Task(range(1), targets), point)
-            null = self._driver(model, lanes).fit_null_model(self.job.tol).point
-            found.append(null_scales(lanes, null, model.is_kinked))
+            if model.stays_on_device:  # by the path's own program, which saves compiling another
+                null = self._on_device(model, lanes, np.ones(self.job.n_lams), -1, 0)[1]
+            else:
+                null = self._driver(model, lanes).fit_null_model(self.job.tol)
+            found.append(null_scales(lanes, null.point, model.is_kinked))
         lam_max, stiff, first = np.max(found, axis=0)
         return first if is_of_first_release else lam_max, stiff
 
@@ -68,10 +81,15 @@ class NewtonBackend(Backend):
         """What standardizing all the rows divides each column by."""
         return np.asarray(self._problem(Task(range(1), range(1)), 0)[1].scale)[0]
 
+    def _pairs(self, task: Task) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each lane's split, and its target if they are independent."""
+        splits, targets = padded(list(itertools.product(*task)), self._n_lanes).T
+        return splits, targets if self.job.n_targets else None
+
     def _problem(self, task: Task, point: int) -> tuple[Model, Lane]:
         """The lanes of a task, and the model on this thread's device."""
         job, data, model, shards = self.job, self.job.data, self._model, self._shards
-        splits, targets = padded(list(itertools.product(*task)), self._n_lanes).T
+        splits, targets = self._pairs(task)
         weights = [job.splits[s].weights(data) for s in splits]
         if shards:
             weights = [shards.spread(each, is_weight=True) for each in weights]
@@ -80,7 +98,7 @@ class NewtonBackend(Backend):
             )
         elif len(job.workers.devices) > 1:
             model = self._copy_on(jax.config.jax_default_device)
-        targets, penalty = targets if job.n_targets else None, job.penalties[point]
+        penalty = job.penalties[point]
         return model, build_lanes(
             model, data, penalty, np.stack(weights), targets, job.sweeps_bound
         )
@@ -88,27 +106,64 @@ class NewtonBackend(Backend):
     def _driver(self, model: Model, lanes: Lane) -> Driver:
         return Driver(model, lanes, self.job.max_steps, self.job.workers.check)
 
-    def _solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
-        job, (n_splits, n_targets) = self.job, map(len, task)
-        model, lanes = self._problem(task, point)
-        penalty, path = job.penalties[point], list[Cells]()
+    def _on_device(
+        self, model: Model, lanes: Lane, lams: np.ndarray, first: int, stop: int
+    ) -> tuple[Cells, Iterate]:
+        lams, counts = (
+            lams.astype(lanes.scale.dtype),
+            map(np.int32, (self.job.max_steps, first, stop)),
+        )
+        solved: tuple[Cells, Iterate] = solve_path(model, lanes, lams, self.job.tol, *counts)
+        return solved
+
+    def _path(self, task: Task, point: int, model: Model, lanes: Lane, lams: np.ndarray) -> Cells:
+        """Cells with the axes (λ, lane, ...)."""
+        job, penalty, count = self.job, self.job.penalties[point], math.prod(map(len, task))
         if list(lams) == [1] and not job.sweeps_bound:  # a lone fit has its own ways to start
             start = job.start
             if start is not None and job.n_targets:
                 start = start[:, padded(task.targets, self._n_lanes)]
             first = start_of(model, lanes, start, bool(job.n_targets))
             cells, _ = solve_lanes(model, lanes, Method.of(penalty, job.max_steps), job.tol, first)
-            solutions: Iterator[Cells] = iter([jax.tree.map(np.asarray, cells)])
+            path = [jax.device_get(cells)]
+            job.workers.advance(count)
+        elif model.stays_on_device:
+            cells, _ = self._on_device(model, lanes, lams, -has_null_model(penalty), len(lams))
+            jax.block_until_ready(cells)
+            job.workers.advance(count * len(lams))
+            return cells
         else:
-            solutions = self._driver(model, lanes).path(lams, job.tol, has_null_model(penalty))
-        for cells in solutions:
-            path.append(cells)
-            job.workers.advance(n_splits * n_targets)
+            driver, path = self._driver(model, lanes), []
+            if has_null_model(penalty):
+                driver.fit_null_model(job.tol)
+            for lam in lams:
+                cells = driver.cells(driver.solve(lam, job.tol), job.tol)
+                path.append(jax.tree.map(np.asarray, cells))
+                job.workers.advance(count)
+        stacked: Cells = jax.tree.map(lambda *each: np.stack(each), *path)
+        return stacked
+
+    def _solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
+        job, n_targets = self.job, len(task.targets)
+        model, lanes = self._problem(task, point)
+        cells, scores = self._path(task, point, model, lanes, lams), None
+        if self._rows:
+            held_out = self._rows.held_out(*self._pairs(task))
+            if job.score is None:
+                held_out = held_out._replace(offset=np.zeros_like(held_out.offset))
+            scores = path_scores(model, held_out, job.score or _PREDICTOR, cells)
+        solved, centre = jax.tree.map(np.asarray, ((cells, scores), self._model.centre))
         for i, split in enumerate(task.splits):
 
-            def gather(*values: np.ndarray, first: int = i * n_targets) -> np.ndarray:
-                stacked = np.stack([each[first : first + n_targets] for each in values])
-                return np.moveaxis(stacked, 1, -1) if job.n_targets else stacked[:, 0]
+            def own(values: np.ndarray, first: int = i * n_targets) -> np.ndarray:
+                part = values[:, first : first + n_targets]
+                return np.moveaxis(part, 1, -1) if job.n_targets else part[:, 0]
 
-            centre = np.asarray(self._model.centre)
-            yield Paths(split, task.targets, jax.tree.map(gather, *path), centre)
+            cells, scores = jax.tree.map(own, solved)
+            paths, test = Paths(split, task.targets, cells, centre), job.splits[split].test
+            if scores is None or test is None:
+                yield paths
+            elif job.score is None:
+                yield paths._replace(predictor=scores[:, : len(test)])
+            else:
+                yield paths._replace(squared_error=scores)

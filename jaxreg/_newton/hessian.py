@@ -12,6 +12,7 @@ from jaxreg._core.module import Module
 from jaxreg._designs.design import Design
 from jaxreg._penalties.composite import Composite
 
+MOST_PROBED = 2**20  # entries of z at once, where a matrix is formed by products
 _MAX_CG_STEPS = 250
 _CG_REDUCTION = 0.05
 
@@ -156,7 +157,7 @@ class Operator(Hessian):
                 return gram
             return Gram.of(gram.matrix + jax.hessian(self.penalty.smooth_value)(self.anchor), shape)
         size = math.prod(shape)
-        batch = max(1, min(size, 2**20 // self.rows.diagonal.size))
+        batch = max(1, min(size, MOST_PROBED // self.rows.diagonal.size))
         batch = max(k for k in range(1, batch + 1) if size % k == 0)  # a remainder compiles twice
         units = jnp.eye(size, dtype=self.anchor.dtype).reshape(size, *shape)
         matrix = lax.map(self.dot, units, batch_size=batch).reshape(size, size)

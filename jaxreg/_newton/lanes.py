@@ -61,6 +61,11 @@ class Model(Module):
     def is_kinked(self) -> bool:
         return isinstance(self.loss, losses._Kinked)
 
+    @property
+    def stays_on_device(self) -> bool:
+        """Whether a whole path is one program. Beside a pass over a file, a trip costs nothing."""
+        return self.by_products and not isinstance(self.design, Streamed)
+
     def seen_through(self, envelope: losses.Loss | None) -> "Model":
         """The model with a lane's envelope, if it has one, as its loss."""
         return self if envelope is None else self._replace(loss=envelope)

@@ -11,7 +11,7 @@ from jaxreg._backend import Cells
 from jaxreg._core.arrays import divide
 from jaxreg._core.boundary import under_transformation
 from jaxreg._core.module import Module, static
-from jaxreg._newton.driver import Driver, has_null_model
+from jaxreg._newton.driver import Driver, Trail, has_null_model
 from jaxreg._newton.lane_problem import differentiable, solve_first_order, start_at
 from jaxreg._newton.lanes import Lane, Model
 from jaxreg._newton.steps import Start
@@ -19,7 +19,7 @@ from jaxreg._penalties.elementwise import is_plain_net
 from jaxreg._penalties.penalty import Penalty, is_smooth
 from jaxreg._solvers.implicit import frozen
 from jaxreg._solvers.loop import History
-from jaxreg._solvers.problem import Solver
+from jaxreg._solvers.solver import Solver
 
 _STAGES = 20
 _ROUGH = 1e-4  # the tolerance on the way
@@ -59,7 +59,7 @@ def solve_lanes(
         return solved
     if start is None and _needs_the_path(model, lanes, method.has_null_model):
         start = _along_the_path(model, lanes, method.max_steps, tol)
-    driver = Driver(model, lanes, method.max_steps, start=start)
+    driver = Driver(model, lanes, method.max_steps, trail=Trail.of(model, lanes, start))
     starts_there = model.is_quadratic and method.is_net
     if start is None and method.has_null_model and not (starts_there or under_transformation()):
         driver.fit_null_model(tol)
@@ -89,7 +89,8 @@ def _along_the_path(model: Model, lanes: Lane, max_steps: int, tol: Any) -> Star
     gradient, first = cold.point.gradient, cold.as_start()
 
     def stage(start: Start, k: Any) -> Start:
-        driver = Driver(model, _strengthened(lanes, gradient, k), max_steps, start=start)
+        trail = Trail.of(model, lanes, start)
+        driver = Driver(model, _strengthened(lanes, gradient, k), max_steps, trail=trail)
         return driver.solve(1.0, tol + _ROUGH).as_start()._replace(escapes=start.escapes)
 
     if under_transformation():

@@ -12,18 +12,22 @@ from jax import Array, lax
 
 from jaxreg import losses
 from jaxreg._core.arrays import apply_if, divide, epsilon, lead, select
-from jaxreg._core.status import unfinished
+from jaxreg._core.status import Status, status_of, unfinished
 from jaxreg._designs.design import Design
 from jaxreg._newton.assessment import Assessment, assess
 from jaxreg._newton.envelope import Envelope
-from jaxreg._newton.hessian import Gram, Hessian, Operator, RowCurvature
+from jaxreg._newton.hessian import Hessian, Operator
 from jaxreg._newton.lanes import Lane, Model
 from jaxreg._newton.line_search import between, exact_length, sufficient_length
+from jaxreg._newton.loan import Loan
+from jaxreg._newton.plan import is_stored
 from jaxreg._newton.quadratic import Quadratic, minimize_quadratic
 from jaxreg._penalties.composite import Composite
 
-ESCAPES = 4  # long steps in a row, on a flat objective, that show there is no minimizer
+_ESCAPES = 4  # long steps in a row, on a flat objective, that show there is no minimizer
+_STRETCH = 1e6
 _FIRST_DAMPING = 1e-6
+_CHEAPLY = 0.1  # the forcing where each product with the Hessian reads X
 _ROUGHLY = 1e-2  # the KKT residual at which an envelope may move
 _FIRST_WIDTHS = 1.0, 0.1  # of envelopes, as shares of the loss: from a cold start, and a warm one
 _MAX_ROUNDS = 25
@@ -90,7 +94,7 @@ def begin(model: Model, lane: Lane, last: Start, earlier: Start, lams: Array) ->
     intercept = last.intercept + share * (last.intercept - earlier.intercept)
     z, no = lane.predictor(model.design, w, intercept), jnp.array(False)
     # A direction of escape at one λ is one at every smaller λ too.
-    escapes = jnp.where(last.escapes >= ESCAPES, last.escapes, 0)
+    escapes = jnp.where(last.escapes >= _ESCAPES, last.escapes, 0)
     damping, before = jnp.asarray(_FIRST_DAMPING, w.dtype), jnp.asarray(jnp.inf, w.dtype)
     envelope = _first_envelope(model, lane, z, last.multipliers)
     return Trial(w, intercept, z, damping, jnp.int32(0), escapes, ~no, envelope, before, no, no)
@@ -114,11 +118,24 @@ def judge(model: Model, lane: Lane, trial: Trial, lam: Array, tol: Array) -> Ite
         return state._replace(going=going & is_open)
     # Where there is none, steps in z stay long while the objective goes flat.
     flat = before - point.value < eps ** (2 / 3) * lane.start_size
-    escapes = jnp.where((drifts & flat) | (escapes >= ESCAPES), escapes + 1, 0)
+    escapes = jnp.where((drifts & flat) | (escapes >= _ESCAPES), escapes + 1, 0)
     # Rows far out on a flat tail hide an error from the residual, but not from the step.
     unsettled = drifts | (is_long & (point.residual > eps))
-    going &= jnp.where(escapes >= ESCAPES, is_open & ~flat, is_open | unsettled)
+    going &= jnp.where(escapes >= _ESCAPES, is_open & ~flat, is_open | unsettled)
     return state._replace(escapes=escapes, going=going)
+
+
+def status_at(model: Model, lane: Lane, penalty: Composite, state: Iterate, tol: Array) -> Array:
+    """How a lane's steps ended."""
+    point, has_escaped = state.point, state.escapes >= _ESCAPES
+    status = status_of(point.residual, tol)
+    status = jnp.where(state.going & (not model.is_kinked), jnp.int32(Status.MAX_STEPS), status)
+    if penalty.separable.taper is not None and model.loss._pieces(lane.y) is None:
+        # Where MCP and SCAD are flat, a fit that separates the classes gains by any stretch.
+        z = lane.offset + _STRETCH * (point.z - lane.offset)
+        gains = lane.loss(model, z) + penalty.value(_STRETCH * point.w) < point.value
+        has_escaped |= gains & (status != Status.CONVERGED)
+    return jnp.where(has_escaped, jnp.int32(Status.NO_MINIMIZER), status)
 
 
 def dust(lane: Lane, penalty: Composite, point: Assessment, tol: Array) -> Array:
@@ -139,31 +156,25 @@ def _first_envelope(
     return Envelope(model.loss, multipliers, width.astype(z.dtype), jnp.zeros((), z.dtype))
 
 
-@jax.jit
-def shared_gram(model: Model, lanes: Lane, point: Assessment) -> Gram:
-    """One Hessian for all lanes, from their mean row curvature, on unscaled columns."""
-    rows = RowCurvature.of(point.rows.diagonal.mean(axis=0), None, model.fit_intercept)
-    penalty = jax.tree.map(lambda leaf: leaf[0], lanes.penalty)
-    operator = Operator.of(model.design, rows, jnp.ones_like(lanes.scale[0]), penalty, point.w[0])
-    return operator.as_gram()
-
-
-@functools.partial(jax.jit, static_argnames=("capacity", "stored", "by_products"))
+@functools.partial(jax.jit, static_argnames=("capacities", "together"))
 def propose(
     design: Design,
     lanes: Lane,
     state: Iterate,
+    loan: Loan | None,
     lam: Array,
     tol: Array,
     forcing: Array,
-    shared: Gram | None,
-    capacity: int,
-    stored: bool,
-    by_products: bool,
+    capacities: tuple[int, ...],
+    together: bool,
 ) -> Array:
-    """Minimize each lane's quadratic model over its ``capacity`` most promising features."""
+    """Minimize each lane's quadratic model over its most promising features.
 
-    def solve(lane: Lane, point: Assessment) -> Array:
+    Their number is the first of ``capacities`` that holds those that the lane wants, or the last.
+    With a stored Hessian, the model's residual is cut to ``forcing`` times the lane's.
+    """
+
+    def solve(lane: Lane, point: Assessment, capacity: int, is_due: Array, _: Array) -> Array:
         penalty, columns = lane.penalty_at(lam), design
         w, gradient, sizes, scale = point.w, point.gradient, point.sizes, lane.scale
         if is_partial := capacity < len(w):
@@ -171,23 +182,37 @@ def propose(
             penalty, columns = penalty.restrict(features), design.take(features)
             w, gradient, scale = w[features], gradient[features], scale[features]
             sizes = sizes._replace(norms=sizes.norms[features])
-        operator = Operator.of(columns, point.rows, 1 / scale, penalty, w)
-        hessian: Hessian = operator
-        if stored:
-            hessian = operator.as_gram() if shared is None else shared.rescale(1 / scale)
-        rough = forcing * jnp.minimum(point.residual, 1)  # it is infinite where every slope is 0
+
+        def own() -> Operator:
+            return Operator.of(columns, point.rows, 1 / scale, penalty, w)
+
+        hessian: Hessian
+        if not (stored := is_stored(design, capacity, w[0].size)):
+            hessian = own()
+        elif loan is None:
+            hessian = own().as_gram()
+        else:
+            borrowed = loan.gram.rescale(1 / scale)
+            hessian = apply_if(~loan.is_open, lambda _: own().as_gram(), borrowed)
+        # The residual is infinite where every slope is 0.
+        rough = (forcing if stored else _CHEAPLY) * jnp.minimum(point.residual, 1)
         goal = jnp.maximum(rough, jnp.where(point.residual > tol, tol / 3, 0))
         quadratic = Quadratic(hessian, w, gradient, sizes)
-        w = minimize_quadratic(quadratic, penalty, goal, _MAX_ROUNDS).w
+        w = minimize_quadratic(quadratic, penalty, goal, _MAX_ROUNDS * is_due).w
         return jnp.zeros_like(point.w).at[features].set(w) if is_partial else w
 
-    def if_going(item: tuple[Array, Lane, Assessment]) -> Array:
-        going, lane, point = item
-        return apply_if(going, lambda _: solve(lane, point), point.w)
+    def if_going(item: tuple[Lane, Iterate]) -> Array:
+        lane, state = item
+        target, is_left = state.point.w, state.going
+        for capacity in capacities:
+            is_due = is_left & ((state.wanted <= capacity) | (capacity == capacities[-1]))
+            within = functools.partial(solve, lane, state.point, capacity, is_due)
+            target, is_left = apply_if(is_due, within, target), is_left & ~is_due
+        return target
 
     # On a CPU the lanes take turns, so that each stops as soon as it is done.
-    items = state.going, lanes, state.point
-    targets: Array = jax.vmap(if_going)(items) if by_products else lax.map(if_going, items)
+    items = lanes, state
+    targets: Array = jax.vmap(if_going)(items) if together else lax.map(if_going, items)
     return targets
 
 
