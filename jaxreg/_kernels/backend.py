@@ -50,20 +50,22 @@ class KernelBackend(Backend):
         kernel = kernel if isinstance(kernel, Kernel) else Kernel(kernel)
         X = data.X if data.is_dense else data.X.tocsr()
         with jax.enable_x64(True):  # for a user's kernel
-            self._matrix = KernelMatrix(kernel._for(X, data.weights), X, job.resources.memory)
-        self.basis = self._matrix.basis
+            self.matrix = KernelMatrix(kernel._for(X, data.weights), X, job.resources.memory)
+        self.basis = self.matrix.basis
 
     def tasks(self) -> list[Task]:
         return grid_of(pieces(range(len(self.job.splits)), 1), pieces(self.job.targets, 1))
 
     def scales(self, point: int) -> tuple[float, float]:
         job, weights, bends = self.job, self.job.data.weights, []
-        spread = weights @ self._matrix.diagonal
-        spread -= job.fit_intercept * weights @ self._matrix.times(weights)
+        spread = weights @ self.matrix.diagonal
+        spread -= job.fit_intercept * weights @ self.matrix.times(weights)
         for target in job.targets:
             dual = self._dual(weights, target, 1.0)
             size = weights @ np.abs(dual.knot - job.fit_intercept * weights @ dual.knot)
             bends.append(1 if dual.ridge.any() or size == 0 else 1 / size)
+            if dual.ridge.any():  # as it then has for every target
+                break
         return 0.0, (float(10 * abs(spread) * max(bends)) or 1.0) / self._strengths[point]
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
@@ -77,7 +79,7 @@ class KernelBackend(Backend):
             dual = self._dual(weights, task.targets[0], lam)
             at = rescaled(at, last[0], dual, last[1] / lam) if last else at
             with jax.enable_x64(True):
-                at, verdict, steps = ascend(dual, self._matrix, at, *limits, dtype)
+                at, verdict, steps = ascend(dual, self.matrix, at, *limits, dtype)
             short = Status.MAX_STEPS if steps == job.max_steps else Status.STALLED
             status = Status.CONVERGED if verdict.residual <= tol else short
             status = Status.DIVERGED if np.isnan(verdict.residual) else status

@@ -9,6 +9,8 @@ from jaxreg import losses
 from jaxreg._backend import Backend, Job
 from jaxreg._kernels.backend import KernelBackend
 from jaxreg._linear.ridge_backend import RidgeBackend
+from jaxreg._linear.ridge_dual import DualRidgeBackend, KernelRidgeBackend
+from jaxreg._linear.ridge_gram import GramRidgeBackend
 from jaxreg._native.adapter import serves
 from jaxreg._native.backend import GramBackend, RowsBackend
 from jaxreg._native.library import core
@@ -23,7 +25,8 @@ _LARGEST_SPECTRUM = 4096
 def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -> Backend:
     """The backend for a job. ``is_closed_form`` asks for ridge on the rows, whatever their size."""
     if kernel is not None:
-        return KernelBackend(job, kernel)
+        backend = KernelBackend(job, kernel)
+        return KernelRidgeBackend(backend) if KernelRidgeBackend.serves(job) else backend
     data, (rows, features) = job.data, job.data.X.shape
     is_held = not (data.is_shared or data.streams(job.resources.memory))
     is_quadratic = type(data.loss) is losses.Squared and data.is_dense
@@ -38,8 +41,15 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
 
     has_spectrum = min(rows, features) <= _LARGEST_SPECTRUM and (is_tall or is_held)
     is_ridge = is_quadratic and has_spectrum and all(map(is_plain_ridge, job.penalties))
-    if is_ridge or is_closed_form:
-        return RidgeBackend(job, _once(on_rows), not is_closed_form)
+    if is_closed_form:
+        return RidgeBackend(job, _once(on_rows))
+    if is_ridge:
+        fallback = _once(
+            functools.partial(RidgeBackend, job, _once(on_rows)) if is_held else on_rows
+        )
+        if is_tall:
+            return GramRidgeBackend(job, fallback, is_held)
+        return DualRidgeBackend(job, fallback)
     has_gram = is_quadratic and is_tall and features <= _LARGEST_GRAM and job.start is None
     if has_gram and all(each.is_elementwise for each in job.resolved):
         if is_native(job) and (problems > 1 or not is_held):

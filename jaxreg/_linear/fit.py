@@ -26,12 +26,14 @@ from jaxreg._linear.problem import (
     step_limit,
 )
 from jaxreg._linear.results import Fit
+from jaxreg._linear.ridge_backend import solve_each_at
 from jaxreg._linear.traced import called_back, ridge_start
 from jaxreg._newton.lane_problem import differentiable
 from jaxreg._newton.lanes import Model, build_lanes
 from jaxreg._newton.single import Method, solve_lanes, solve_traced, start_of
 from jaxreg._penalties.elementwise import is_plain_ridge
 from jaxreg._penalties.penalty import Penalty, as_penalty
+from jaxreg._penalties.per_target import factor_out
 from jaxreg._solvers.loop import History
 from jaxreg._solvers.sgd import SGD
 from jaxreg._solvers.solver import Solver, checked_solver, step_budget
@@ -67,6 +69,7 @@ def fit(
             penalty the targets are independent problems.
         loss: a name or an object of `jaxreg.losses`, or a smooth function ``loss(y, z)``.
         penalty: such as ``0.1 * jr.l1() + jr.nonnegative()``. The intercept is not penalized.
+            An elementwise penalty times an array, ``lams * jr.l2()``, gives each target its own λ.
         sample_weight: (rows,), ≥ 0. Integer weights equal repeated rows.
         offset: added to the linear predictor: (rows,), or shaped like y.
         fit_intercept: whether to fit an intercept.
@@ -113,21 +116,36 @@ def fit(
         budget, log_length = step_budget(checked_solver(solver, penalty), max_steps, history)
         require_room("the history", 2 * log_length, boundary.dtype, "lower max_steps")
     start = None if start is None else _read_start(start, data)
+    in_jax, lams = boundary.traced or solver is not None, np.ones(1)
+    if not in_jax and (kernel is not None or _is_least_squares(data)):
+        ridge, each = _as_ridge(data, penalty)
+        penalty, lams = (penalty, lams) if each is None else (ridge, boundary.cast(each)[None])
     with Workers() as workers:
         flags = fit_intercept, standardize
         job = lone_job(data, penalty, *flags, tol, budget, resources, workers, start)
-        if boundary.traced or solver is not None:
-            with boundary.computing():
+        if in_jax:
+            with job.computing():
                 (cells, log), basis = _solve_in_jax(job, solver, log_length), None
         else:
-            (cells, basis), log = solve_path(job, np.ones(1), kernel), None
+            (cells, basis), log = solve_path(job, lams, kernel), None
             cells = Cells(*(values if values is None else values[0] for values in cells))
     boundary.report("fit", cells.status, cells.residual, job.tol)
     return boundary.export(Fit(**result_fields(data, cells, basis), history=log))
 
 
+def _is_least_squares(data: Dataset) -> bool:
+    return type(data.loss) is losses.Squared and data.is_dense
+
+
+def _as_ridge(data: Dataset, penalty: Penalty) -> tuple[Penalty, Any]:
+    """Plain ridge and each target's λ, where those make up ``penalty``; else itself and None."""
+    terms, lams = factor_out(penalty._terms)
+    is_ridge = lams is not None and lams.shape == data.outputs and is_plain_ridge(Penalty(terms))
+    return (Penalty(terms), lams) if is_ridge else (penalty, None)
+
+
 def _read_start(start: Any, data: Dataset) -> Any:
-    coef, shape = checks.numeric("start", start), (data.X.shape[1], *data.y.shape[1:])
+    coef, shape = checks.numeric("start", start), (data.X.shape[1], *data.outputs)
     coef = by_name("start", coef, axis_names(start), data.coef_names)
     if coef.shape != shape:
         raise ValueError(f"start must have the shape of coef, {shape}, not {coef.shape}")
@@ -165,7 +183,7 @@ def solve_path(
     def work(task: Any) -> list[Cells]:
         return [
             as_returned(job.data, paths.cells, paths.centre, job.resolved[0], 1, paths.columns(job))
-            for paths in backend.solve(task, 0, lams)
+            for paths in solve_each_at(backend, task, 0, lams)
         ]
 
     parts = [cells for each in backend.run(work, backend.tasks()) for cells in each]
@@ -193,9 +211,10 @@ def _solve_in_jax(job: Job, solver: Solver | None, log_length: int) -> tuple[Cel
         cells = jax.tree.map(lambda v: v.T if n_targets else v[None], cells._replace(level=level))
         cells = differentiable(model, lanes, cells, job.tol)
     else:
-        start = job.start
-        if is_plain and model.is_quadratic and is_plain_ridge(penalty):
-            lam = sum((term.strength for term in penalty._terms), jnp.zeros((), boundary.dtype))
+        start, (ridge, each) = job.start, _as_ridge(data, penalty)
+        if is_plain and model.is_quadratic and is_plain_ridge(ridge):
+            lam = sum((term.strength for term in ridge._terms), jnp.zeros((), boundary.dtype))
+            lam = lam if each is None else lam * each
             arrays = boundary.as_floats((data.X, data.y - data.offset, data.weights, lam))
             start = ridge_start(*arrays, model.fit_intercept, model.standardize)
         method = boundary.cast(Method.of(penalty, job.max_steps, solver, log_length))

@@ -25,7 +25,7 @@ def traced_ridge(
     X: Array, Y: Array, weights: Array, lams: Array, fit_intercept: Array, tol: Array
 ) -> Cells:
     """`solve_by_rows`, with implicit derivatives whose linear systems its spectrum solves."""
-    frozen = jax.lax.stop_gradient((X, Y, weights, lams))
+    frozen = jax.lax.stop_gradient((X, Y, weights, lams[:, None]))
     cells, spectrum = solve_by_rows(*frozen, fit_intercept, False, tol)
     x, y = (Mean.of(values, weights).times(fit_intercept) for values in (X, Y))
     X, Y = x.remove(X), y.remove(Y)
@@ -51,10 +51,8 @@ def ridge_start(
     X: Array, y: Array, weights: Array, lam: Array, fit_intercept: Array, standardize: Array
 ) -> Array:
     """The closed form's coefficients, which are accurate where the normal equations are not."""
-    X, Y, weights, lams = jax.lax.stop_gradient((X, y.reshape(len(y), -1), weights, lam[None]))
-    coef: Array = solve_by_rows(
-        X, Y, weights, lams, fit_intercept, standardize, jnp.zeros_like(lam)
-    )[0].coef
+    arrays = jax.lax.stop_gradient((X, y.reshape(len(y), -1), weights, lam.reshape(1, -1)))
+    coef: Array = solve_by_rows(*arrays, fit_intercept, standardize, jnp.zeros((), X.dtype))[0].coef
     return coef.reshape(-1, *y.shape[1:])
 
 
@@ -67,7 +65,7 @@ def called_back(
     n_targets: int,
 ) -> Cells:
     """solve(data, penalty, tol, start), on the host, from within a compiled program."""
-    dtype, outputs, each = data.boundary.dtype, data.y.shape[1:], (n_targets,) * bool(n_targets)
+    dtype, outputs, each = data.boundary.dtype, data.outputs, (n_targets,) * bool(n_targets)
     failed = Cells(
         np.full((data.X.shape[1], *outputs), np.nan, dtype),
         *(np.full(shape, np.nan, dtype) for shape in (outputs, each, each)),

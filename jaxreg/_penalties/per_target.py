@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg._core.checks import strengths
+from jaxreg._core.checks import is_traced, strengths
 from jaxreg._core.labels import Names, axis_names, by_name
 from jaxreg._core.module import PyTree, static
 from jaxreg._penalties.atom import Elementwise, PerEntry, Term
@@ -67,10 +67,10 @@ def times_each_target(terms: tuple[Term, ...], lams: Any) -> tuple[Term, ...]:
 def factor_out(terms: tuple[Term, ...]) -> tuple[tuple[Term, ...], Any]:
     """Undo `times_each_target`; or give ``terms`` and None, if they share no such strengths."""
     factors: list[Any] = [vars(term.atom).get("weights") for term in terms]
-    if not factors or not all(
-        isinstance(each, PerTarget) and np.array_equal(each.values, factors[0].values)
-        for each in factors
-    ):
+    if not factors or not all(isinstance(each, PerTarget) for each in factors):
+        return terms, None
+    first, *others = (each.values for each in factors)
+    if any(is_traced((first, each)) or not np.array_equal(first, each) for each in others):
         return terms, None
     bare = (t.atom._replace(weights=f.weights) for t, f in zip(terms, factors, strict=True))
-    return tuple(t._replace(atom=a) for t, a in zip(terms, bare, strict=True)), factors[0].values[0]
+    return tuple(t._replace(atom=a) for t, a in zip(terms, bare, strict=True)), first[0]

@@ -11,7 +11,6 @@ from jaxreg._core.arrays import lead
 from jaxreg._core.processes import over_rows
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
-from jaxreg._kernels.backend import KernelBackend
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import check_penalty, independent_targets
 from jaxreg._newton.backend import NewtonBackend
@@ -34,7 +33,7 @@ def automatic_lams(
     A penalty with no λmax starts where its ridge part leaves a tenth of a degree of freedom.
     The checkpoints of the first release hold no grid, so they need it as it was made then.
     """
-    job, has_kernel = backend.job, isinstance(backend, KernelBackend)
+    job, has_kernel = backend.job, backend.basis is not None
     if job.sweeps_bound:
         return _automatic_bounds(job, point, count, ratio, is_of_first_release)
     with backend.computing():
