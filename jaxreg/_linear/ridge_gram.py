@@ -55,7 +55,7 @@ class GramRidgeBackend(RidgeBackend):
             intercept = level - summed(gains * (system.centre @ V)[:, None, None], projected)
             total = system.train.yy
             cells = self._cells(*spectrum.certify(own, projected, total, intercept, job.tol))
-            error = errors.of(system.test, gains, projected, total) if errors and system.test else None
+            error = errors and system.test and errors.of(system.test, gains, projected, total)
             if error is None or np.isnan(np.asarray(error)).any():
                 cells = cells._replace(coef=spectrum.coef(own, projected), level=level)
             yield Paths.of_targets(job, split, part, cells, system.centre, error)

@@ -126,17 +126,15 @@ def fingerprints(
     data, X, penalties = job.data, job.data.own_rows[0], job.penalties
     X = X if data.is_dense else X.tocsr()
     rows = np.linspace(0, len(data.y) - 1, _PROBED_ROWS).astype(int)
-    y, coef = data.y[rows], np.empty((X.shape[1], *data.y.shape[1:]), data.y.dtype)
-    losses = []
+    y, coef = data.y[rows], np.empty((X.shape[1], *data.outputs), data.y.dtype)
+    losses, probes = [], _probes(data.offset[rows])
     if probes_all or not data.loss._is_built_in:
         with data.boundary.computing():
-            losses = [
-                np.asarray(data.loss._rows(jnp.asarray(y), jnp.asarray(z))) for z in _probes(y)
-            ]
+            losses = [np.asarray(data.loss._rows(jnp.asarray(y), jnp.asarray(z))) for z in probes]
     values = [[probed(penalty, w, probes_all) for w in _probes(coef)] for penalty in penalties]
     if score and score.function:
         test = next(s.test for s in job.splits if s.test is not None and data.weights[s.test].any())
-        arguments = data, bool(job.n_targets), data.y[test], _probes(data.y[test])[2:4]
+        arguments = data, bool(job.n_targets), data.y[test], _probes(data.offset[test])[2:4]
         score = score.name, score.of_rows(*arguments, data.weights[test])  # type: ignore[assignment]
     function = kernel.kind if isinstance(kernel, Kernel) else kernel
     with jax.enable_x64(data.y.dtype == np.float64 or jax.config.jax_enable_x64):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg._core.arrays import lead, namespace, sqrt
+from jaxreg._core.arrays import namespace, sqrt
 
 
 class Choice(NamedTuple):
@@ -20,15 +20,16 @@ def choose(scores: Any, weights: Any, strengths: Any, sign: int = 1) -> Choice:
 
     Args:
         scores: (fold, grid axes..., λ[, target]). A mean that is NaN is never preferred.
-        weights: (fold,), the held-out weights. A fold of weight 0 is left out.
+        weights: (fold[, target]), the held-out weights. A fold of weight 0 is left out.
         strengths: (grid axes..., λ), larger for the more regularized. It also breaks ties.
         sign: what makes the score one to minimize.
     """
-    xp, is_used = namespace(scores, weights, strengths), weights > 0
-    shares, kept = weights / weights.sum(), xp.where(lead(is_used, scores), scores, 0)
+    xp = namespace(scores, weights, strengths)
+    weights = xp.expand_dims(weights, tuple(range(1, 1 + scores.ndim - weights.ndim)))
+    shares, kept = weights / weights.sum(axis=0), xp.where(weights > 0, scores, 0)
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):  # scores may be infinite
-        mean = xp.tensordot(shares, kept, 1)
-        se = sqrt(xp.tensordot(shares, (kept - mean) ** 2, 1) / (is_used.sum() - 1))
+        mean = (shares * kept).sum(axis=0)
+        se = sqrt((shares * (kept - mean) ** 2).sum(axis=0) / ((weights > 0).sum(axis=0) - 1))
     mean, se = mean.astype(scores.dtype), se.astype(scores.dtype)
 
     shape, by_point = strengths.shape[:-1], xp.reshape(strengths, (-1, strengths.shape[-1]))

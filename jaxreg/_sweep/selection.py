@@ -1,16 +1,40 @@
-"""The result of cross-validation, and the choice of λ."""
+"""The result of cross-validation."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn, Self
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.arrays import namespace
 from jaxreg._core.boundary import Boundary, warn
-from jaxreg._core.module import static
+from jaxreg._core.module import Module, static
 from jaxreg._core.result import Certified
 from jaxreg._linear.results import Fit, Path
-from jaxreg._sweep.choice import choose
-from jaxreg._sweep.schedule import Solutions
+from jaxreg._sweep.choice import Choice
 from jaxreg._sweep.scores import Score
+
+_NEEDS_PATH = "needs the path, which was not kept; use best or best_1se, or pass keep_path=True"
+
+
+class DroppedPath(Module):
+    """What ``keep_path=False`` leaves of a `Path`: its axes, and an error for all the rest."""
+
+    lams: Any
+    grid: Mapping[str, Any]
+    axes: tuple[str, ...] = static()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{name} {_NEEDS_PATH}")
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(f"path[{index}] {_NEEDS_PATH}")
+
+    def __repr__(self) -> str:
+        return f"a path over {', '.join(self.axes)} that was not kept"
+
+    def _exported(self, boundary: Boundary) -> Self:
+        return self._replace(lams=boundary.export(self.lams))
 
 
 class CrossValidation(Certified):
@@ -28,7 +52,8 @@ class CrossValidation(Certified):
         lam_1se: the most regularizing λ within one standard error of it, at the same grid point.
         best_params: the best grid point, by name.
         best, best_1se: the fits on all the rows at those two λ.
-        path: the `Path` on all the rows.
+        path: the `Path` on all the rows. With ``keep_path=False`` it has only ``lams``, ``grid``
+            and ``axes``.
         score: the score's name.
     """
 
@@ -61,43 +86,60 @@ class CrossValidation(Certified):
             "lam_1se": (("target",)[: np.ndim(self.lam_min)], self.lam_1se),
         }
         arrays = {name: (dims, np.asarray(values)) for name, (dims, values) in variables.items()}
-        return self.path.to_xarray().assign(arrays).assign_attrs(score=self.score)
+        return self._path_to_xarray().assign(arrays).assign_attrs(score=self.score)
+
+    def _path_to_xarray(self) -> Any:
+        if not isinstance(self.path, DroppedPath):
+            return self.path.to_xarray()
+        import xarray
+
+        grid, names = self.path.grid, self.best.target_names
+        coords: dict[str, Any] = {name: np.asarray(values) for name, values in grid.items()}
+        coords["lams" if grid else "lam"] = (self.path.axes, np.asarray(self.lams))
+        coords |= {"target": np.fromiter(names, object)} if names and np.ndim(self.lam_min) else {}
+        return xarray.Dataset(coords=coords)
 
     def _summary(self) -> dict[str, Any]:
-        rows = {"loss": self.path.loss, "score": f"{self.score}, over {len(self.scores)} folds"}
-        rows |= {"lams": self.path._summary()["lams"], **self.best_params}
+        lams = np.asarray(self.lams)
+        rows = {"loss": self.best.loss, "score": f"{self.score}, over {len(self.scores)} folds"}
+        rows |= {"lams": f"{lams.flat[0]:.4g} to {lams.flat[-1]:.4g}", **self.best_params}
         for name, fit in (("lam_min", self.best), ("lam_1se", self.best_1se)):
             rows[name] = lam = np.asarray(getattr(self, name))
             if lam.ndim == 0:
                 point = tuple(list(self.path.grid[k]).index(v) for k, v in self.best_params.items())
-                cell = (*point, int(np.argmin(np.abs(np.asarray(self.lams)[point] - lam))))
+                cell = (*point, int(np.argmin(np.abs(lams[point] - lam))))
                 score = f"{float(self.mean[cell]):.6g} ± {float(self.se[cell]):.2g}"
                 rows[name] = f"{lam:.6g}: score {score}, {np.count_nonzero(fit.coef)} non-zero"
         return rows
 
 
-def select(
-    solutions: Solutions, fold_weights: np.ndarray, score: Score, boundary: Boundary
+def assemble(
+    path: Path,
+    choice: Choice,
+    fits: list[Fit],
+    of_folds: tuple[Any, Any, Any],
+    score: Score,
+    boundary: Boundary,
 ) -> CrossValidation:
-    """Average the folds, and choose each target's grid point and its two λ."""
-    path = solutions.path
-    strengths = -path.lams if solutions.sweeps_bound else path.lams
-    mean, se, best, best_1se = choose(solutions.scores, fold_weights, strengths, score.sign)
-    best_params = {
-        name: np.asarray(values)[i] if np.ndim(i) else values[i]
-        for (name, values), i in zip(path.grid.items(), best[:-1], strict=True)
-    }
+    """From the ``fits`` at the two chosen cells, and the folds' scores, statuses and residuals."""
+    lams = namespace(*choice.best).asarray(path.lams)
+
+    def chosen(values: Any, index: Any) -> Any:
+        if boundary.traced:
+            return jnp.asarray(values)[index]
+        return np.asarray(values)[index] if np.ndim(index) else values[index]
+
     arrays = {
-        "status": solutions.status,
-        "residual": solutions.residual,
-        "mean": mean,
-        "se": se,
-        "scores": solutions.scores,
-        "lam_min": path.lams[best],
-        "lam_1se": path.lams[best_1se],
-        "best": path._each_target_at(best),
-        "best_1se": path._each_target_at(best_1se),
+        **dict(zip(("scores", "status", "residual"), of_folds, strict=True)),
+        "mean": choice.mean,
+        "se": choice.se,
+        "lam_min": lams[choice.best],
+        "lam_1se": lams[choice.best_1se],
+        "best": fits[0],
+        "best_1se": fits[1],
     }
+    kind: Any = type(path.grid)  # an ordered one under a transformation
+    best_params = kind(zip(path.grid, map(chosen, path.grid.values(), choice.best), strict=True))
     return CrossValidation(
         **boundary.export(arrays),
         best_params=best_params,

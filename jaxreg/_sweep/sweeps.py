@@ -1,18 +1,17 @@
 """`path` and `cross_validate`."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
+from jaxreg._core.checks import is_traced
 from jaxreg._core.resources import Resources
 from jaxreg._data.dataset import Dataset, read_dataset, read_shared_dataset
 from jaxreg._data.folds import read_folds
 from jaxreg._linear.results import Path
-from jaxreg._sweep.schedule import Options, run_sweep
+from jaxreg._sweep.plan import Options, known_part
+from jaxreg._sweep.run import run_sweep
 from jaxreg._sweep.scores import read_score
-from jaxreg._sweep.selection import CrossValidation, select, warn_if_cut_short
+from jaxreg._sweep.selection import CrossValidation
 
 
 def path(
@@ -40,7 +39,8 @@ def path(
 ) -> Path:
     """Fit mean loss + λ·penalty at every λ, each from the solutions before it.
 
-    Arguments that are not listed here are those of `fit`.
+    Given the values of ``lams``, the call is pure, so it composes with ``jit``, ``vmap`` and
+    derivatives. Arguments that are not listed here are those of `fit`.
 
     Args:
         penalty: Ω, by default ``jr.l1()``, or ``jr.l2()`` with a kernel. Constraints in it are not
@@ -64,10 +64,9 @@ def path(
     array([ 2,  4, 10])
     """
     resources = Resources.of(devices, memory, method, X)
-    data = read_concrete("path", X, y, loss, sample_weight, offset, resources.spans_processes)
-    options = Options.among(locals())
-    solutions = run_sweep("path", data, options, [], None)
-    return solutions.path._exported(data.boundary)
+    data = _read(X, y, loss, sample_weight, offset, resources)
+    result: Path = run_sweep("path", data, Options.among(locals() | {"keep_path": True}), [], None)
+    return result
 
 
 def cross_validate(
@@ -79,6 +78,7 @@ def cross_validate(
     folds: Any = 10,
     *,
     score: Any = None,
+    keep_path: bool = True,
     groups: Any = None,
     seed: int = 0,
     lam_ratio: float | None = None,
@@ -106,9 +106,12 @@ def cross_validate(
         folds: a count (shuffled; stratified for a classifier), an id per row, a scikit-learn
             splitter, or (train, test) pairs of row indices.
         score: ``"deviance"`` (the default; for a loss that is no likelihood, the loss itself),
-            ``"squared_error"``, ``"absolute_error"``, ``"misclassification"``, ``"auc"``, or a
-            function ``score(y, z)`` of the held-out targets and linear predictor that returns
-            a value per row or one number, lower being better.
+            ``"squared_error"``, ``"absolute_error"``, ``"misclassification"``, or a function
+            ``score(y, z)`` of the held-out targets and linear predictor that returns a value per
+            row or one number, lower being better; or ``"auc"``, ``"r2"`` or ``"correlation"``,
+            higher being better.
+        keep_path: if False, the result has the scores, ``best`` and ``best_1se``, but not the
+            path's coefficients, which with many targets are most of the memory.
         groups: passed on to a splitter, such as ``GroupKFold``.
         seed: shuffles the rows when ``folds`` is a count.
 
@@ -117,25 +120,27 @@ def cross_validate(
     True (100,) (10,)
     """
     resources = Resources.of(devices, memory, method, X)
-    data = read_concrete(
-        "cross_validate", X, y, loss, sample_weight, offset, resources.spans_processes
-    )
-    splits = read_folds(data, folds, groups, seed)
+    data = _read(X, y, loss, sample_weight, offset, resources)
+    if is_traced((folds, groups)):
+        raise TypeError("folds and groups set the program's shapes, so they cannot be traced")
+    splits = read_folds(known_part(data), folds, groups, seed)
     score = read_score(score, data, splits)
-    options = Options.among(locals())
-    solutions = run_sweep("cross_validate", data, options, splits, score)
-    fold_weights = np.array([data.weights[split.test].sum() for split in splits])
-    cv = select(solutions, fold_weights, score, data.boundary)
-    if isinstance(lams, numbers.Integral) and not solutions.sweeps_bound:
-        warn_if_cut_short(cv, score.sign)
-    return cv
+    result: CrossValidation = run_sweep(
+        "cross_validate", data, Options.among(locals()), splits, score
+    )
+    return result
 
 
-def read_concrete(
-    what: str, X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any, is_shared: bool = False
+def _read(
+    X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any, resources: Resources
 ) -> Dataset:
+    read = read_shared_dataset if resources.spans_processes else read_dataset
+    return read(X, y, loss, sample_weight, offset)
+
+
+def read_concrete(what: str, X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:
     """`read_dataset`, for an entry point that cannot be traced."""
-    data = (read_shared_dataset if is_shared else read_dataset)(X, y, loss, sample_weight, offset)
+    data = read_dataset(X, y, loss, sample_weight, offset)
     if data.boundary.traced:
-        raise TypeError(f"{what} cannot run under jit, grad or vmap; jr.fit and jr.ridge can")
+        raise TypeError(f"{what} cannot run under jit, grad or vmap; jr.fit and jr.path can")
     return data

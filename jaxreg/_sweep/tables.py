@@ -10,6 +10,20 @@ from jaxreg._linear.assembly import as_returned
 from jaxreg._sweep.scores import Score
 
 
+def _blank(job: Job, kept: tuple[int, ...], every: tuple[int, ...], n_coef: int) -> Cells:
+    """Room for cells along the axes ``every``, of which those along ``kept`` have coefficients."""
+    data, dtype = job.data, job.data.boundary.dtype
+    every += (job.n_targets,) * bool(job.n_targets)
+    return Cells(
+        coef=np.zeros((*kept, n_coef, *data.outputs), dtype),
+        level=np.empty((*kept, *data.outputs), dtype),
+        value=np.empty(every, dtype),
+        residual=np.empty(every, dtype),
+        status=np.empty(every, np.int32),
+        steps=np.empty(every, np.int32),
+    )
+
+
 class Tables:
     """A sweep's results, with the axes (split, grid point, λ, ...), filled in as paths arrive."""
 
@@ -18,18 +32,8 @@ class Tables:
     ) -> None:
         self._job, self._orders, self._score = job, orders, score
         self._lock = threading.Lock()
-        data, dtype = job.data, job.data.boundary.dtype
-        targets = (job.n_targets,) if job.n_targets else ()
-        kept, every = (n_kept, *orders.shape), (len(job.splits), *orders.shape, *targets)
-        self.scores = np.full(every, np.nan, dtype)
-        self.cells = Cells(
-            coef=np.empty((*kept, n_coef, *data.y.shape[1:]), dtype),
-            level=np.empty((*kept, *data.y.shape[1:]), dtype),
-            value=np.empty(every, dtype),
-            residual=np.empty(every, dtype),
-            status=np.empty(every, np.int32),
-            steps=np.empty(every, np.int32),
-        )
+        self.cells = _blank(job, (n_kept, *orders.shape), (len(job.splits), *orders.shape), n_coef)
+        self.scores = np.full_like(self.cells.value, np.nan)
 
     def record(self, point: int, segment: slice, paths: Paths) -> None:
         job, cells, columns = self._job, paths.cells, paths.columns(self._job)
@@ -65,3 +69,21 @@ class Tables:
             if self.cells.multiplier is None:
                 table = np.zeros(self.cells.value.shape + shape, self.cells.value.dtype)
                 self.cells = self.cells._replace(multiplier=table)
+
+
+class ChosenFits:
+    """A few fits on all the rows, in which each target is at its own one of ``points``."""
+
+    def __init__(self, job: Job, points: np.ndarray, n_fits: int, n_coef: int) -> None:
+        self._job, self._points = job, points
+        self.cells = _blank(job, (n_fits,), (n_fits,), n_coef)
+
+    def record(self, point: int, paths: Paths) -> None:
+        job, columns = self._job, paths.columns(self._job)
+        cells = as_returned(job.data, paths.cells, paths.centre, job.resolved[point], 1, columns)
+        if not job.n_targets:
+            self.cells = cells
+            return
+        for table, values in zip(self.cells, cells, strict=True):
+            if table is not None:
+                np.copyto(table[..., columns], values, where=self._points[columns] == point)

@@ -1,0 +1,62 @@
+"""A sweep as one pure JAX program, which can be transformed and leaves its arrays on the device."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg import losses
+from jaxreg._backend import Cells, Job
+from jaxreg._linear.assembly import as_returned
+from jaxreg._newton.sweep import sweep
+from jaxreg._sweep.plan import Plan
+from jaxreg._sweep.scores import Score
+
+
+def solve_purely(job: Job, plan: Plan, score: Score | None) -> tuple[Cells, Any]:
+    """Cells and scores, with the axes (split, grid point, λ, ...). Call it in `Job.computing`."""
+    lams = job.data.boundary.as_floats(jnp.asarray(plan.given))
+    order = jnp.argsort(-plan.strengths(lams), stable=True)
+    in_loop = score and (pure_score(score, job.data.loss) or jax.tree_util.Partial(_predictor))
+
+    def at(point: int) -> tuple[Cells, Any]:
+        cells, centre, scores = sweep(job, point, lams[order], in_loop)
+        if score and not pure_score(score, job.data.loss):
+            scores = _of_predictors(job, score, scores)
+        cells = as_returned(job.data, cells, centre, job.resolved[point], 2)
+        return cells, scores
+
+    each = [at(point) for point in range(len(job.penalties))]
+    back = jnp.argsort(order)
+    tables: tuple[Cells, Any] = jax.tree.map(lambda *v: jnp.stack(v, axis=1)[:, :, back], *each)
+    return tables
+
+
+def pure_score(score: Score, loss: losses.Loss) -> Any:
+    """``score`` as a pytree that the JAX engine can call on padded rows; None if it cannot."""
+    if score.function is not None or score.name == "auc":
+        return None
+    return jax.tree_util.Partial(_named(score.name), loss)
+
+
+@functools.cache  # a program is cached by the identity of its function
+def _named(name: str) -> Any:
+    return lambda loss, y, z, weights: Score(name).of_arrays(loss, False, y, z[None], weights)[0]
+
+
+def _predictor(y: Any, z: Any, weights: Any) -> Any:
+    return z
+
+
+def _of_predictors(job: Job, score: Score, z: Any) -> Any:
+    """Scores that need exactly a fold's rows, from the padded predictors of every split."""
+    data, scores = job.data, list[Any]()
+    for split, each in zip(job.splits, z, strict=True):
+        rows = () if split.test is None else split.test
+        if len(rows):
+            y, own = data.y[rows], each[:, : len(rows)]
+            scores.append(score.of_rows(data, bool(job.n_targets), y, own, data.weights[rows]))
+        else:
+            scores.append(jnp.full((job.n_lams, *(job.n_targets,) * bool(job.n_targets)), jnp.nan))
+    return jnp.stack(scores).astype(data.boundary.dtype)
