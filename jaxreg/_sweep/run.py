@@ -29,7 +29,7 @@ def run_sweep(
 ) -> Any:
     """Solve every split × grid point × λ × target: a `Path`, or with folds a `CrossValidation`."""
     plan, boundary = read_plan(what, data, options, len(folds)), data.boundary
-    is_pure = boundary.traced or _stays_on_device(data, plan, options)
+    is_pure = boundary.traced or _stays_on_device(data, plan, options, score)
     with contextlib.ExitStack() as stack:
         progress = False if is_pure else options.progress
         workers = stack.enter_context(
@@ -70,7 +70,7 @@ def run_sweep(
     return cv
 
 
-def _stays_on_device(data: Dataset, plan: Plan, options: Options) -> bool:
+def _stays_on_device(data: Dataset, plan: Plan, options: Options, score: Score | None) -> bool:
     """Whether a call on JAX arrays asks for nothing that needs tasks and tables on the host."""
     resources = options.resources
     is_ridge = type(data.loss) is losses.Squared and all(map(is_plain_ridge, plan.penalties))
@@ -80,6 +80,7 @@ def _stays_on_device(data: Dataset, plan: Plan, options: Options) -> bool:
         and len(resources.devices) <= 1
         and plan.given is not None
         and options.keep_path
+        and (score is None or pure_score(score, data.loss) is not None)
         and options.kernel is None
         and options.checkpoint is None
         and not (options.progress or is_ridge or data.streams(resources.memory))
