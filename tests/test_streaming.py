@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,11 +12,13 @@ from sklearn.model_selection import LeavePOut
 from support import N, P, child_environment, close, least_squares, normal_equations, problem
 
 import jaxreg as jr
+from jaxreg._backend import Job
 from jaxreg._core import limits, resources
 from jaxreg._data.dataset import read_dataset
 from jaxreg._data.folds import read_folds
 from jaxreg._designs import streamed
 from jaxreg._designs.fold_moments import FoldMoments
+from jaxreg._newton import steps as newton
 
 X, Y = problem()
 SMALL = 2000  # bytes, fewer than X has
@@ -65,12 +68,40 @@ def test_the_squared_loss_reads_each_row_once_and_holds_few(tmp_path, monkeypatc
     assert peak < X.nbytes / 4
 
 
-def test_a_newton_step_takes_three_passes(tmp_path, monkeypatch):
-    (X, y), blocks, passes = problem("logistic"), streamed._blocks, []
-    monkeypatch.setattr(streamed, "_blocks", lambda *a: passes.append(1) or blocks(*a))
-    fit = jr.fit(mapped(tmp_path, X), y, "logistic", 0.01 * jr.l2(), memory=SMALL)
-    close(fit.coef, jr.fit(X, y, "logistic", 0.01 * jr.l2()).coef)
-    assert 0 < len(passes) <= 4 + 3 * fit.steps
+@pytest.fixture
+def passes(monkeypatch):
+    """A list that gains an entry for each pass over a file, which is read in uneven blocks."""
+    seen, blocks = [], streamed.Streamed.blocks
+    monkeypatch.setattr(streamed, "_BLOCK", 10 * P)
+    monkeypatch.setattr(streamed.Streamed, "blocks", lambda self: seen.append(1) or blocks(self))
+    return seen
+
+
+def test_a_newton_step_takes_one_pass(tmp_path, passes):
+    X, y = problem("logistic")
+    options = {"sample_weight": np.arange(N) % 3, "offset": np.cos(np.arange(N))}
+    fit = jr.fit(mapped(tmp_path, X), y, "logistic", 0.01 * jr.l2(), memory=SMALL, **options)
+    close(fit.coef, jr.fit(X, y, "logistic", 0.01 * jr.l2(), **options).coef)
+    assert fit.steps > 3
+    assert len(passes) == 3 + fit.steps  # the columns' means and spreads, and the start
+
+
+def test_a_step_that_is_cut_short_on_a_file_still_ends_at_the_optimum(tmp_path, passes):
+    X, y = problem("logistic")
+    arguments = y, "logistic", 0.01 * jr.l2()
+    fit = jr.fit(mapped(tmp_path, X), *arguments, memory=SMALL, start=np.full(P, 30.0))
+    close(fit.coef, jr.fit(X, *arguments).coef)
+    assert 4 + fit.steps < len(passes) < 4 + 2 * fit.steps
+
+
+def test_folds_share_each_pass(tmp_path, passes, monkeypatch):
+    monkeypatch.setattr(Job, "fitting", lambda self, entries, most: most)  # all in one batch
+    X, y = problem("logistic", n=405)
+    arguments = y, "logistic", jr.l2(), [0.1, 0.05], 2
+    with mock.patch.object(newton, "advance", wraps=newton.advance) as steps:
+        cv = jr.cross_validate(mapped(tmp_path, X), *arguments, memory=SMALL)
+    close(cv.scores, jr.cross_validate(X, *arguments).scores)
+    assert len(passes) == 2 + len(cv.lams) + steps.call_count
 
 
 @pytest.mark.parametrize("loss", ["squared", "huber"])

@@ -1,5 +1,9 @@
-"""A design that stays on disk: compiled code calls back to NumPy, which reads blocks of rows."""
+"""A design that stays on disk, and is read in blocks of rows.
 
+Newton steps take the blocks to the device. For other products, compiled code calls back to NumPy.
+"""
+
+import concurrent.futures
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,12 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxreg._core import xla
+from jaxreg._core.arrays import aligned_empty
 from jaxreg._core.module import static
+from jaxreg._core.resources import Resources
 from jaxreg._designs.design import Design
 
 Blocks = Iterator[tuple[slice, np.ndarray]]
 
-_BLOCK = 2**18  # entries read at once
+_BLOCK = 2**18  # entries read at once, for a CPU's cache
+_LARGE_BLOCK = 2**24  # for an accelerator
+_IN_FLIGHT = 8  # blocks, with their temporaries
 
 # Programs name their matrix by a number, so that they serve any matrix and keep none alive.
 _matrices: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
@@ -29,12 +38,37 @@ class Streamed(Design):
     centre: Any
     features: Any
     n_rows: int = static()
+    height: int = static()  # of a block
 
     @classmethod
-    def of(cls, X: np.ndarray, centre: np.ndarray) -> "Streamed":
+    def of(cls, X: np.ndarray, centre: np.ndarray, resources: Resources) -> "Streamed":
         """The caller keeps ``X`` alive."""
         _matrices[number := next(_numbers)] = X
-        return cls(np.int32(number), centre, np.arange(X.shape[1], dtype=np.int32), len(X))
+        entries, (rows, features) = _BLOCK, X.shape
+        if not xla.is_cpu(*resources.devices[:1]):
+            entries = min(_LARGE_BLOCK, resources.memory // (_IN_FLIGHT * centre.itemsize))
+        height = min(max(entries // features, 1), rows)
+        return cls(np.int32(number), centre, np.arange(features, dtype=np.int32), rows, height)
+
+    def blocks(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Each block's first row, how many of its rows the one before had, and its entries.
+
+        All have one shape, so the last overlaps. A thread reads the next while this one is used.
+        """
+        X, centre = _matrices[int(self.number)], np.asarray(self.centre)
+
+        def read(start: int) -> tuple[int, int, np.ndarray]:
+            first = min(start, len(X) - self.height)
+            block = aligned_empty((self.height, len(centre)), centre.dtype)
+            np.subtract(X[first : first + self.height], centre, block, dtype=centre.dtype)
+            return first, start - first, block
+
+        with concurrent.futures.ThreadPoolExecutor(1, "jaxreg-read") as reader:
+            ahead = reader.submit(read, 0)
+            for start in range(self.height, len(X), self.height):
+                ready, ahead = ahead.result(), reader.submit(read, start)
+                yield ready
+            yield ahead.result()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -64,12 +98,13 @@ class Streamed(Design):
     def _pass(
         self, product: Callable[..., np.ndarray], shape: tuple[int, ...], v: Array, *more: Array
     ) -> Array:
-        dtype = v.dtype
+        dtype, shapes = v.dtype, {"n_rows": self.n_rows, "height": self.height}
 
         # Numbers travel as bytes, since the thread that calls back may not have float64 enabled.
         def on_host(number: Any, centre: Any, v: Any, *more: Any) -> np.ndarray:
             centre, v = (np.asarray(each).view(dtype)[..., 0] for each in (centre, v))
-            blocks = _blocks(_matrices[np.asarray(number).item()], centre.ravel())
+            own = Streamed(np.asarray(number).item(), centre.ravel(), None, **shapes)
+            blocks = ((slice(at + seen, at + len(b)), b[seen:]) for at, seen, b in own.blocks())
             result = product(blocks, v, *map(np.asarray, more))
             return np.ascontiguousarray(result, dtype)[..., None].view(np.uint8)
 
@@ -82,13 +117,6 @@ class Streamed(Design):
             vmap_method="sequential" if more else "expand_dims",
         )
         return lax.bitcast_convert_type(result, dtype)
-
-
-def _blocks(X: np.ndarray, centre: np.ndarray) -> Blocks:
-    size = max(_BLOCK // X.shape[1], 1)
-    for start in range(0, len(X), size):
-        rows = slice(start, start + size)
-        yield rows, np.subtract(X[rows], centre, dtype=centre.dtype)
 
 
 def _dot(blocks: Blocks, w: np.ndarray) -> np.ndarray:

@@ -29,6 +29,23 @@ class Assessment(NamedTuple):
     violation: Array
 
 
+class Survey(NamedTuple):
+    """What a pass over a file found at a point: Xᵀ times three weighted vectors along the rows."""
+
+    slopes: Array
+    curvatures: Array  # with no damping
+    weights: Array
+    total: Array  # of the curvatures
+
+    def floor(self, rows: RowCurvature) -> Array:
+        """What damping has added to each row's curvature."""
+        return jnp.maximum(rows.diagonal.sum() - self.total, 0)
+
+    def tilt(self, rows: RowCurvature) -> Array:
+        """Xᵀ·rows.diagonal."""
+        return self.curvatures + self.floor(rows) * self.weights
+
+
 def assess(
     model: Model,
     lane: Lane,
@@ -37,6 +54,7 @@ def assess(
     intercept: Array,
     z: Array,
     damping: Array,
+    survey: Survey | None = None,
 ) -> Assessment:
     """Expand the loss at ``z``, the linear predictor of ``w`` and ``intercept``.
 
@@ -61,7 +79,11 @@ def assess(
     )
     slopes = weights * slope
     smooth, pull = jax.value_and_grad(penalty.smooth_value)(w)
-    gradient = model.design.tdot(rows.balance(slopes)) / lead(lane.scale, w) + pull
+    if survey is None:
+        gradient = model.design.tdot(rows.balance(slopes))
+    else:
+        gradient = survey.slopes + survey.tilt(rows) * rows.intercept_step(slopes)
+    gradient = gradient / lead(lane.scale, w) + pull
 
     # Rounding in z, which is a sum of terms this large, reaches the slopes through the curvature.
     terms = jnp.sum(lane.norms * jnp.abs(w), axis=0) + jnp.abs(intercept) + jnp.abs(lane.offset)

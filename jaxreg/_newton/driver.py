@@ -18,6 +18,7 @@ from jaxreg._newton import steps as newton
 from jaxreg._newton.assessment import Assessment
 from jaxreg._newton.lanes import Lane, Model
 from jaxreg._newton.loan import Loan, renewed, reviewed
+from jaxreg._newton.passes import Passes
 from jaxreg._newton.plan import SMALLEST_WORKING_SET, Plan, fixed_capacities, is_stored, outputs_of
 from jaxreg._newton.proof import proved_gap
 from jaxreg._newton.steps import Iterate, Start
@@ -79,6 +80,8 @@ class Driver:
     ) -> None:
         self._model, self._lanes, self._max_steps, self._check = model, lanes, max_steps, check
         self._capacity = SMALLEST_WORKING_SET
+        self._plan = Plan.of(model, lanes)
+        self._passes = Passes(model, lanes, check) if self._plan.by_passes else None
         self.trail = trail or Trail.of(model, lanes)
 
     def fit_null_model(self, tol: Any) -> Iterate:
@@ -93,9 +96,12 @@ class Driver:
         xp = namespace(lam, known)
         lam = xp.asarray(lam, lanes.scale.dtype)
         lams = xp.where(is_first, lam, xp.append(known, lam))
-        trial = newton.begin(model, lanes, last, earlier, lams)
-        state: Iterate = newton.judge(model, lanes, trial, lam, tol)
         loan = loan and loan._replace(is_open=np.True_)
+        if self._passes:
+            state, loan = self._passes.begin(last, earlier, loan, lams, tol)
+        else:
+            trial = newton.begin(model, lanes, last, earlier, lams, None)
+            state = newton.judge(model, lanes, trial, lam, tol, None)
         if under_transformation() or model.stays_on_device:
             state, loan = _settle(model, lanes, state, loan, lam, tol, self._max_steps)
         else:
@@ -110,18 +116,18 @@ class Driver:
         self, state: Iterate, loan: Loan | None, lam: Any, tol: Any
     ) -> tuple[Iterate, Loan | None]:
         model, lanes = self._model, self._lanes
-        screens, features = Plan.of(model, lanes).screens, model.design.shape[1]
+        features = model.design.shape[1]
         for _ in range(self._max_steps):
             self._check()
             going, capacity = np.asarray(state.going), features
             if not going.any():
                 break
-            if screens:
+            if self._plan.screens:
                 wanted = bucket(int(np.asarray(state.wanted)[going].max()))
                 self._capacity = min(max(self._capacity, wanted), features)
                 if is_stored(model.design, self._capacity, outputs_of(lanes)):
                     capacity = self._capacity
-            state, loan = _step(model, lanes, state, loan, lam, tol, (capacity,))
+            state, loan = _step(model, lanes, state, loan, lam, tol, (capacity,), self._passes)
         return state, loan
 
     def cells(self, state: Iterate, tol: Any) -> Cells:
@@ -144,16 +150,24 @@ def _step(
     lam: Any,
     tol: Any,
     capacities: tuple[int, ...],
+    passes: Passes | None = None,
 ) -> tuple[Iterate, Loan | None]:
-    loan = loan and renewed(model, lanes, state.point, loan)
+    if loan and not passes:
+        loan = renewed(model, lanes, state.point, loan)
     forcing = lanes.scale.dtype.type(0.0 if model.is_quadratic else 0.02)
-    settings = capacities, model.by_products
+    settings = capacities, model.by_products or model.is_streamed
     targets = newton.propose(model.design, lanes, state, loan, lam, tol, forcing, *settings)
-    trial = newton.advance(model, lanes, state, targets, lam, tol)
-    new: Iterate = newton.judge(model, lanes, trial, lam, tol)
+    following = loan and loan._replace(is_fresh=np.False_)
+    if passes:
+        new, following = passes.advance(state, targets, following, lam, tol)
+    else:
+        trial = newton.advance(model, lanes, state, targets, lam, tol, None)
+        new = newton.judge(model, lanes, trial, lam, tol, None)
     if model.is_kinked:
         new = newton.move_envelopes(model, lanes, new, lam)
-    return new, loan and reviewed(loan, state.going, state.point.kkt, new.point.kkt)
+    if loan and len(targets) > 1:
+        following = reviewed(loan, following, state.going, state.point.kkt, new.point.kkt)
+    return new, following
 
 
 @jax.jit

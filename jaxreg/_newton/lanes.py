@@ -43,15 +43,18 @@ class Model(Module):
         resources: Resources | None = None,
         shards: Shards | None = None,
     ) -> "Model":
-        by_products = (resources or Resources.of()).by_products
+        streams = resources is not None and data.streams(resources.memory)
+        resources = resources or Resources.of()
         design: Design
-        if shards or (resources and data.streams(resources.memory)):
+        if shards or streams:
             centre = centre_on_host(data, fit_intercept)
-            design = shards.design(data, centre) if shards else Streamed.of(data.X, centre)
+            design = (
+                shards.design(data, centre) if shards else Streamed.of(data.X, centre, resources)
+            )
         else:
             design, centre = build_design(data, fit_intercept)
         flags = np.bool_(fit_intercept), np.bool_(standardize)
-        return cls(design, centre, data.boundary.cast(data.loss), *flags, by_products)
+        return cls(design, centre, data.boundary.cast(data.loss), *flags, resources.by_products)
 
     @property
     def is_quadratic(self) -> bool:
@@ -62,9 +65,13 @@ class Model(Module):
         return isinstance(self.loss, losses._Kinked)
 
     @property
+    def is_streamed(self) -> bool:
+        return isinstance(self.design, Streamed)
+
+    @property
     def stays_on_device(self) -> bool:
         """Whether a whole path is one program. Beside a pass over a file, a trip costs nothing."""
-        return self.by_products and not isinstance(self.design, Streamed)
+        return self.by_products and not self.is_streamed
 
     def seen_through(self, envelope: losses.Loss | None) -> "Model":
         """The model with a lane's envelope, if it has one, as its loss."""

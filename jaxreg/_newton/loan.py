@@ -22,13 +22,14 @@ _SHARP, _USEFUL = 0.15, 0.5  # shares of the KKT residual that a step leaves
 
 class Loan(NamedTuple):
     gram: Gram  # on unscaled columns
-    is_stale: Any
+    is_stale: Any  # whether a new one is due
+    is_fresh: Any  # whether no step has used it yet
     is_open: Any  # whether the lanes borrow it
 
     @classmethod
     def empty(cls, features: int, dtype: Any) -> "Loan":
         zeros: Any = np.zeros((features, features), dtype)
-        return cls(Gram(zeros[0], zeros), np.True_, np.True_)
+        return cls(Gram(zeros[0], zeros), np.True_, np.False_, np.True_)
 
 
 @jax.jit
@@ -41,12 +42,14 @@ def renewed(model: Model, lanes: Lane, point: Assessment, loan: Loan) -> Loan:
         with jax.default_matmul_precision("tensorfloat32" if model.by_products else "default"):
             return Operator.of(model.design, rows, ones, penalty, point.w[0]).as_gram()
 
-    return loan._replace(gram=apply_if(loan.is_open & loan.is_stale, fresh, loan.gram))
+    is_due = loan.is_open & loan.is_stale
+    is_fresh = loan.is_fresh | is_due
+    return Loan(apply_if(is_due, fresh, loan.gram), loan.is_stale & ~is_due, is_fresh, loan.is_open)
 
 
 @jax.jit
-def reviewed(loan: Loan, going: Array, before: Array, after: Array) -> Loan:
-    """``loan`` after a step that took the KKT residuals from ``before`` to ``after``."""
+def reviewed(old: Loan, new: Loan, going: Array, before: Array, after: Array) -> Loan:
+    """``new``, after a step on ``old`` that took the KKT residuals from ``before`` to ``after``."""
     is_dull, is_useless = (jnp.any(going & (after > s * before)) for s in (_SHARP, _USEFUL))
-    is_open = loan.is_open & ~(loan.is_stale & is_useless)
-    return Loan(loan.gram, is_dull | ~loan.is_open, is_open)
+    is_stale = (old.is_stale | is_dull) & ~new.is_fresh
+    return new._replace(is_stale=is_stale, is_open=old.is_open & ~(old.is_fresh & is_useless))

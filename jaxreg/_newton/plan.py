@@ -18,21 +18,25 @@ _MATRICES = 6  # of a stored Hessian's size
 class Plan(NamedTuple):
     screens: bool  # whether steps keep to working sets
     may_share: bool  # whether the lanes may borrow one Hessian
+    by_passes: bool  # whether a step reads a file once, for all that it needs
 
     @classmethod
     def of(cls, model: Model, lanes: Lane) -> "Plan":
-        (rows, features), outputs = model.design.shape, outputs_of(lanes)
-        may_share = (
-            len(lanes.scale) > 1
-            and lanes.norms.ndim == 2
-            and not (lanes.penalty.smooth or model.is_kinked)
-            and rows >= (1 if model.is_quadratic else 8) * features
-            and model.design.affords_gram(features, 1)
+        design, (rows, features), outputs = model.design, model.design.shape, outputs_of(lanes)
+        is_plain = lanes.norms.ndim == 2 and not model.is_kinked
+        by_passes = is_plain and model.is_streamed
+        has_matrix = is_plain and not lanes.penalty.smooth and is_stored(design, features, 1)
+        is_alone, is_tall = (
+            len(lanes.scale) == 1,
+            rows >= (1 if model.is_quadratic else 8) * features,
         )
+        is_alike = has_matrix and is_tall and not is_alone
         is_narrow = features <= _NARROW or features * outputs <= min(rows, _LARGEST_BATCHED)
-        # A working set is a copy of its columns for each lane, so a tall X is better shared whole.
-        screens = lanes.penalty.selects and not (is_narrow or (may_share and model.by_products))
-        return cls(screens, may_share and not screens)
+        # A working set costs each lane a copy of its columns, or a pass over the file.
+        is_narrow |= is_alike and (model.by_products or model.is_streamed)
+        screens = lanes.penalty.selects and not is_narrow
+        may_share = is_alike or (has_matrix and by_passes and is_alone)
+        return cls(screens, may_share and not screens, by_passes)
 
 
 def outputs_of(lanes: Lane) -> int:
@@ -61,7 +65,7 @@ def entries_per_lane(model: Model, outputs: int, n_lams: int) -> int:
     """How many numbers a lane holds at once, at most, with its path's coefficients."""
     design, (rows, features) = model.design, model.design.shape
     vectors = outputs * (2 * n_lams * features + _ARRAYS * (rows + features))
-    if not model.by_products:  # the lanes take turns with their Hessians
+    if not (model.by_products or model.is_streamed):  # the lanes take turns with their Hessians
         return vectors
 
     def of_hessian(capacity: int) -> int:

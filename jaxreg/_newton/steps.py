@@ -14,7 +14,7 @@ from jaxreg import losses
 from jaxreg._core.arrays import apply_if, divide, epsilon, lead, select
 from jaxreg._core.status import Status, status_of, unfinished
 from jaxreg._designs.design import Design
-from jaxreg._newton.assessment import Assessment, assess
+from jaxreg._newton.assessment import Assessment, Survey, assess
 from jaxreg._newton.envelope import Envelope
 from jaxreg._newton.hessian import Hessian, Operator
 from jaxreg._newton.lanes import Lane, Model
@@ -80,33 +80,43 @@ class Trial(NamedTuple):
     before: Array  # the objective where the step began
     drifts: Array  # whether it went far, in a direction that may have no end
     is_long: Array  # whether it changed some row's z by more than the tolerance allows
+    is_whole: Array  # whether it ended at its target
 
 
-@jax.jit
-@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, None))
-def begin(model: Model, lane: Lane, last: Start, earlier: Start, lams: Array) -> Trial:
-    """Start at ``lams[2]``, from the solutions ``earlier`` and ``last`` at ``lams[:2]``."""
+def extrapolated(lane: Lane, last: Start, earlier: Start, lams: Array) -> tuple[Array, Array]:
+    """w and the intercept at ``lams[2]``, from the solutions ``earlier`` and ``last`` before it."""
     # A lasso's path is linear in λ between its kinks. A nonconvex one stays in its basin.
     share = jnp.clip(divide(lams[2] - lams[1], lams[1] - lams[0]), 0, 1)
     penalty, guess = lane.penalty_at(lams[2]), last.w + share * (last.w - earlier.w)
     guess = jnp.where(guess * jnp.sign(last.w) > 0, guess, 0)
     w = penalty.project(guess if penalty.is_convex else last.w)
-    intercept = last.intercept + share * (last.intercept - earlier.intercept)
-    z, no = lane.predictor(model.design, w, intercept), jnp.array(False)
-    # A direction of escape at one λ is one at every smaller λ too.
-    escapes = jnp.where(last.escapes >= _ESCAPES, last.escapes, 0)
-    damping, before = jnp.asarray(_FIRST_DAMPING, w.dtype), jnp.asarray(jnp.inf, w.dtype)
-    envelope = _first_envelope(model, lane, z, last.multipliers)
-    return Trial(w, intercept, z, damping, jnp.int32(0), escapes, ~no, envelope, before, no, no)
+    return w, last.intercept + share * (last.intercept - earlier.intercept)
 
 
 @jax.jit
-@functools.partial(jax.vmap, in_axes=(None, 0, 0, None, None))
-def judge(model: Model, lane: Lane, trial: Trial, lam: Array, tol: Array) -> Iterate:
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, None, 0))
+def begin(
+    model: Model, lane: Lane, last: Start, earlier: Start, lams: Array, shift: Array | None
+) -> Trial:
+    """Start at the `extrapolated` point. ``shift`` is X times its coefficients, if known."""
+    w, intercept = extrapolated(lane, last, earlier, lams)
+    z = (lane.shift(model.design, w) if shift is None else shift) + intercept + lane.offset
+    # A direction of escape at one λ is one at every smaller λ too.
+    escapes, no = jnp.where(last.escapes >= _ESCAPES, last.escapes, 0), jnp.array(False)
+    damping, before = jnp.asarray(_FIRST_DAMPING, w.dtype), jnp.asarray(jnp.inf, w.dtype)
+    envelope = _first_envelope(model, lane, z, last.multipliers)
+    return Trial(w, intercept, z, damping, jnp.int32(0), escapes, ~no, envelope, before, no, no, no)
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, None, None, 0))
+def judge(
+    model: Model, lane: Lane, trial: Trial, lam: Array, tol: Array, survey: Survey | None
+) -> Iterate:
     """Assess each lane's trial, and say whether it must go on."""
-    w, intercept, z, damping, steps, escapes, going, envelope, before, drifts, is_long = trial
+    w, intercept, z, damping, steps, escapes, going, envelope, before, drifts, is_long, _ = trial
     penalty, eps = lane.penalty_at(lam), epsilon(w)
-    point = assess(model.seen_through(envelope), lane, penalty, w, intercept, z, damping)
+    point = assess(model.seen_through(envelope), lane, penalty, w, intercept, z, damping, survey)
     state = Iterate(point, damping, steps, escapes, going, _wanted(penalty, point), envelope)
     exact, aim = exact_point(lane, lam, state), tol
     if model.is_kinked:  # a closer solution leaves room in the proof to take dust off
@@ -226,13 +236,22 @@ def _promise(penalty: Composite, point: Assessment) -> Array:
 
 
 @jax.jit
-@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, None, None))
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, None, None, 0))
 def advance(
-    model: Model, lane: Lane, state: Iterate, target: Array, lam: Array, tol: Array
+    model: Model,
+    lane: Lane,
+    state: Iterate,
+    target: Array,
+    lam: Array,
+    tol: Array,
+    shift: Array | None,
 ) -> Trial:
-    """Move each lane toward its target as far as the objective allows."""
+    """Move each lane toward its target as far as the objective allows.
+
+    ``shift`` is X times the whole step in the coefficients, if known.
+    """
     old, penalty, going = state.point, lane.penalty_at(lam), state.going
-    shift = lane.shift(model.design, target - old.w)
+    shift = lane.shift(model.design, target - old.w) if shift is None else shift
     lift = jnp.where(going, old.rows.intercept_step(old.slopes + old.rows.times(shift)), 0)
     dz = shift + lift
     search = exact_length if model.is_kinked else sufficient_length
@@ -259,6 +278,7 @@ def advance(
         before=old.value,
         drifts=drifts,
         is_long=is_long,
+        is_whole=(length == 1) | ~going,
     )
 
 
