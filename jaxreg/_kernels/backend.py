@@ -69,14 +69,17 @@ class KernelBackend(Backend):
         return 0.0, (float(10 * abs(spread) * max(bends)) or 1.0) / self._strengths[point]
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
-        job, split = self.job, self.job.splits[task.splits[0]]
+        return (self._path(task.splits[0], each, point, lams) for each in pieces(task.targets, 1))
+
+    def _path(self, index: int, target: range, point: int, lams: np.ndarray) -> Paths:
+        job, split = self.job, self.job.splits[index]
         weights, tol, path = split.weights(job.data), float(job.tol), []
         limits = tol, job.max_steps, job.resources.memory, job.workers.check
         dtype = job.data.boundary.dtype
         at, last = DualPoint(*np.zeros((2, len(weights)))), None
         for lam in map(float, lams * self._strengths[point]):
             checks.require("with a kernel, λ", lam, lam > 0, "> 0")
-            dual = self._dual(weights, task.targets[0], lam)
+            dual = self._dual(weights, target[0], lam)
             at = rescaled(at, last[0], dual, last[1] / lam) if last else at
             with jax.enable_x64(True):
                 at, verdict, steps = ascend(dual, self.matrix, at, *limits, dtype)
@@ -90,7 +93,7 @@ class KernelBackend(Backend):
             last = dual, lam
         axis = (..., None) if job.n_targets else ...
         cells, z = jax.tree.map(lambda *values: np.stack(values)[axis], *path)
-        yield Paths(task.splits[0], task.targets, cells, predictor=z)
+        return Paths(index, target, cells, predictor=z)
 
     def _dual(self, weights: np.ndarray, target: int, lam: float) -> Dual:
         """A row's coefficient is −weight/λ times its slope."""

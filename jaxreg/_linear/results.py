@@ -221,7 +221,7 @@ class Path(LinearResult):
     def _each_target_at(self, cell: tuple[Any, ...]) -> Fit:
         """The fit at one index for each axis, or at arrays with an index for each target."""
         if np.ndim(cell[-1]) == 0:
-            return self[cell]
+            return self._pick(lambda values: values[cell])
         targets = np.arange(len(cell[-1]))
         return self._pick(
             lambda values: values[*cell, targets], lambda coef: coef[*cell, :, targets].T

@@ -32,7 +32,7 @@ def choose(scores: Any, weights: Any, strengths: Any, sign: int = 1) -> Choice:
         se = sqrt((shares * (kept - mean) ** 2).sum(axis=0) / ((weights > 0).sum(axis=0) - 1))
     mean, se = mean.astype(scores.dtype), se.astype(scores.dtype)
 
-    shape, by_point = strengths.shape[:-1], xp.reshape(strengths, (-1, strengths.shape[-1]))
+    shape, by_point = strengths.shape[:-1], xp.asarray(strengths).reshape(-1, strengths.shape[-1])
     badness = xp.where(xp.isnan(mean), np.inf, sign * mean).reshape(*by_point.shape, -1)
     point, targets = badness.min(axis=1).argmin(axis=0), np.arange(badness.shape[-1])
     curves = badness[point, :, targets]

@@ -132,9 +132,7 @@ class Score:
         means = _mean(_values(self.name, loss, y, z), shares)
         return means if by_target else means.reshape(len(z), -1).sum(axis=1)
 
-    def of_rows(
-        self, data: Dataset, by_target: bool, y: np.ndarray, z: np.ndarray, weights: np.ndarray
-    ) -> np.ndarray:
+    def of_rows(self, data: Dataset, by_target: bool, y: Any, z: Any, weights: Any) -> Any:
         """Scores of shape (λ,), or (λ, targets) ``by_target``, from ``z`` of (λ, rows, ...)."""
         if self.function is None and self.name != "auc":
             with np.errstate(all="ignore"):
@@ -144,13 +142,15 @@ class Score:
             if self.function
             else functools.partial(_auc, data.loss)
         )
+        if is_traced(z):
+            each = jax.vmap(one, (1, 1, None)) if by_target else one
+            return jax.vmap(lambda z: each(jax.numpy.asarray(y), z, weights))(z)
         z = z.astype(y.dtype, copy=False)
         with jax.enable_x64(True) if y.dtype == np.float64 else contextlib.nullcontext():
             if not by_target:
-                return np.array([one(y, each, weights) for each in z])
-            return np.array(
-                [[one(*pair, weights) for pair in zip(y.T, each.T, strict=True)] for each in z]
-            )
+                return np.array([one(y, each, weights) for each in z], float)
+            pairs = (zip(y.T, each.T, strict=True) for each in z)
+            return np.array([[one(*pair, weights) for pair in each] for each in pairs], float)
 
 
 def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
@@ -168,7 +168,7 @@ def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
                 f"score={name!r} needs two held-out rows or more, but {fold.name} has one; "
                 "use fewer folds"
             )
-    for fold in folds if name == "auc" else ():
+    for fold in folds if name == "auc" and not is_traced((data.y, data.weights)) else ():
         y = data.y[fold.test][data.weights[fold.test] > 0]
         if len(y) and not np.all((y > 0).any(0) & (y < 1).any(0)):
             raise ValueError(
@@ -220,33 +220,29 @@ def _compiled(name: str, loss: losses.Loss, y: Array, z: Array) -> Any:
     return _OF_ROWS[name](loss, y, z)
 
 
-def _auc(loss: losses.Loss, y: np.ndarray, z: np.ndarray, weights: np.ndarray) -> float:
+def _auc(loss: losses.Loss, y: Any, z: Any, weights: Any) -> Any:
     """The chance that a positive row outranks a negative one; over columns, the mean of that."""
+    xp = namespace(z)
     if y.ndim == 2:
-        z = (
-            z - np.logaddexp.reduce(z, 1, keepdims=True)
-            if isinstance(loss, losses.Multinomial)
-            else z
-        )
-        return float(np.mean([_auc(loss, *pair, weights) for pair in zip(y.T, z.T, strict=True)]))
-    ranks = np.unique(z, return_inverse=True)[1]
-    positive, negative = np.bincount(ranks, weights * y), np.bincount(ranks, weights * (1 - y))
-    beaten = np.cumsum(negative) - negative / 2  # a tie counts half
-    return float(positive @ beaten / (positive.sum() * negative.sum()))
+        if isinstance(loss, losses.Multinomial):
+            z = z - functools.reduce(xp.logaddexp, z.T)[:, None]
+        return xp.stack([_auc(loss, *pair, weights) for pair in zip(y.T, z.T, strict=True)]).mean()
+    order, positive = xp.argsort(z), weights * y
+    below = xp.concatenate([xp.zeros(1), xp.cumsum((weights * (1 - y))[order])])
+    beaten = sum(below[xp.searchsorted(z[order], z, side)] for side in ("left", "right"))
+    return positive @ beaten / (2 * positive.sum() * below[-1])  # a tie counts half
 
 
-def _by_user(
-    function: Callable[..., Any], y: np.ndarray, z: np.ndarray, weights: np.ndarray
-) -> float:
-    is_weighted = np.ptp(weights) > 0
+def _by_user(function: Callable[..., Any], y: Any, z: Any, weights: Any) -> Any:
+    xp, is_weighted = namespace(z), is_traced(weights) or np.ptp(weights) > 0
     if is_weighted and "sample_weight" in inspect.signature(function).parameters:
-        return float(function(y, z, sample_weight=weights))
-    values = np.asarray(function(y, z))
+        return xp.reshape(xp.asarray(function(y, z, sample_weight=weights)), ())
+    values = xp.asarray(function(y, z))
     if values.shape[:1] == y.shape[:1]:
-        return float(np.average(values.reshape(len(y), -1).sum(axis=1), weights=weights))
+        return xp.average(values.reshape(len(y), -1).sum(axis=1), weights=weights)
     if values.ndim or is_weighted:
         raise ValueError(
             "score(y, z) must return one value per row, or one number; with sample weights, a "
             "score that returns one number must take a sample_weight argument"
         )
-    return float(values)
+    return values
