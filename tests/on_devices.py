@@ -8,6 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 from jax._src.lib import _jax
 from jax.sharding import NamedSharding, PartitionSpec
 from sklearn.model_selection import GroupKFold
@@ -113,8 +114,16 @@ def two_processes(process, port, folder):
     rows = {"X": X, "y": np.array(["no", "yes"])[y.astype(int)], "groups": np.arange(ROWS) % 5}
     compare(by_row=rows, loss="logistic", lams=LAMS, folds=GroupKFold(2), score="auc")
 
+    X = scipy.sparse.csr_array(np.where((abs(X) > 1.5) | (np.arange(6) == 2), X, 0))
+    rows = {"X": X, "y": y, "folds": np.arange(ROWS) % 2}
+    compare(by_row=rows, loss="logistic", lams=3, standardize=True)
+
     X, y = problem()
-    close(jr.path(*by_rows(X, y), lams=LAMS).coef, jr.path(X, y, lams=LAMS).coef)
+    lams = np.geomspace(1, 0.01, 7)
+    with spy(gram_backend, "solve_systems") as solves:
+        close(jr.path(*by_rows(X, y), lams=lams).coef, jr.path(X, y, lams=lams).coef)
+    solved = {lam for call in solves.call_args_list for lam in call.args[3]}
+    assert solved == set(lams[[[0, 4, 1, 5], [2, 6, 3]][process]])
     minimize_on_shards()
     with pytest.raises(ValueError, match="in process 1: X has NaN"):
         jr.path(X * [1, np.nan][process], y, devices=jax.devices())

@@ -50,7 +50,7 @@ def own_rows(values: Any) -> Any:
 class SharedRows:
     """A matrix of which each process holds a run of rows."""
 
-    own: np.ndarray
+    own: Any  # dense, or SciPy's CSR
     starts: np.ndarray  # each process's first row, and then the count of all rows
 
     @property
@@ -71,9 +71,9 @@ class SharedRows:
             if np.ma.is_masked(values):
                 raise ValueError(f"{name} must be free of missing values, but some are masked")
             array = np.asarray(own_rows(values))
-            if array.ndim and len(array) != len(self.own):
-                raise ValueError(f"{name} has {len(array)} rows, but X has {len(self.own)}")
-            return np.broadcast_to(array, (len(self.own), *array.shape[1:]))
+            if array.ndim and len(array) != len(self.span):
+                raise ValueError(f"{name} has {len(array)} rows, but X has {len(self.span)}")
+            return np.broadcast_to(array, (len(self.span), *array.shape[1:]))
 
         parts = from_each(read)
         if len({part if part is None else part.shape[1:] for part in parts}) > 1:
@@ -81,10 +81,15 @@ class SharedRows:
         return None if values is None else np.concatenate(parts)
 
 
+def of_each_part(X: Any, function: Callable[[Any], Value]) -> list[Value]:
+    """``function`` of each process's rows of X; or of X, if one holds them all."""
+    return from_each(lambda: function(X.own)) if isinstance(X, SharedRows) else [function(X)]
+
+
 def over_rows(X: Any, rows: np.ndarray, function: Callable[[Any, np.ndarray], Any]) -> Any:
     """function(X, rows), which has a line for each row, by whichever processes hold them."""
     if not isinstance(X, SharedRows):
-        return function(X, rows)
+        return np.asarray(function(X, rows))
     owners = np.searchsorted(X.starts, rows, "right") - 1
     parts = from_each(lambda: function(X.own, rows[owners == jax.process_index()] - X.span.start))
     return np.concatenate(parts)[np.argsort(np.argsort(owners, kind="stable"))]

@@ -31,10 +31,11 @@ class Resources:
     def of(
         cls, devices: Any = None, memory: Any = None, method: Any = "auto", X: Any = None
     ) -> "Resources":
-        """Check those arguments. A sharded ``X`` brings its own devices."""
+        """Check those arguments. An ``X`` that was put on some devices brings its own."""
         if not (isinstance(method, str) and method in _METHODS):
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}")
-        if devices is None and checks.is_sharded(X):
+        is_placed = isinstance(X, jax.Array) and not checks.is_traced(X) and X.committed
+        if devices is None and (is_placed or checks.is_sharded(X)):
             devices = X.sharding.device_set
         devices = () if devices is None else _read_devices(devices)
         by_products = method == "products" or (method == "auto" and not xla.is_cpu(*devices[:1]))
@@ -63,6 +64,12 @@ class Resources:
                 "X as a memory-mapped file. The same call resumes from a checkpoint= folder, "
                 "whatever its memory="
             ) from error
+
+    def holds(self, X: Any) -> bool:
+        """Whether ``X`` is on the one device that will solve, and so need never visit the host."""
+        if not (self.by_products and isinstance(X, jax.Array)) or checks.is_traced(X):
+            return False
+        return len(X.devices() | set(self.devices)) == 1
 
     @property
     def own_devices(self) -> tuple[Any, ...]:

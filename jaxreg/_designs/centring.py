@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax import Array
 
 from jaxreg._core.arrays import aligned_empty
 from jaxreg._core.processes import over_rows
@@ -24,14 +25,15 @@ def build_design(data: Dataset, centred: bool) -> tuple[Design, Any]:
     becomes exactly 0. The solvers do the rest of the centring implicitly.
     """
     X, dtype = data.X, data.boundary.dtype
-    if data.is_dense and not data.boundary.traced:
+    if isinstance(X, np.ndarray) and not data.boundary.traced:
         centre = centre_on_host(data, centred)  # this copy is the only one, and JAX adopts it
         return Dense(jax.device_put(np.subtract(X, centre, aligned_empty(X.shape, dtype)))), centre
     data.require_finite()
     if data.is_dense:
-        X, weights = jax.tree.map(jnp.asarray, data.boundary.as_floats((X, data.weights)))
-        centre = _centre(jax.lax.stop_gradient(X[_sampled_rows(weights, jnp)]), centred, jnp)
-        return Dense(X - centre), centre
+        matrix, centre = _centred_on_device(
+            *data.boundary.as_floats((X, data.weights)), bool(centred)
+        )
+        return Dense(matrix), centre
     centre = np.zeros(X.shape[1], dtype)
     if not scipy.sparse.issparse(X):
         return Sparse.of_traced(X, dtype), centre
@@ -39,17 +41,33 @@ def build_design(data: Dataset, centred: bool) -> tuple[Design, Any]:
     full = np.flatnonzero(2 * np.bincount(X.indices, minlength=X.shape[1]) > X.shape[0])
     if centred and len(full):  # filling these columns at most doubles their entries
         centre[full] = np.median(X[:, full].toarray(), axis=0)
-        X = X - scipy.sparse.csr_array(np.ones((X.shape[0], 1), dtype)) @ scipy.sparse.csr_array(
-            centre[None]
-        )
-    return Sparse.of(X), centre
+    return Sparse.of(less_centre(X, centre)), centre
+
+
+def less_centre(X: Any, centre: np.ndarray) -> Any:
+    """A CSR matrix less a row that is mostly zeros, in the type of that row."""
+    X = X.astype(centre.dtype, copy=False)
+    if not centre.any():
+        return X
+    ones = scipy.sparse.csr_array(np.ones((X.shape[0], 1), centre.dtype))
+    return X - ones @ scipy.sparse.csr_array(centre[None])
 
 
 def centre_on_host(data: Dataset, centred: bool) -> np.ndarray:
-    """The centre of a dense X that is not traced."""
+    """The centre of an X that is not traced, from a few of its rows."""
     data.require_finite()
-    sample = over_rows(data.X, _sampled_rows(data.weights, np), lambda X, rows: X[rows])
+
+    def read(X: Any, rows: np.ndarray) -> Any:
+        return X[rows] if data.is_dense else X[rows].toarray()
+
+    sample = over_rows(data.X, _sampled_rows(data.weights, np), read)
     return np.asarray(_centre(data.boundary.as_floats(sample), centred, np))
+
+
+@jax.jit
+def _centred_on_device(X: Array, weights: Array, centred: Array) -> tuple[Array, Array]:
+    centre = _centre(jax.lax.stop_gradient(X[_sampled_rows(weights, jnp)]), centred, jnp)
+    return X - centre, centre
 
 
 def _sampled_rows(weights: Any, xp: Any) -> Any:
@@ -58,7 +76,7 @@ def _sampled_rows(weights: Any, xp: Any) -> Any:
     return xp.searchsorted(running, quantiles)
 
 
-def _centre(sample: Any, centred: bool, xp: Any) -> Any:
+def _centre(sample: Any, centred: Any, xp: Any) -> Any:
     while len(sample) > 1:
         a, b, c = sample.reshape(3, -1, sample.shape[1])
         sample = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))

@@ -100,11 +100,13 @@ class FoldMoments:
         Y = np.asarray(data.y[index], float)
         if self._has_offset:
             Y -= data.offset[index]
-        arrays = own[index - first], Y.reshape(len(index), -1), shares
-        with np.errstate(all="ignore"):
+        with (
+            np.errstate(all="ignore"),
+            self._job.computing() if on_device else contextlib.nullcontext(),
+        ):
+            arrays = own[index - first], Y.reshape(len(index), -1), shares
             if on_device:
-                with data.boundary.computing():
-                    moments: Moments = _compiled_moments(*data.boundary.as_floats(arrays))
+                moments: Moments = _compiled_moments(*data.boundary.as_floats(arrays))
                 moments = jax.tree.map(lambda values: np.array(values, float), moments)
             else:
                 moments = block_moments(*(np.asarray(values, float) for values in arrays))

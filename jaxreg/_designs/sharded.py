@@ -1,17 +1,20 @@
-"""A dense design whose rows are split between devices. The compiler sums products over them."""
+"""A design whose rows are split between devices. The compiler sums products over them."""
 
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg._core.processes import SharedRows
+from jaxreg._core.processes import SharedRows, from_each
 from jaxreg._data.dataset import Dataset
-from jaxreg._designs.design import Dense
+from jaxreg._designs.centring import less_centre
+from jaxreg._designs.design import Dense, Design
+from jaxreg._designs.sparse import Sparse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,15 +51,40 @@ class Shards:
         spread: np.ndarray = values[self._rows]
         return np.where(self._rows < 0, 0, spread) if is_weight else spread
 
-    def design(self, data: Dataset, centre: np.ndarray) -> Dense:
+    def design(self, data: Dataset, centre: np.ndarray) -> Design:
         X, first = data.own_rows
-        mesh = Mesh(np.array(list(self.runs)), ("rows",))
-        shards = []
-        for device in mesh.local_devices:
-            run, shard = self.runs[device], np.zeros((self.length, len(centre)), centre.dtype)
-            shard[: len(run)] = X[run.start - first : run.stop - first] - centre
-            shards.append(jax.device_put(shard, device))
-        shape = len(self.runs) * self.length, len(centre)
-        sharding = NamedSharding(mesh, PartitionSpec("rows"))
-        matrix = jax.make_array_from_single_device_arrays(shape, sharding, shards)
-        return Dense(matrix, len(self.runs))
+        devices = list(self.runs)
+        mesh = Mesh(np.array(devices), ("rows",))
+
+        def rows_of(device: Any) -> Any:
+            return X[self.runs[device].start - first : self.runs[device].stop - first]
+
+        def joined(parts: Iterable[np.ndarray], length: int, axis: int) -> jax.Array:
+            """One array from this process's parts, each padded with zeros to ``length``."""
+            shards = []
+            for device, part in zip(mesh.local_devices, parts, strict=True):
+                widths = [(0, 0)] * part.ndim
+                widths[axis] = 0, length - part.shape[axis]
+                shards.append(jax.device_put(np.pad(part, widths), device))
+            shape = list(shards[0].shape)
+            shape[axis] *= len(devices)
+            spec = PartitionSpec(*("rows" if k == axis else None for k in range(len(shape))))
+            sharding = NamedSharding(mesh, spec)
+            return jax.make_array_from_single_device_arrays(tuple(shape), sharding, shards)
+
+        if data.is_dense:
+            parts = (
+                np.subtract(rows_of(d), centre, dtype=centre.dtype) for d in mesh.local_devices
+            )
+            return Dense(joined(parts, self.length, 0), len(devices))
+
+        def strips_of(device: Any) -> Sparse:
+            place = devices.index(device) * self.length, len(devices) * self.length
+            return Sparse.of_rows(less_centre(rows_of(device), centre), *place)
+
+        def side_by_side(*parts: np.ndarray) -> jax.Array:
+            most = max(from_each(lambda: max(part.shape[-1] for part in parts)))
+            return joined(parts, most, parts[0].ndim - 1)
+
+        design: Sparse = jax.tree.map(side_by_side, *map(strips_of, mesh.local_devices))
+        return design

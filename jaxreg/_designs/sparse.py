@@ -18,30 +18,30 @@ class _Strips(Module):
     A product gathers within strips and scatters only once per strip, and scatters are slow.
     """
 
-    values: Array  # (width, strips)
-    indices: Array  # (width, strips)
-    lines: Array  # (strips,): the line that each strip belongs to
+    values: Any  # (width, strips)
+    indices: Any  # (width, strips)
+    lines: Any  # (strips,): the line that each strip belongs to
     n_lines: int = static()
 
     @classmethod
-    def of(cls, matrix: Any) -> tuple[Self, np.ndarray]:
-        """From CSR or CSC; also each line's first strip."""
+    def of(cls, matrix: Any, width: int | None = None) -> tuple[Self, np.ndarray]:
+        """From CSR or CSC, on the host; also each line's first strip."""
         lengths = np.diff(matrix.indptr)
-        width = 8 if matrix.nnz > 32 * len(lengths) else 4
+        width = width or (8 if matrix.nnz > 32 * len(lengths) else 4)
         counts = -(-lengths // width)
         firsts = np.concatenate([[0], np.cumsum(counts)])
         n_strips = bucket(firsts[-1], bits=4)
         slots = np.arange(matrix.nnz) + np.repeat(firsts[:-1] * width - matrix.indptr[:-1], lengths)
 
-        def spread(entries: np.ndarray, dtype: Any) -> Array:
+        def spread(entries: np.ndarray, dtype: Any) -> np.ndarray:
             padded = np.zeros(n_strips * width, dtype)
             padded[slots] = entries
-            return jnp.asarray(np.ascontiguousarray(padded.reshape(n_strips, width).T))
+            return np.ascontiguousarray(padded.reshape(n_strips, width).T)
 
         lines = np.zeros(n_strips, np.int32)
         lines[: firsts[-1]] = np.repeat(np.arange(len(lengths)), counts)
         values, indices = spread(matrix.data, matrix.dtype), spread(matrix.indices, np.int32)
-        return cls(values, indices, jnp.asarray(lines), len(lengths)), firsts.astype(np.int32)
+        return cls(values, indices, lines, len(lengths)), firsts.astype(np.int32)
 
     def totals(self, w: Array, power: int = 1) -> Array:
         """Each strip's product with ``w``."""
@@ -50,7 +50,8 @@ class _Strips(Module):
             for index in self.indices
         )
         terms = [lead(v**power, x) * x for v, x in zip(self.values, gathered, strict=True)]
-        return sum(terms[1:], terms[0])
+        total: Array = sum(terms[1:], terms[0])
+        return total
 
     def dot(self, w: Array, power: int = 1) -> Array:
         totals = self.totals(w, power)
@@ -60,7 +61,7 @@ class _Strips(Module):
 class Sparse(Design):
     by_row: _Strips
     by_column: _Strips
-    first_strips: Array | None  # of each row; None where the rows' strips are not in order
+    first_strips: Any  # of each row; None where the rows' strips are not in order
     most_strips: int = static()  # in any row
 
     @classmethod
@@ -68,7 +69,18 @@ class Sparse(Design):
         """From SciPy's CSR."""
         by_row, firsts = _Strips.of(matrix)
         most = bucket(np.diff(firsts).max(), smallest=1)
-        return cls(by_row, _Strips.of(matrix.tocsc())[0], jnp.asarray(firsts), most)
+        design: Self = jax.device_put(cls(by_row, _Strips.of(matrix.tocsc())[0], firsts, most))
+        return design
+
+    @classmethod
+    def of_rows(cls, matrix: Any, first: int, n_rows: int) -> Self:
+        """From CSR, on the host, as the rows from ``first`` on of a matrix that is otherwise 0.
+
+        Such parts add up to the whole when their strips are put side by side.
+        """
+        by_row, by_column = (_Strips.of(each, 4)[0] for each in (matrix, matrix.tocsc()))
+        by_row = by_row._replace(lines=by_row.lines + first, n_lines=n_rows)
+        return cls(by_row, by_column._replace(indices=by_column.indices + first), None, 0)
 
     @classmethod
     def of_traced(cls, X: Any, dtype: Any) -> Self:

@@ -1,5 +1,7 @@
 """The squared loss on tall dense data: many folds, targets and λ at once, on Gram matrices."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg._backend import Backend, Job, Paths, Task, grid_of, padded, pieces
+from jaxreg._backend import Backend, Cells, Job, Paths, Task, grid_of, padded, pieces
+from jaxreg._core.processes import from_each
 from jaxreg._core.status import Status
 from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.system import System
@@ -53,8 +56,9 @@ class BatchedGramBackend(Backend):
             tests = [system.test for system in systems]
             systems = [systems[i]._replace(test=None) for i in padded(range(len(systems)), size)]
             stacked = jax.tree.map(lambda *each: np.stack(each), *systems)
-            arguments = job.data.boundary.cast((stacked, job.penalties[point], index, lams))
-            solved = jax.device_get(solve_systems(*arguments, job.tol, np.int32(job.max_steps)))
+            solve = functools.partial(self._solve, stacked, point, index)
+            solved = _dealt_out(solve, lams, job) if job.data.is_shared else solve(lams)
+            solved = jax.device_get(solved)
         for i, split in enumerate(task.splits):
             cells = solved and jax.tree.map(lambda values, i=i: values[i], solved)
             if cells is None or (job.tol > 0 and np.any(cells.status != Status.CONVERGED)):
@@ -65,6 +69,29 @@ class BatchedGramBackend(Backend):
             test = tests[i]
             error = test and test.squared_error(cells.coef.swapaxes(1, 2))
             yield Paths.of_targets(job, split, task.targets, cells, systems[i].centre, error)
+
+    def _solve(self, systems: System, point: int, targets: np.ndarray, lams: np.ndarray) -> Cells:
+        job = self.job
+        arguments = job.data.boundary.cast((systems, job.penalties[point], targets, lams))
+        cells: Cells = solve_systems(*arguments, job.tol, np.int32(job.max_steps))
+        return cells
+
+
+def _dealt_out(solve: Callable[[np.ndarray], Cells], lams: np.ndarray, job: Job) -> Cells:
+    """solve(lams), by the devices of all the processes. Here no λ needs another's solution."""
+    devices, own = job.resources.devices, []
+    hands = padded(lams, -(-len(lams) // len(devices)) * len(devices)).reshape(-1, len(devices)).T
+    for device, hand in zip(devices, hands, strict=True):
+        if device in job.resources.own_devices:
+            with jax.default_device(device):
+                own.append(solve(hand))
+
+    def in_order(*each: np.ndarray) -> np.ndarray:
+        return np.stack(each, 2).reshape(len(each[0]), -1, *each[0].shape[2:])[:, : len(lams)]
+
+    parts = from_each(lambda: jax.device_get(own))
+    cells: Cells = jax.tree.map(in_order, *itertools.chain(*parts))
+    return cells
 
 
 @jax.jit
