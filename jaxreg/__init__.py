@@ -12,6 +12,7 @@ from jaxreg._analysis.dimension import (
 from jaxreg._analysis.loo import LeaveOneOut, loo
 from jaxreg._analysis.storage import load, save
 from jaxreg._analysis.tune import Tuning, tune
+from jaxreg._core.module import static
 from jaxreg._core.status import ConvergenceWarning, Status
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._linear.fit import fit
@@ -31,10 +32,16 @@ from jaxreg._penalties.tikhonov import tikhonov
 from jaxreg._solvers.entry import Solution
 from jaxreg._solvers.gradient import GradientDescent, ProjectedGradient, ProximalGradient
 from jaxreg._solvers.lbfgs import LBFGS
-from jaxreg._solvers.loop import History
 from jaxreg._solvers.minimize import minimize, objective, optimality_residual
+from jaxreg._solvers.optax_solver import Optax
+from jaxreg._solvers.problem import Problem
 from jaxreg._solvers.sgd import SGD
+from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.svrg import SVRG
 from jaxreg._solvers.transformations import proximal_adagrad, proximal_adam, proximal_sgd
+from jaxreg._solvers.watch import History
+from jaxreg._sweep.model_results import SolutionCV, SolutionPath
+from jaxreg._sweep.model_sweeps import minimize_cv, minimize_path
 from jaxreg._sweep.selection import CrossValidation
 from jaxreg._sweep.splits import Bootstrap, Subsample
 from jaxreg._sweep.sweeps import cross_validate, path
@@ -42,6 +49,7 @@ from jaxreg._sweep.sweeps import cross_validate, path
 __all__ = [
     "LBFGS",
     "SGD",
+    "SVRG",
     "BestSubset",
     "BiasVariance",
     "Bootstrap",
@@ -53,11 +61,16 @@ __all__ = [
     "InformationCriteria",
     "Kernel",
     "LeaveOneOut",
+    "Optax",
     "Path",
     "Penalty",
+    "Problem",
     "ProjectedGradient",
     "ProximalGradient",
     "Solution",
+    "SolutionCV",
+    "SolutionPath",
+    "Solver",
     "Status",
     "Subsample",
     "Tuning",
@@ -83,6 +96,8 @@ __all__ = [
     "losses",
     "mcp",
     "minimize",
+    "minimize_cv",
+    "minimize_path",
     "multi_task",
     "nonnegative",
     "nuclear_norm",
@@ -101,6 +116,7 @@ __all__ = [
     "simplex",
     "slope",
     "sparse_group_lasso",
+    "static",
     "tikhonov",
     "tune",
 ]

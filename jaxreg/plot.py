@@ -4,7 +4,7 @@ Each function draws on ``ax``, or on a new figure, and returns the axes.
 """
 
 import typing as _typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import jaxreg._linear.fit as _fit
 from jaxreg._core import checks as _checks
 from jaxreg._data import dataset as _dataset
 from jaxreg._penalties import balls as _balls
+from jaxreg._sweep import model_results as _models
 
 if _typing.TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,22 +31,31 @@ def path(
     names: Sequence[Any] | None = None,
     index: Any = (),
     target: int | None = None,
+    of: Callable[[Any], Any] | None = None,
 ) -> "Axes":
-    """Each coefficient along λ, from a `Path` or a `CrossValidation`. The largest ten are named.
+    """Each coefficient along λ, from any path or cross-validation. The largest ten are named.
 
-    ``index`` picks a point of the grid, and ``target`` one of several targets or classes.
+    ``index`` picks a point of the grid, and ``target`` one of several targets or classes. For
+    `minimize_path` and `minimize_cv`, ``of(params)`` gives what to draw in place of every
+    parameter, such as the norm of each input's weights.
 
     >>> from matplotlib.figure import Figure
     >>> len(jr.plot.path(jr.path(X, y), Figure().subplots()).lines)
     10
     """
     fits = getattr(result, "path", result)
-    lams, coef = np.asarray(fits.lams), np.asarray(fits.coef)[index]
-    lams = lams[index] if lams.ndim > 1 else lams
-    coef = _of_target(coef, target, fits._has_outputs)
+    lams = np.asarray(fits.lams)
+    labels: Any
+    if isinstance(fits, _models.SolutionPath):
+        coef, labels = _entries(fits, of)
+    elif of is not None:
+        raise ValueError("of is for the results of minimize_path and minimize_cv")
+    else:
+        coef = _of_target(np.asarray(fits.coef)[index], target, fits._has_outputs)
+        lams, labels = lams[index] if lams.ndim > 1 else lams, fits.feature_names
     if coef.ndim != 2:
         raise ValueError(f"give index=, with an entry for each of the axes {fits.axes[:-1]}")
-    labels = fits.feature_names if names is None else names
+    labels = labels if names is None else names
     labels = [f"x{j}" for j in range(coef.shape[1])] if labels is None else list(labels)
     if len(labels) != coef.shape[1]:
         raise ValueError(f"names has {len(labels)} entries, for {coef.shape[1]} coefficients")
@@ -61,19 +71,20 @@ def path(
     if fits is not result:
         _mark_choices(ax, result, target)
     _along_lams(ax, lams)
-    ax.set_ylabel("coefficient")
+    ax.set_ylabel("parameter" if isinstance(fits, _models.SolutionPath) else "coefficient")
     return ax
 
 
 def cross_validation(cv: Any, ax: "Axes | None" = None, *, target: int | None = None) -> "Axes":
     """The mean held-out score ± one standard error at the best grid point, and both chosen λ."""
     has_targets = np.ndim(cv.mean) > np.ndim(cv.lams)
+    grid, chosen = getattr(cv.path, "grid", {}), getattr(cv, "best_params", {})
     mean, se, *best = (
         _of_target(np.asarray(values), target, has_targets)
-        for values in (cv.mean, cv.se, *(cv.best_params.values() if has_targets else ()))
+        for values in (cv.mean, cv.se, *(chosen.values() if has_targets else ()))
     )
-    best = best or list(cv.best_params.values())
-    point = tuple(list(axis).index(v) for axis, v in zip(cv.path.grid.values(), best, strict=True))
+    best = best or list(chosen.values())
+    point = tuple(list(axis).index(v) for axis, v in zip(grid.values(), best, strict=True))
     ax, lams = _axes(ax), np.asarray(cv.lams)[point]
     ax.errorbar(
         lams, mean[point], se[point], fmt=".", markersize=4, ecolor="0.8", label="mean ± 1 s.e."
@@ -88,16 +99,19 @@ def cross_validation(cv: Any, ax: "Axes | None" = None, *, target: int | None = 
 def history(
     result: Any, ax: "Axes | None" = None, *, what: str = "residual", label: str | None = None
 ) -> "Axes":
-    """The ``"residual"``, ``"objective"`` or ``"norm"`` at each step of a solve with a history."""
+    """The ``"residual"``, ``"objective"``, ``"norm"`` or ``"monitor"`` at each step of a solve."""
     log = getattr(result, "history", result)
     if log is None:
         raise ValueError("the result has no history; solve with history=True")
-    if what not in vars(log):
-        raise ValueError(f"what must be one of {list(vars(log))}, not {what!r}")
-    ax = _axes(ax)
-    ax.plot(np.asarray(getattr(log, what)), label=label)
+    recorded = [name for name, series in vars(log).items() if series is not None]
+    if what not in recorded:
+        raise ValueError(f"what must be one of {recorded}, not {what!r}")
+    ax, parts = _axes(ax), jax.tree.leaves_with_path(getattr(log, what))
+    for place, series in parts:
+        name = f"{label or ''} {jax.tree_util.keystr(place, simple=True, separator='.')}".strip()
+        ax.plot(np.asarray(series), label=name or None)
     ax.set(xlabel="step", ylabel=what, yscale="log" if what == "residual" else "linear")
-    for text in ax.legend().get_texts() if label else ():
+    for text in ax.legend().get_texts() if label or len(parts) > 1 else ():
         text.set_parse_math(False)
     return ax
 
@@ -176,6 +190,20 @@ def _axes(ax: "Axes | None") -> "Axes":
     import matplotlib.pyplot as plt
 
     return plt.subplots(layout="constrained")[1]
+
+
+def _entries(fits: Any, of: Callable[[Any], Any] | None) -> tuple[np.ndarray, list[str]]:
+    """The entries of the parameters, or of a function of them, as (λ, entries); and their names."""
+    values = fits.params
+    if of is not None:
+        each = [of(fits._at(k).params) for k in range(len(fits.lams))]
+        values = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+    columns, names = [], []
+    for place, leaf in jax.tree.leaves_with_path(values):
+        stem = jax.tree_util.keystr(place, simple=True, separator=".")
+        columns.append(np.reshape(leaf, (len(leaf), -1)))
+        names += [f"{stem}{list(index) or ''}" for index in np.ndindex(leaf.shape[1:])]
+    return np.hstack(columns), names
 
 
 def _of_target(values: np.ndarray, target: int | None, has_targets: bool) -> np.ndarray:

@@ -20,6 +20,11 @@ def namespace(*values: Any) -> Any:
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether an array holds typed random keys, which NumPy cannot."""
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
 def epsilon(x: Any) -> float:
     """The machine epsilon of an array's type."""
     return float(jnp.finfo(x.dtype).eps)
@@ -56,6 +61,11 @@ def norm(x: Array) -> Array:
     return length
 
 
+def sums(*terms: Array) -> Array:
+    """The sum of each array. XLA compiles one kernel for this, and not one for each."""
+    return jnp.stack(terms).reshape(len(terms), -1).sum(axis=1)
+
+
 def magnitude(x: Array) -> Array:
     """The absolute value, with slope 0 at 0."""
     return x * jnp.sign(x)
@@ -87,6 +97,27 @@ def select(condition: ArrayLike, chosen: State, otherwise: State) -> State:
     """``jnp.where`` over two pytrees."""
     result: State = jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
     return result
+
+
+def conform(name: str, new: PyTree, old: State) -> State:
+    """``new`` in the types of ``old``, whose structure and shapes a loop needs it to keep."""
+    structures: list[Any] = [jax.tree.structure(tree) for tree in (new, old)]
+    found, wanted = structures
+    if found != wanted:
+        raise TypeError(f"{name} must have the structure {wanted}, not {found}")
+
+    def convert(path: Any, leaf: Any, like: Any) -> Any:
+        place, leaf, like = name + jax.tree_util.keystr(path), jnp.asarray(leaf), jnp.asarray(like)
+        if leaf.shape != like.shape:
+            raise ValueError(f"{place} must have the shape {like.shape}, not {leaf.shape}")
+        if jnp.issubdtype(leaf.dtype, jnp.inexact) and not jnp.issubdtype(like.dtype, jnp.inexact):
+            raise TypeError(
+                f"{place} began as {like.dtype} and became {leaf.dtype}; begin as a float"
+            )
+        return leaf.astype(like.dtype)
+
+    conformed: State = jax.tree.map_with_path(convert, new, old)
+    return conformed
 
 
 def repeat_while(

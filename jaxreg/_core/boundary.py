@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxreg._core import xla
+from jaxreg._core.arrays import is_key
 from jaxreg._core.checks import is_traced, number
 from jaxreg._core.module import PyTree
 from jaxreg._core.status import ADVICE, ConvergenceWarning, Status
@@ -108,7 +109,7 @@ class Boundary:
         def convert(leaf: Any) -> Any:
             if not isinstance(leaf, np.ndarray | np.generic | jax.Array):
                 return leaf
-            if not self.on_host:
+            if not self.on_host or is_key(leaf):
                 return jnp.asarray(leaf)
             array = leaf if isinstance(leaf, np.ndarray) else np.array(leaf)
             return array if array.ndim else array[()]
@@ -121,7 +122,7 @@ class Boundary:
         if self.traced:
             return
         status = np.asarray(status)
-        failed = status != Status.CONVERGED
+        failed = (status != Status.CONVERGED) & (status != Status.STOPPED_EARLY)
         if tol == 0:  # the caller asked for the whole budget to be spent
             failed &= (status != Status.MAX_STEPS) & (status != Status.STALLED)
         if not failed.any():

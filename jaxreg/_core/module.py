@@ -10,7 +10,15 @@ PyTree: TypeAlias = Any
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Mark a field as structure: it must be hashable, and a new value compiles anew."""
+    """Mark a field of a `Solver` or a loss as structure, and not as a leaf of its pytree.
+
+    Its value can then set a shape or a branch. It must be hashable, and a new one compiles anew.
+
+    >>> class Repeated(jr.Solver):
+    ...     times: int = jr.static(default=3)
+    >>> jax.tree.leaves(Repeated())
+    []
+    """
     return dataclasses.field(default=default, metadata={"static": True})
 
 
@@ -49,6 +57,12 @@ class Module:
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), **changes)
         return copy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickle. A field that is newer than the pickle takes its default."""
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+        vars(self).update(state | {k: v for k, v in defaults.items() if k not in state})
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())

@@ -1,14 +1,15 @@
 """A lane as a problem of `minimize`, which lends it first-order solvers and derivatives."""
 
-import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxreg._backend import Cells
-from jaxreg._core.arrays import lead
+from jaxreg._core.arrays import Layout, lead
+from jaxreg._core.module import Module
 from jaxreg._newton.assessment import Assessment, assess
 from jaxreg._newton.driver import cells_at
 from jaxreg._newton.lanes import Lane, Model
@@ -16,20 +17,22 @@ from jaxreg._newton.steps import Start
 from jaxreg._penalties.bounded import multiplier
 from jaxreg._penalties.composite import Composite
 from jaxreg._solvers.implicit import as_minimizer, is_solution, with_derivative
-from jaxreg._solvers.loop import History, run
-from jaxreg._solvers.problem import Point, Problem, Solver
+from jaxreg._solvers.loop import Measure, run, set_out
+from jaxreg._solvers.problem import Model as Loss
+from jaxreg._solvers.problem import PackedProblem, Point
+from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.watch import History, Watch
 
 
-@dataclasses.dataclass(frozen=True)
-class _LaneProblem:
+class _LaneLoss(Module):
     """A lane over one array: the coefficients, with the intercept as one more row."""
 
     model: Model
     lane: Lane
 
-    def problem(self, is_smooth: bool) -> Problem:
+    def problem(self, x: Array, is_smooth: bool) -> "_LaneProblem":
         penalty = _SparingLastRow(self.lane.penalty)
-        return Problem(self.loss, penalty, lambda: len(self.lane.y), is_smooth)
+        return _LaneProblem(Loss(self), None, None, penalty, Layout.of(x), is_smooth=is_smooth)
 
     def _mean_prediction(self, w: Array) -> Array:
         return self.model.design.tdot(self.lane.weights) / self.lane.scale @ w
@@ -41,7 +44,7 @@ class _LaneProblem:
     def join(self, w: Array, intercept: Array) -> Array:
         return jnp.concatenate([w, (intercept + self._mean_prediction(w))[None]])
 
-    def loss(self, x: Array, rows: Array | None) -> Array:
+    def __call__(self, x: Array, rows: Array | None) -> Array:
         model, lane, (w, intercept) = self.model, self.lane, self.split(x)
         if rows is None:
             y, z, weights = lane.y, lane.predictor(model.design, w, intercept), lane.weights
@@ -59,15 +62,33 @@ class _LaneProblem:
         damping = jnp.asarray(1e-6, x.dtype)
         return assess(self.model, self.lane, self.lane.penalty, w, intercept, z, damping)
 
-    def calibrate(self, point: Point) -> Array:
-        return jnp.zeros_like(point.x)
+
+class _LaneProblem(PackedProblem):
+    """Its data are the indices of its rows, or None for all."""
+
+    @property
+    def task(self) -> Any:
+        return self.loss.function
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.task.lane.y if self.data is None else self.data)
+
+    def take(self, rows: Array) -> Any:
+        return rows if self.data is None else self.data[rows]
+
+
+class _Assessed(Measure):
+    """The certificate of the Newton steps."""
+
+    problem: _LaneProblem
 
     def residual(self, point: Point, calibration: Array) -> Array:
-        return self.assess(point.x).residual
+        residual: Array = self.problem.task.assess(point.x).residual
+        return residual
 
 
-@dataclasses.dataclass(frozen=True)
-class _SparingLastRow:
+class _SparingLastRow(Module):
     """A penalty that leaves the last row of its argument alone."""
 
     penalty: Composite
@@ -105,11 +126,14 @@ def solve_first_order(
     """Solve each lane with ``solver``, from ``w`` or from 0."""
 
     def one(lane: Lane, w: Array | None) -> tuple[Cells, History | None]:
-        task = _LaneProblem(model, lane)
+        task = _LaneLoss(model, lane)
         start = jnp.concatenate([jnp.zeros_like(lane.norms) if w is None else w, lane.start[None]])
-        outcome = run(solver, task.problem(is_smooth), task, start, tol, max_steps, log_length)
+        problem, watch = task.problem(start, is_smooth), Watch(log_length)
+        progress = set_out(solver, problem, start, watch)
+        outcome = run(solver, _Assessed(problem), progress, tol, max_steps, watch)
         point = task.assess(outcome.point.x)._replace(residual=outcome.residual)
-        cells = cells_at(model, lane, lane.penalty, point, outcome.status, outcome.steps, tol)
+        ending = outcome.status, outcome.progress.steps
+        cells = cells_at(model, lane, lane.penalty, point, *ending, tol)
         return cells, outcome.history
 
     solved: tuple[Cells, History | None] = jax.lax.map(lambda pair: one(*pair), (lanes, w))
@@ -122,7 +146,7 @@ def start_at(model: Model, lane: Lane, coef: Array) -> Start:
     """A start at ``coef``, whose intercept keeps the mean prediction of the null model."""
     w = lane.penalty.project(coef * lead(lane.scale, coef))
     return Start(
-        *_LaneProblem(model, lane).split(jnp.concatenate([w, lane.start[None]])), jnp.int32(0)
+        *_LaneLoss(model, lane).split(jnp.concatenate([w, lane.start[None]])), jnp.int32(0)
     )
 
 
@@ -130,9 +154,9 @@ def differentiable(model: Model, lanes: Lane, cells: Cells, tol: Array) -> Cells
     """``cells``, the solutions of ``lanes``, with their implicit derivatives."""
 
     def one(lane: Lane, cells: Cells) -> Cells:
-        task, scale = _LaneProblem(model, lane), lead(lane.scale, cells.coef)
-        problem = task.problem(is_smooth=False)
+        task, scale = _LaneLoss(model, lane), lead(lane.scale, cells.coef)
         x = jax.lax.stop_gradient(task.join(cells.coef * scale, cells.level - lane.level))
+        problem = task.problem(x, is_smooth=False)
         solved = is_solution(cells.status, cells.residual) & (not model.is_kinked)
         point = problem.at(as_minimizer(problem, x, solved, tol))
         w, intercept = task.split(point.x)

@@ -1,40 +1,36 @@
-"""Anderson extrapolation: the blend of recent points that is closest to stationary."""
+"""Anderson extrapolation: the blend of recent points that is closest to stationary.
 
-from typing import NamedTuple
+Mai and Johansson (2020), "Anderson acceleration of proximal gradient methods".
+"""
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreg._core.arrays import epsilon
-from jaxreg._solvers.problem import Point, Problem
+from jaxreg._solvers.problem import Problem
 
 
-class Recent(NamedTuple):
-    """The last few points, oldest first."""
+def record(problem: Problem, x: Array, gradient: Array, step: Array) -> Array:
+    """x, its gradient, and the proximal gradient step from it per unit of step size; stacked."""
+    return jnp.stack([x, gradient, (x - problem.prox(x - step * gradient, step)) / step])
 
-    x: Array
-    gradient: Array
-    mapping: Array  # the proximal gradient step from x, per unit of step size
 
-    @classmethod
-    def of(cls, problem: Problem, point: Point, step: Array, count: int = 1) -> "Recent":
-        mapping = (point.x - problem.prox(point.x - step * point.gradient, step)) / step
-        return cls(*(jnp.stack([values] * count) for values in (point.x, point.gradient, mapping)))
+def blend(records: Array) -> Array:
+    """The affine combination of ``records``, oldest first, that has the shortest step.
 
-    def add(self, new: "Recent") -> "Recent":
-        return Recent(*jax.tree.map(lambda rows, row: jnp.concatenate([rows[1:], row]), self, new))
-
-    def blend(self) -> tuple[Array, Array]:
-        """x and the gradient, in the affine combination that gives the shortest mapping.
-
-        That gradient is exact for a quadratic loss, and costs no evaluation.
-        """
-        mapping = self.mapping.reshape(len(self.x), -1)
-        changes = mapping[-1] - mapping[:-1]
-        system = changes @ changes.T
-        sizes = jnp.diagonal(system)
-        system += jnp.diag(jnp.where(sizes > 0, epsilon(sizes) ** 0.6 * sizes, 1))
-        shares = jnp.linalg.solve(system, changes @ mapping[-1])
-        x, gradient = (v[-1] - jnp.tensordot(shares, v[-1] - v[:-1], 1) for v in self[:2])
-        return x, gradient
+    Its gradient is exact for a quadratic loss, and costs no evaluation.
+    """
+    changes = records[-1] - records
+    # The last row is the last step itself, so one product gives both sides of the system.
+    steps = changes[:, 2].at[-1].set(records[-1, 2]).reshape(len(records), -1)
+    products = steps @ steps.T
+    system, wanted = products[:-1, :-1], products[:-1, -1:]
+    ridge = jnp.where(system > 0, epsilon(system) ** 0.6 * system, 1)
+    factor = lax.linalg.cholesky(
+        system + ridge * jnp.eye(len(system), dtype=bool), symmetrize_input=False
+    )
+    for is_transposed in (False, True):
+        wanted = lax.linalg.triangular_solve(
+            factor, wanted, left_side=True, lower=True, transpose_a=is_transposed
+        )
+    return records[-1] - jnp.tensordot(wanted[:, 0], changes[:-1], 1)

@@ -21,22 +21,22 @@ _UNEVEN = 300
 _MAX_PRODUCTS, _MAX_TRIALS = 500, 24
 
 
-def audited(
-    measure: Stationarity, point: Point, calibration: Array, residual: Array, tol: Array
-) -> Array:
-    """``residual``; but if that is within ``tol``, no less than the shortfall that is found."""
-    scale, is_due = calibration + jnp.abs(point.gradient), residual <= tol
-    if point.x.size > _ALWAYS_UP_TO:
-        # Large means and outliers show as uneven scales, or as terms that cancel.
-        least = jnp.min(jnp.where(scale > 0, scale, jnp.inf))
-        terms, value = jnp.sum(jnp.abs(point.x) * scale), measure.problem.objective(point)
-        is_due &= (scale.max() > _UNEVEN * least) | (terms > _UNEVEN * jnp.abs(value))
-    return apply_if(is_due, lambda r: jnp.fmax(r, _shortfall(measure, point, scale)), residual)
+class Audited(Stationarity):
+    def audit(self, point: Point, calibration: Array, residual: Array, tol: Array) -> Array:
+        """``residual``; but if that is within ``tol``, no less than the shortfall that is found."""
+        scale, is_due = calibration + jnp.abs(point.gradient), residual <= tol
+        if point.x.size > _ALWAYS_UP_TO:
+            # Large means and outliers show as uneven scales, or as terms that cancel.
+            least = jnp.min(jnp.where(scale > 0, scale, jnp.inf))
+            terms, value = jnp.sum(jnp.abs(point.x) * scale), self.problem.objective(point)
+            is_due &= (scale.max() > _UNEVEN * least) | (terms > _UNEVEN * jnp.abs(value))
+        return apply_if(is_due, lambda r: jnp.fmax(r, _shortfall(self, point, scale)), residual)
 
 
 def _shortfall(measure: Stationarity, point: Point, scale: Array) -> Array:
     """How far the objective can be seen to fall, as a share of itself."""
-    problem, penalty, x, eps = measure.problem, measure.penalty, point.x, epsilon(point.x)
+    problem, x, eps = measure.problem, point.x, epsilon(point.x)
+    penalty = problem.composite
     slope, value = measure.violation(point, scale), problem.objective(point)
     free, ridge = jnp.ones(x.shape, bool), jnp.zeros_like(x)
     if not problem.is_smooth:
@@ -45,7 +45,7 @@ def _shortfall(measure: Stationarity, point: Point, scale: Array) -> Array:
 
     def hessian(v: Array) -> Array:
         # In reverse mode, since a loss with a custom_vjp has no other.
-        product: Array = jax.vjp(jax.grad(problem.smooth), x)[1](v)[0]
+        product: Array = jax.vjp(lambda x: problem.at(x).gradient, x)[1](v)[0]
         return product + ridge * v
 
     try:
@@ -63,7 +63,7 @@ def _shortfall(measure: Stationarity, point: Point, scale: Array) -> Array:
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         length, gain = state
         trial = penalty.project(x + length * move)
-        fall = value - problem.objective(point._replace(x=trial, value=problem.smooth(trial)))
+        fall = value - problem.objective(problem.at(trial))
         return length / 4, jnp.fmax(gain, jnp.minimum(fall, length * promise))
 
     (_, gain), _ = repeat_while(

@@ -1,4 +1,4 @@
-"""SGD on batches that arrive one at a time, so that the data need not fit in memory."""
+"""Descent on batches that arrive one at a time, so that the data need not fit in memory."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,18 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg._core.arrays import Layout, flat, norm
+from jaxreg._core.arrays import norm
 from jaxreg._core.boundary import under_transformation
 from jaxreg._core.module import PyTree
 from jaxreg._core.status import unfinished
-from jaxreg._penalties.bounded import multiplier
-from jaxreg._penalties.composite import resolve
-from jaxreg._penalties.penalty import Penalty, is_smooth
-from jaxreg._solvers.entry import LossFunction, Solution, enter, problem_of, require_finite
-from jaxreg._solvers.loop import History, ending
-from jaxreg._solvers.problem import Point, Problem, Solver
-from jaxreg._solvers.sgd import SGD
+from jaxreg._solvers.entry import Solution, enter, require_finite
+from jaxreg._solvers.loop import Outcome, Progress, answer_of, ending
+from jaxreg._solvers.problem import Point
+from jaxreg._solvers.solve import Task, first_progress, solution_of
+from jaxreg._solvers.solver import update
 from jaxreg._solvers.stationarity import Stationarity
+from jaxreg._solvers.watch import History
 
 
 def is_stream(data: Any) -> bool:
@@ -31,17 +30,10 @@ def is_stream(data: Any) -> bool:
 class Stream:
     """Passes over a source of batches. An iterator gives only one."""
 
-    def __init__(self, source: Any, solver: Solver, epochs: Any) -> None:
-        if not isinstance(solver, SGD) or solver.batch_size != 1 or solver.key is not None:
-            raise ValueError(
-                "batches as data need solver=jr.SGD(...), with no batch_size or key: "
-                "each batch is one update, in the order given"
-            )
+    def __init__(self, source: Any) -> None:
         if under_transformation():
             raise TypeError("batches as data cannot be read under jit, grad or vmap")
         self._source, self.repeats = source, not isinstance(source, Iterator)
-        if not self.repeats and epochs != 1:
-            raise ValueError("an iterator lasts one epoch; pass a function that makes a new one")
         self._unread: Iterator[Any] | None = self._open()
 
     def _open(self) -> Iterator[Any]:
@@ -62,86 +54,85 @@ class Stream:
             yield batch
 
 
-def descend_on_batches(
-    loss: LossFunction,
-    params: PyTree,
-    stream: Stream,
-    penalty: Penalty,
-    solver: Any,
-    tol: Array,
-    max_steps: Array,
-    log_length: int,
-) -> Solution:
+def descend_on_batches(task: Task, stream: Stream, earlier: tuple[Any, ...] | None) -> Solution:
     """The loop of `run`, where judging a point takes a pass of its own."""
-    task = loss, params, penalty
+    size, key = task.solver.minibatches() or (0, None)
+    if size not in (1, None) or key is not None:
+        raise ValueError(
+            "batches as data need solver=jr.SGD(...) or jr.Optax(...), with no batch_size or key: "
+            "each batch is one update, in the order given"
+        )
+    if not stream.repeats and task.max_steps != 1:
+        raise ValueError("an iterator lasts one epoch; pass a function that makes a new one")
 
-    def judge(x: Array) -> tuple[Array, Array, Array | None]:
+    def judge(progress: Progress) -> tuple[Point, History, PyTree]:
         sums = None
-        for batch in stream.read(params) if stream.repeats else ():
-            sums = jax.block_until_ready(_add_batch(*task, x, batch, sums))
-        verdict: tuple[Array, Array, Array | None] = _verdict(*task, x, sums)
+        for batch in stream.read(task.params) if stream.repeats else ():
+            sums = jax.block_until_ready(_add_batch(task._replace(data=batch), progress, sums))
+        verdict: tuple[Point, History, PyTree] = _verdict(task, progress, sums)
         return verdict
 
-    memory = _start(*task, solver)
-    log, steps = [], 0
-    while True:
-        x = solver._answer(memory)
-        if steps in (0, max_steps) or tol > 0 or log_length:
-            value, residual, equivalent = judge(x)
-            log.append((value, norm(x), residual))
-        if steps == max_steps or not unfinished(residual, tol):
+    end, watch, log = _first_progress(task, earlier), task.watch, []
+    for taken in itertools.count():
+        if taken in (0, task.max_steps) or task.tol > 0 or watch.log_length:
+            point, entry, aux = judge(end)
+            end = end._replace(
+                best=watch.better(end.best, entry.monitor, end.steps, end.x, end.state)
+            )
+            log.append(entry)
+        is_patient = watch.is_patient(end.best, end.steps)
+        if taken == task.max_steps or not (unfinished(entry.residual, task.tol) and is_patient):
             break
-        for batch in stream.read(params):  # waiting keeps batches from piling up in memory
-            memory = _update(*task, solver, jax.block_until_ready(memory), batch)
-        steps += 1
-    history = History(*jnp.array(log).T) if log_length else None
-    status, found = ending(residual, tol, log[0][0], value), Layout.of(params).unpack(x)
-    return Solution(status, residual, found, value, jnp.int32(steps), equivalent, history)
-
-
-def _measure(loss: LossFunction, params: PyTree, penalty: Penalty, batch: PyTree) -> Stationarity:
-    composite = resolve(penalty._terms, params)
-    problem: Problem = problem_of(loss, params, batch, composite, is_smooth(penalty))
-    return Stationarity(problem, composite, flat(params))
-
-
-@jax.jit
-def _start(loss: LossFunction, params: PyTree, penalty: Penalty, solver: SGD) -> Any:
-    problem = _measure(loss, params, penalty, None).problem
-    x = problem.penalty.project(flat(params))
-    return solver._init(problem, Point(x, x, x))
+        for k, batch in enumerate(stream.read(task.params)):
+            # Waiting keeps batches from piling up in memory.
+            end = _update(task._replace(data=batch), jax.block_until_ready(end), k)
+        end = end._replace(steps=end.steps + 1)
+        watch.tick()
+    if (answer := answer_of(end)).steps != end.steps:
+        point, entry, aux = judge(answer)
+    status = ending(log[-1].residual, task.tol, log[0].objective, entry.objective, end)
+    history = jax.tree.map(lambda *each: jnp.stack(each), *log) if watch.log_length else None
+    outcome = Outcome(point, answer.state, entry.residual, status, history, end)
+    return solution_of(task, task.problem(), outcome, aux)
 
 
 @jax.jit
-def _update(
-    loss: LossFunction, params: PyTree, penalty: Penalty, solver: SGD, memory: Any, batch: PyTree
-) -> Any:
-    return solver._update(_measure(loss, params, penalty, batch).problem, memory, None)
+def _first_progress(task: Task, earlier: tuple[Any, ...] | None) -> Progress:
+    return first_progress(task, task.problem(), earlier)
 
 
 @jax.jit
-def _add_batch(
-    loss: LossFunction, params: PyTree, penalty: Penalty, x: Array, batch: PyTree, sums: Any
-) -> Any:
-    """Sums over the rows: of 1, and of the value and the gradient at x and at its probes."""
-    measure = _measure(loss, params, penalty, batch)
-    points = jax.lax.map(measure.problem.at, jnp.concatenate([x[None], measure.probes(x)]))
-    rows = jnp.asarray(measure.problem.count_rows(), x.dtype)
-    own = rows, rows * points.value, rows * points.gradient
+def _update(task: Task, progress: Progress, count: Array) -> Progress:
+    problem = task.problem().drawn(progress.steps, None).drawn(count, progress.state)
+    moved = update(task.solver, problem, problem.at(progress.x), progress.memory)
+    return Progress(*moved, progress.steps, progress.best)
+
+
+@jax.jit
+def _add_batch(task: Task, progress: Progress, sums: Any) -> Any:
+    """Sums over the rows: of 1, of f and its gradient at x and at its probes, and of aux."""
+    problem, x = task.problem().drawn(progress.steps, progress.state), progress.x
+    measure = task.measure(problem)
+    probes = [measure.probes(x)] if isinstance(measure, Stationarity) else []
+    points = jax.lax.map(problem.at, jnp.concatenate([x[None], *probes]))
+    terms = 1, points.value, points.gradient, problem.evaluate(x)[1][0]
+    own = jax.tree.map(lambda term: jnp.asarray(problem.n_rows, x.dtype) * term, terms)
     return own if sums is None else jax.tree.map(jnp.add, sums, own)
 
 
 @jax.jit
-def _verdict(
-    loss: LossFunction, params: PyTree, penalty: Penalty, x: Array, sums: Any
-) -> tuple[Array, Array, Array | None]:
-    """The objective, the residual and the multiplier. Without ``sums``, nothing is proven."""
-    measure, unknown = _measure(loss, params, penalty, None), jnp.asarray(jnp.nan, x.dtype)
-    if sums is None:
-        return unknown, jnp.where(jnp.isfinite(x).all(), jnp.inf, unknown), None
-    rows, values, gradients = sums
-    point = Point(x, values[0] / rows, gradients[0] / rows)
-    residual = measure.residual(point, measure.calibration(point, gradients[1:] / rows))
-    is_finite = jnp.isfinite(point.value + jnp.sum(x + point.gradient))
-    equivalent = multiplier(measure.penalty, x, point.gradient)
-    return measure.problem.objective(point), jnp.where(is_finite, residual, unknown), equivalent
+def _verdict(task: Task, progress: Progress, sums: Any) -> tuple[Point, History, PyTree]:
+    """The point on all the rows, its entry in the history, and the mean of aux."""
+    problem, x = task.problem(), progress.x
+    measure, unknown = task.measure(problem), jnp.asarray(jnp.nan, x.dtype)
+    point, aux, total = Point(x, unknown, unknown * x), None, jnp.sum(x)
+    residual = jnp.asarray(jnp.inf, x.dtype)
+    if sums is not None:  # otherwise nothing is proven
+        _, values, gradients, aux = jax.tree.map(lambda each: each / sums[0], sums)
+        point = Point(x, values[0], gradients[0])
+        total += point.value + jnp.sum(point.gradient)
+        if isinstance(measure, Stationarity):
+            residual = measure.residual(point, measure.calibration(point, gradients[1:]))
+    residual = jnp.where(jnp.isfinite(total), residual, unknown)
+    seen = task.watch.observe(problem, x, progress.state)
+    return point, History(problem.objective(point), norm(x), residual, seen), aux

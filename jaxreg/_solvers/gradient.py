@@ -1,4 +1,8 @@
-"""Gradient descent, proximal gradient and projected gradient: one method, three names."""
+"""Gradient descent, proximal gradient and projected gradient: one method, three names.
+
+Beck and Teboulle (2009), "A fast iterative shrinkage-thresholding algorithm for linear inverse
+problems"; O'Donoghue and Candès (2015), "Adaptive restart for accelerated gradient schemes".
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,21 +10,33 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import apply_if, divide, epsilon, repeat_while, select
+from jaxreg._core.arrays import divide, epsilon, repeat_while, select, sums
 from jaxreg._core.module import static
 from jaxreg._penalties.penalty import Penalty
-from jaxreg._solvers.anderson import Recent
-from jaxreg._solvers.problem import Point, Problem, Solver, checked_step_size, step_size_at
+from jaxreg._solvers import anderson
+from jaxreg._solvers.problem import Point, Problem
+from jaxreg._solvers.solver import Solver, checked_step_size, step_size_at
 
-_MAX_BACKTRACKS = 100
+_MAX_TRIALS = 100
+_BLEND, _LEAD, _DESCEND, _DONE = range(4)  # the phases of a step
 
 
 class _Memory(NamedTuple):
+    taken: Array  # steps
     previous: Array
     momentum: Array
     step: Array
-    recent: Recent | None
+    records: Array | None  # of the last few points
     ceiling: Array  # the objective at the start
+    evaluation: tuple[Array, Array]
+
+
+class _Search(NamedTuple):
+    phase: Array
+    origin: Point  # from which the step is taken
+    new: Point
+    objective: Array  # at ``new``
+    step: Array
 
 
 class ProximalGradient(Solver):
@@ -40,58 +56,88 @@ class ProximalGradient(Solver):
     step_size: Any = None
     accelerate: bool = static(default=True)
     anderson: int = static(default=10)
+    packs_params = True
 
     def __post_init__(self) -> None:
         checks.count("anderson", self.anderson, 0)
         if self.step_size is not None:
             object.__setattr__(self, "step_size", checked_step_size(self.step_size))
 
-    def _init(self, problem: Problem, point: Point) -> _Memory:
+    def init(self, problem: Problem, params: Array) -> _Memory:
+        value, gradient = problem.value_and_grad(params)
         # The step that would take a linear loss to 0 has the right units; backtracking mends it.
-        guess = divide(jnp.abs(point.value), jnp.sum(point.gradient**2))
-        step = jnp.where((guess > 0) & (guess < jnp.inf), guess, 1)
-        blends = self.accelerate and self.anderson > 1 and self.step_size is None
-        recent = Recent.of(problem, point, step, self.anderson) if blends else None
-        return _Memory(point.x, jnp.ones_like(step), step, recent, problem.objective(point))
+        guess = divide(jnp.abs(value), jnp.sum(gradient**2))
+        step, records = jnp.where((guess > 0) & (guess < jnp.inf), guess, 1), None
+        if self.accelerate and self.anderson > 1 and self.step_size is None:
+            first = anderson.record(problem, params, gradient, step)
+            records = jnp.broadcast_to(first, (self.anderson, *first.shape))
+        ceiling, one = value + problem.penalty_value(params), jnp.ones_like(step)
+        return _Memory(jnp.int32(0), params, one, step, records, ceiling, (value, gradient))
 
-    def _step(
-        self, problem: Problem, point: Point, memory: _Memory, count: Array
-    ) -> tuple[Point, _Memory]:
-        if memory.recent is None:
-            return self._plain_step(problem, point, memory, count)
-        x, gradient = memory.recent.blend()
-        origin = Point(x, point.value, gradient)  # its value is not known, and not read
-        new = _descend(problem, origin, memory.step)
-        is_good = _falls(problem, point, new, memory.step * jnp.sum(memory.recent.mapping[-1] ** 2))
-        step = _next_step(memory.step, _load(new, origin, memory.step))
-        new, after = apply_if(
-            ~is_good,
-            lambda _: self._plain_step(problem, point, memory, count),
-            (new, memory._replace(previous=point.x, step=step)),
+    def step(self, problem: Problem, params: Array, state: _Memory) -> tuple[Array, _Memory]:
+        point = Point(params, *problem.value_and_grad(params))
+        momentum = (
+            (1 + jnp.sqrt(1 + 4 * state.momentum**2)) / 2 if self.accelerate else state.momentum
         )
-        return new, after._replace(recent=memory.recent.add(Recent.of(problem, new, after.step)))
-
-    def _plain_step(
-        self, problem: Problem, point: Point, memory: _Memory, count: Array
-    ) -> tuple[Point, _Memory]:
-        origin, momentum = point, memory.momentum
-        if self.accelerate:
-            momentum = (1 + jnp.sqrt(1 + 4 * momentum**2)) / 2
-            lead = (memory.momentum - 1) / momentum
-            ahead = problem.at(point.x + lead * (point.x - memory.previous))
-            origin = select(_is_finite(ahead), ahead, point)  # momentum may leave the domain
+        ahead = params + (state.momentum - 1) / momentum * (params - state.previous)
+        end, is_blend = self._search(problem, point, ahead, state)
+        new, restarts = end.new, jnp.sum((end.origin.x - end.new.x) * (end.new.x - params)) > 0
         if self.step_size is None:
-            new, step = _backtrack(problem, origin, memory.step, memory.ceiling)
-        else:
-            step = step_size_at(self.step_size, count, point.x)
-            new = _descend(problem, origin, step)
-        uphill = jnp.sum((origin.x - new.x) * (new.x - point.x)) > 0
-        if self.accelerate and self.step_size is None:
             # Momentum may climb, but never above the start.
-            overshot = (memory.momentum > 1) & ~(problem.objective(new) <= memory.ceiling)
-            new, uphill = select(overshot, point, new), uphill | overshot
-        momentum = jnp.where(uphill, 1, momentum)
-        return new, memory._replace(previous=point.x, momentum=momentum, step=step)
+            overshot = ~is_blend & (state.momentum > 1) & ~(end.objective <= state.ceiling)
+            is_lost = (end.phase != _DONE) & _is_finite(new)  # the search ran out of trials
+            new, restarts = select(overshot | is_lost, point, new), restarts | overshot
+        momentum = jnp.where(is_blend, state.momentum, jnp.where(restarts, 1, momentum))
+        if (records := state.records) is not None:
+            latest = anderson.record(problem, new.x, new.gradient, end.step)
+            records = jnp.concatenate([records[1:], latest[None]])
+        evaluation = new.value, new.gradient
+        return new.x, _Memory(
+            state.taken + 1, params, momentum, end.step, records, state.ceiling, evaluation
+        )
+
+    def last_evaluation(self, state: _Memory) -> tuple[Array, Array]:
+        return state.evaluation
+
+    def _search(
+        self, problem: Problem, point: Point, ahead: Array, state: _Memory
+    ) -> tuple[_Search, Array]:
+        """Try the blend; else evaluate ``ahead``, and step from there. Also say if the blend held.
+
+        One loop runs all the phases, so that the loss and the prox are compiled once.
+        """
+        before = point.value + problem.penalty_value(point.x)
+        phase, origin, step = _LEAD if self.accelerate else _DESCEND, point, state.step
+        enough = -jnp.inf * jnp.ones_like(before)
+        if state.records is not None:
+            x, gradient, _ = anderson.blend(state.records)
+            phase, origin = _BLEND, Point(x, point.value, gradient)  # its value is not read
+            rounding = 4 * epsilon(before) * (jnp.abs(point.value) + jnp.abs(before))
+            enough = before - step * jnp.sum(state.records[-1, 2] ** 2) + rounding
+        if self.step_size is not None:
+            step = step_size_at(self.step_size, state.taken, point.x)
+
+        def attempt(s: _Search) -> _Search:
+            is_blend, is_lead = s.phase == _BLEND, s.phase == _LEAD
+            x = jnp.where(
+                is_lead, ahead, problem.prox(s.origin.x - s.step * s.origin.gradient, s.step)
+            )
+            new = Point(x, *problem.value_and_grad(x))
+            objective, is_finite = new.value + problem.penalty_value(x), _is_finite(new)
+            holds, step = ~is_lead, s.step
+            if self.step_size is None:
+                load = s.step * _curvature(new, s.origin, state.ceiling, is_blend)
+                load = jnp.where(is_finite, load, jnp.inf)
+                holds &= jnp.where(is_blend, is_finite & (objective <= enough), load <= 1)
+                step = jnp.where(is_lead | (is_blend & ~holds), step, _next_step(step, load))
+            # Momentum may leave the domain.
+            origin = select(is_lead, select(is_finite, new, point), s.origin)
+            phase = jnp.where(holds, _DONE, jnp.minimum(s.phase + 1, _DESCEND))
+            return _Search(phase, origin, new, objective, step)
+
+        start = _Search(jnp.int32(phase), origin, point, before, step)
+        end, trials = repeat_while(lambda s: s.phase != _DONE, attempt, start, _MAX_TRIALS)
+        return end, (trials == 1) & (phase == _BLEND)
 
 
 class GradientDescent(ProximalGradient):
@@ -104,7 +150,7 @@ class GradientDescent(ProximalGradient):
     """
 
     accelerate: bool = static(default=False)
-    _takes_prox = False
+    uses_prox = False
 
 
 class ProjectedGradient(ProximalGradient):
@@ -117,7 +163,7 @@ class ProjectedGradient(ProximalGradient):
     [0.6 0.8] 4.0
     """
 
-    def _check(self, penalty: Penalty) -> None:
+    def check_penalty(self, penalty: Penalty) -> None:
         if penalty._terms and not any(term.atom.is_constraint for term in penalty._terms):
             raise ValueError(
                 "ProjectedGradient needs a constraint, such as jr.l2_ball(radius=1); for a "
@@ -126,37 +172,28 @@ class ProjectedGradient(ProximalGradient):
 
 
 def _is_finite(point: Point) -> Array:
-    return jnp.isfinite(point.value) & jnp.all(jnp.isfinite(point.gradient))
+    return jnp.isfinite(point.value + jnp.sum(0 * point.gradient))
 
 
-def _descend(problem: Problem, origin: Point, step: Array) -> Point:
-    return problem.at(problem.prox(origin.x - step * origin.gradient, step))
+def _curvature(new: Point, origin: Point, ceiling: Array, by_gradients: Array) -> Array:
+    """The curvature that a move met. For steps up to its inverse, the quadratic model holds.
 
-
-def _falls(problem: Problem, old: Point, new: Point, least: Array) -> Array:
-    """Whether the objective fell by ``least``, as far as rounding can tell."""
-    before = problem.objective(old)
-    rounding = 4 * epsilon(before) * (jnp.abs(old.value) + jnp.abs(before))
-    return _is_finite(new) & (problem.objective(new) <= before - least + rounding)
-
-
-def _load(new: Point, origin: Point, step: Array, ceiling: Array | None = None) -> Array:
-    """The step times the curvature that it met. Up to 1, the quadratic model bounds the loss.
-
-    Without a ``ceiling``, the objective at the start, it reads only the gradients.
+    ``ceiling`` is the objective at the start.
     """
     move = new.x - origin.x
-    bend = turn = jnp.sum((new.gradient - origin.gradient) * move)
-    if ceiling is not None:
-        bend = 2 * (new.value - origin.value - jnp.sum(origin.gradient * move))
-        # Near the optimum the values differ only by rounding, but the gradients still tell.
-        eps, size = epsilon(move), jnp.abs(origin.value)
-        blurred = jnp.abs(bend) <= eps**0.5 * size
-        nearby = jnp.where(blurred, turn, jnp.minimum(bend, 2 * turn))
-        # A long move may cross a hill, which the gradients at its two ends do not show.
-        is_long = jnp.sum(move**2) > eps * jnp.sum(origin.x**2)
-        bend = jnp.where(is_long & (bend > 16 * eps * (size + jnp.abs(ceiling))), bend, nearby)
-    return jnp.where(_is_finite(new), step * divide(bend, jnp.sum(move**2)), jnp.inf)
+    turn, slope, length, extent = sums(
+        (new.gradient - origin.gradient) * move, origin.gradient * move, move**2, origin.x**2
+    )
+    bend = 2 * (new.value - origin.value - slope)
+    # Near the optimum the values differ only by rounding, but the gradients still tell.
+    eps, size = epsilon(move), jnp.abs(origin.value)
+    nearby = jnp.where(jnp.abs(bend) <= eps**0.5 * size, turn, jnp.minimum(bend, 2 * turn))
+    # A long move may cross a hill, which the gradients at its two ends do not show.
+    is_hill = (length > eps * extent) & (bend > 16 * eps * (size + jnp.abs(ceiling)))
+    curvature: Array = divide(
+        jnp.where(by_gradients, turn, jnp.where(is_hill, bend, nearby)), length
+    )
+    return curvature
 
 
 def _next_step(step: Array, load: Array) -> Array:
@@ -164,16 +201,3 @@ def _next_step(step: Array, load: Array) -> Array:
     longer = jnp.where(load < 0.1, 2, 1.1).astype(step.dtype)
     following = step * jnp.where(load <= 1, longer, shorter)
     return jnp.minimum(following, jnp.finfo(step.dtype).max ** 0.75)
-
-
-def _backtrack(problem: Problem, origin: Point, step: Array, ceiling: Array) -> tuple[Point, Array]:
-    """Step so that the quadratic model bounds the loss; also return the next step to try."""
-
-    def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
-        new = _descend(problem, origin, state[1])
-        load = _load(new, origin, state[1], ceiling)
-        return new, _next_step(state[1], load), load <= 1
-
-    start = (origin, step, jnp.array(False))
-    (new, step, found), _ = repeat_while(lambda state: ~state[2], attempt, start, _MAX_BACKTRACKS)
-    return select(found | ~_is_finite(new), new, origin), step

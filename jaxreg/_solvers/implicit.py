@@ -1,7 +1,7 @@
 """Derivatives of a solution, from its optimality condition rather than from the steps taken."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxreg._core.arrays import divide, epsilon, inverse_curvature, norm, repeat_while, scatter
 from jaxreg._core.status import Status
-from jaxreg._solvers.problem import Problem
+from jaxreg._solvers.problem import PackedProblem
 
 Tree = TypeVar("Tree")
 Linear = Callable[[Array], Array]
@@ -22,18 +22,9 @@ _MAX_CG_STEPS = 20_000
 
 def frozen(function: Callable[[], Tree]) -> Tree:
     """Call ``function`` out of autodiff's sight, whatever it closes over."""
-    types = []
-
-    def solve(_: Any, guess: Array) -> tuple[Array, Any]:
-        result = function()
-        types.append(jax.tree.map(jnp.result_type, result))
-        # Integers cannot pass through custom_root in jax 0.10.
-        return guess, jax.tree.map(
-            lambda x: jnp.asarray(x, jnp.promote_types(x.dtype, "f")), result
-        )
-
-    _, floats = lax.custom_root(lambda x: x, jnp.zeros(()), solve, lambda _, y: y, has_aux=True)
-    result: Tree = jax.tree.map(lambda x, kind: lax.stop_gradient(x).astype(kind), floats, types[0])
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    leaves = jax.core.eval_jaxpr(program.jaxpr, lax.stop_gradient(list(program.consts)))
+    result: Tree = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
     return result
 
 
@@ -62,13 +53,13 @@ def is_solution(status: Array, residual: Array) -> Array:
     return (status == Status.CONVERGED) | nearly
 
 
-def as_minimizer(problem: Problem, x: Array, solved: Array, tol: Array) -> Array:
+def as_minimizer(problem: PackedProblem, x: Array, solved: Array, tol: Array) -> Array:
     """``x``, with the derivatives of the fixed point x = prox(x − steps·gradient).
 
     They are NaN unless x is ``solved`` and the linear system behind them is too.
     """
     gradient = jax.grad(problem.smooth)
-    steps = frozen(lambda: problem.penalty.safe_steps(_balance(jax.linearize(gradient, x)[1], x)))
+    steps = frozen(lambda: problem.composite.safe_steps(_balance(jax.linearize(gradient, x)[1], x)))
     unit = jnp.sqrt(steps)  # in these units, the prox's Jacobian D and the Hessian H are symmetric
     eps = epsilon(x)
     goal = jnp.clip(tol**2, 2 * eps, 1e-8 + 2 * eps)
@@ -76,7 +67,7 @@ def as_minimizer(problem: Problem, x: Array, solved: Array, tol: Array) -> Array
     def solver(is_transposed: bool) -> Solve:
         def solve(jacobian: Linear, b: Array) -> Array:
             slope, bend = jax.linearize(gradient, x)
-            _, follow = jax.linearize(lambda u: problem.prox(u, steps), x - steps * slope)
+            _, follow = jax.linearize(lambda u: problem.shrink(u, steps), x - steps * slope)
             scale = divide(1, unit) if is_transposed else unit
             size = jnp.max(jnp.abs(b / scale))  # so that a tiny cotangent does not underflow
             b = divide(b / scale, size)
@@ -94,7 +85,7 @@ def as_minimizer(problem: Problem, x: Array, solved: Array, tol: Array) -> Array
         return solve
 
     def condition(x: Array) -> Array:
-        return x - problem.prox(x - steps * gradient(x), steps)
+        return x - problem.shrink(x - steps * gradient(x), steps)
 
     return as_root(condition, x, solver(False), solver(True))
 

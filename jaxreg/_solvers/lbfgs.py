@@ -1,6 +1,6 @@
 """L-BFGS, from optax."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -9,7 +9,14 @@ from jax import Array
 from jaxreg._core import checks
 from jaxreg._core.arrays import epsilon, select
 from jaxreg._core.module import static
-from jaxreg._solvers.problem import Point, Problem, Solver
+from jaxreg._solvers.problem import Problem
+from jaxreg._solvers.solver import Solver
+
+
+class _Memory(NamedTuple):
+    optimizer: Any
+    evaluation: tuple[Array, Array]
+    ceiling: Array  # the value at the start
 
 
 class LBFGS(Solver):
@@ -23,7 +30,7 @@ class LBFGS(Solver):
     """
 
     memory: int = static(default=10)
-    _takes_prox = False
+    uses_prox, packs_params = False, True
 
     def __post_init__(self) -> None:
         checks.count("memory", self.memory)
@@ -35,26 +42,31 @@ class LBFGS(Solver):
         )
         return optax.lbfgs(memory_size=self.memory, linesearch=search)
 
-    def _init(self, problem: Problem, point: Point) -> Any:
-        return self._optimizer().init(point.x), point.value
+    def init(self, problem: Problem, params: Array) -> _Memory:
+        value, gradient = problem.value_and_grad(params)
+        return _Memory(self._optimizer().init(params), (value, gradient), value)
 
-    def _step(self, problem: Problem, point: Point, memory: Any, count: Array) -> tuple[Point, Any]:
-        memory, ceiling = memory
-        move, state = self._optimizer().update(
-            point.gradient,
-            memory,
-            point.x,
-            value=point.value,
-            grad=point.gradient,
-            value_fn=lambda x: problem.smooth(x),
+    def step(self, problem: Problem, params: Array, state: _Memory) -> tuple[Array, _Memory]:
+        value, gradient = problem.value_and_grad(params)
+        move, following = self._optimizer().update(
+            gradient,
+            state.optimizer,
+            params,
+            value=value,
+            grad=gradient,
+            value_fn=lambda x: problem.value(x),
         )
-        state = optax.tree.cast_like(state, memory)
-        new = Point(point.x + move, optax.tree.get(state, "value"), optax.tree.get(state, "grad"))
-        new = new._replace(value=new.value.astype(point.value.dtype))
+        following = optax.tree.cast_like(following, state.optimizer)
+        reached = optax.tree.get(following, "value").astype(value.dtype)
+        new = state._replace(
+            optimizer=following, evaluation=(reached, optax.tree.get(following, "grad"))
+        )
         # A search that fails still takes its last trial. Above the start, begin afresh instead.
         eps = epsilon(move)
-        is_long = jnp.sum(move**2) > eps * jnp.sum(point.x**2)
-        climbed = is_long & (new.value > ceiling + 16 * eps * jnp.abs(ceiling))
-        fresh = optax.tree.cast_like(self._optimizer().init(point.x), memory)
-        new, state = select(climbed, (point, fresh), (new, state))
-        return new, (state, ceiling)
+        is_long = jnp.sum(move**2) > eps * jnp.sum(params**2)
+        climbed = is_long & (reached > state.ceiling + 16 * eps * jnp.abs(state.ceiling))
+        fresh = self.init(problem, params)._replace(ceiling=state.ceiling)
+        return select(climbed, (params, optax.tree.cast_like(fresh, new)), (params + move, new))
+
+    def last_evaluation(self, state: _Memory) -> tuple[Array, Array]:
+        return state.evaluation

@@ -1,153 +1,223 @@
-"""The one loop that runs every solver, and its result."""
+"""The one loop that runs every solver."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxreg._core.arrays import apply_if, epsilon, norm
-from jaxreg._core.module import Module
+from jaxreg._core.arrays import apply_if, conform, epsilon, flat, norm
+from jaxreg._core.module import Module, PyTree
 from jaxreg._core.status import Status, status_of, unfinished
-from jaxreg._solvers.problem import Point, Problem, Solver
+from jaxreg._solvers.implicit import as_minimizer
+from jaxreg._solvers.problem import PackedProblem, Point
+from jaxreg._solvers.solver import Solver, begin, epoch, is_stochastic, update
+from jaxreg._solvers.watch import Best, Watch
+from jaxreg._solvers.watch import History as History  # released pickles look for it here
 
 Value = TypeVar("Value")
 
 
-class History(Module):
-    """The objective, ‖params‖ and the residual at the start (index 0) and after each step.
+class Measure(Module):
+    """A convergence test, in a cheap part for every step and costly ones for now and then.
 
-    Under a JAX transformation each has ``max_steps + 1`` entries, NaN after the last step.
+    This one proves nothing, which is all that can be said of a random loss.
     """
 
-    objective: Any
-    norm: Any
-    residual: Any
+    problem: PackedProblem
 
-    def _first(self, steps: Any) -> "History":
-        return History(*(np.asarray(series)[: int(steps) + 1] for series in vars(self).values()))
+    def calibrate(self, point: Point) -> Array:
+        return jnp.zeros_like(point.x)
+
+    def residual(self, point: Point, calibration: Array) -> Array:
+        return jnp.full((), jnp.inf, point.x.dtype)
+
+    def audit(self, point: Point, calibration: Array, residual: Array, tol: Array) -> Array:
+        """It may raise a residual that is about to pass."""
+        return residual
+
+    def minimizer(self, point: Point, solved: Array, tol: Array) -> Array:
+        """``point.x``, with the derivatives of a solution; they are NaN unless it is ``solved``."""
+        return as_minimizer(self.problem, point.x, solved, tol)
 
 
-class Measure(Protocol):
-    """A convergence test, in a cheap part for every step and a costly one for now and then."""
+class Progress(NamedTuple):
+    """All that a run needs to go on."""
 
-    def calibrate(self, point: Point) -> Any: ...
-
-    def residual(self, point: Point, calibration: Any) -> Array: ...
+    x: Array
+    memory: PyTree  # the solver's state
+    state: PyTree  # the model's
+    steps: Array
+    best: Best | None
 
 
 class Outcome(NamedTuple):
-    point: Point
+    point: Point  # the answer: the last iterate, or the best one by the monitor
+    state: PyTree  # the model's, there
     residual: Array
     status: Array
-    steps: Array
     history: History | None
+    progress: Progress
 
 
 class _State(NamedTuple):
+    progress: Progress
     point: Point
-    memory: Any
     residual: Array
-    steps: Array
-    log: Array
+    log: History | None
 
 
 class _Stage(NamedTuple):
     state: _State
-    calibration: Any
+    calibration: Array
     until: Array  # the step count at which the next stage ends
     goal: Array  # or the residual
     verdict: Array  # the residual, after the audit
 
 
-def run(
-    solver: Solver,
-    problem: Problem,
-    measure: Measure,
-    start: Array,
-    tol: Array,
-    max_steps: Array,
-    log_length: int,
-    audit: Callable[[Point, Any, Array, Array], Array] | None = None,
-) -> Outcome:
-    """Step until the residual is within ``tol``, a value is not finite, or the budget is spent.
+def set_out(
+    solver: Solver, problem: PackedProblem, start: Array, watch: Watch, memory: PyTree = None
+) -> Progress:
+    """A run of no steps yet, from the feasible point near ``start``, warm from ``memory``."""
+    x, steps, state = problem.composite.project(start), jnp.int32(0), problem.state
+    first = problem.drawn(steps, state)
+    best = watch.better(None, watch.observe(problem, x, state), steps, x, state)
+    return Progress(x, begin(solver, first, first.at(x), memory), state, steps, best)
 
-    ``audit(point, calibration, residual, tol)`` may raise a residual that is about to pass.
-    """
-    # With tol=0 and no history only the last point needs judging, if the solver can do without.
-    unwatched = (tol == 0) if solver._is_blind and not log_length else None
+
+def run(
+    solver: Solver, measure: Measure, start: Progress, tol: Array, max_steps: Array, watch: Watch
+) -> Outcome:
+    """Step until the residual is within ``tol``, a value is not finite, or the budget is spent."""
+    problem, last_step = measure.problem, start.steps + max_steps
+    # An epoch needs no gradient on all the rows. So with tol=0, only the last point gets one.
+    unwatched: Any = (tol == 0) if is_stochastic(solver) and not watch.log_length else False
 
     def if_watched(function: Callable[[Value], Value], value: Value) -> Value:
-        return function(value) if unwatched is None else apply_if(~unwatched, function, value)
+        return function(value) if unwatched is False else apply_if(~unwatched, function, value)
 
-    def judge(state: _State, calibration: Any) -> _State:
-        point, log = state.point, state.log
-        finite = jnp.isfinite(point.value) & jnp.isfinite(jnp.sum(point.x + point.gradient))
-        residual = jnp.where(finite, measure.residual(point, calibration), jnp.nan)
-        if log_length:
-            entry = jnp.stack([problem.objective(point), norm(point.x), residual])
-            log = log.at[state.steps].set(entry)
-        return state._replace(residual=residual, log=log)
+    def measure_at(progress: Progress) -> Measure:
+        return measure._replace(problem=problem.drawn(progress.steps, progress.state))
 
-    def review(state: _State, calibration: Any) -> _Stage:
-        state = judge(state, calibration)
-        verdict = audit(state.point, calibration, state.residual, tol) if audit else state.residual
-        # A point that the audit refutes needs a smaller residual before it is audited again.
-        goal = jnp.where(
-            verdict > state.residual,
-            state.residual * jnp.minimum(jnp.sqrt(tol / verdict), 0.25),
-            tol,
+    def evaluate(progress: Progress) -> Point:
+        point = measure_at(progress).problem.at(progress.x)
+        return point._replace(multipliers=solver.multipliers(progress.memory))
+
+    def reported(progress: Progress) -> Point | None:
+        """The solver's own evaluation of its last point."""
+        is_whole = problem.is_fixed and solver.minibatches() is None
+        if not is_whole or (both := solver.last_evaluation(progress.memory)) is None:
+            return None
+        name, x = f"{type(solver).__name__}.last_evaluation", progress.x
+        value, gradient = conform(name, (both[0], flat(both[1])), (x.sum(), x))
+        return Point(x, value, gradient, solver.multipliers(progress.memory))
+
+    def judge(state: _State, calibration: Array) -> _State:
+        point = state.point
+        finite = jnp.isfinite(point.value + jnp.sum(0 * point.x + 0 * point.gradient))
+        residual = measure_at(state.progress).residual(point, calibration)
+        return state._replace(residual=jnp.where(finite, residual, jnp.nan))
+
+    def note(state: _State, entry: History) -> _State:
+        def write(series: Array, value: Array) -> Array:
+            return series.at[state.progress.steps - start.steps].set(value)
+
+        return state._replace(log=jax.tree.map(write, state.log, entry))
+
+    def entry_of(state: _State) -> History:
+        point = state.point
+        seen = watch.observe(problem, point.x, state.progress.state)
+        return History(problem.objective(point), norm(point.x), state.residual, seen)
+
+    def step(state: _State, calibration: Array) -> _State:
+        old = state.progress
+        current = measure_at(old).problem
+        moved = (
+            epoch(solver, current, old.x, old.memory, old.steps)
+            if is_stochastic(solver)
+            else update(solver, current, state.point, old.memory)
         )
-        return _Stage(
-            state, calibration, jnp.minimum(2 * state.steps + 4, max_steps), goal, verdict
-        )
+        new = Progress(*moved, old.steps + 1, old.best)
+        point = reported(new) or if_watched(lambda _: evaluate(new), state.point)
+        state = judge(state._replace(progress=new, point=point), calibration)
+        watch.tick()
+        if not watch.log_length:
+            return state
+        entry = entry_of(state)
+        best = watch.better(new.best, entry.monitor, new.steps, new.x, new.state)
+        return note(state._replace(progress=new._replace(best=best)), entry)
+
+    def is_going(state: _State, goal: Any, until: Array) -> Any:
+        is_patient = watch.is_patient(state.progress.best, state.progress.steps)
+        return unfinished(state.residual, goal) & (state.progress.steps < until) & is_patient
 
     def stage(last: _Stage) -> _Stage:
         # The calibration is renewed whenever the step count has doubled, and before stopping.
-        def step(state: _State) -> _State:
-            point, memory = solver._step(problem, state.point, state.memory, state.steps)
-            if solver._is_blind:
-                point = if_watched(lambda point: problem.at(point.x), point)
-            new = state._replace(point=point, memory=memory, steps=state.steps + 1)
-            return judge(new, last.calibration)
-
         state = lax.while_loop(
-            lambda s: unfinished(s.residual, last.goal) & (s.steps < last.until), step, last.state
+            lambda state: is_going(state, last.goal, last.until),
+            lambda state: step(state, last.calibration),
+            last.state,
         )
-        return review(state, if_watched(lambda _: measure.calibrate(state.point), last.calibration))
+        progress, judged = state.progress, measure_at(state.progress)
+        if reported(progress):  # no solver is taken at its word
+            state = state._replace(point=evaluate(progress))
+        calibration = if_watched(lambda _: judged.calibrate(state.point), last.calibration)
+        state = judge(state, calibration)
+        verdict = judged.audit(state.point, calibration, state.residual, tol)
+        # A point that the audit refutes needs a smaller residual before it is audited again.
+        tighter = state.residual * jnp.minimum(jnp.sqrt(tol / verdict), 0.25)
+        until = jnp.minimum(2 * progress.steps + 4, last_step)
+        if state.log is not None:
+            residuals = state.log.residual.at[progress.steps - start.steps].set(verdict)
+            state = state._replace(log=state.log._replace(residual=residuals))
+        return _Stage(
+            state, calibration, until, jnp.where(verdict > state.residual, tighter, tol), verdict
+        )
 
-    def going(last: _Stage) -> Array:
-        can_improve = unfinished(last.verdict, tol) & unfinished(last.state.residual, 0)
-        return (last.until < 0) | (can_improve & (last.state.steps < max_steps))
+    def needs_a_stage(last: _Stage) -> Any:
+        can_improve = unfinished(last.verdict, tol) & is_going(last.state, 0, last_step)
+        return (last.until < 0) | can_improve
 
-    first = problem.at(problem.penalty.project(start))
-    log = jnp.full((log_length, 3), jnp.nan, start.dtype)
-    state = _State(first, solver._init(problem, first), first.value, jnp.int32(0), log)
+    first = evaluate(start)
+    state = _State(start, first, first.value, None)
+    if watch.log_length:
+        entry = entry_of(state)
+        blank = jax.tree.map(
+            lambda v: jnp.full((watch.log_length, *v.shape), jnp.nan, v.dtype), entry
+        )
+        state = note(state._replace(log=blank), entry)
     # A first stage of no steps calibrates, so that the probes are compiled only once.
-    opening = _Stage(state, jnp.zeros_like(start), jnp.int32(-1), first.value, first.value)
-    state, *_, verdict = lax.while_loop(going, stage, opening)
-    is_stuck = state.residual <= epsilon(start)
+    opening = _Stage(state, jnp.zeros_like(start.x), jnp.int32(-1), first.value, first.value)
+    state, *_, verdict = lax.while_loop(needs_a_stage, stage, opening)
+    is_stuck, answer = state.residual <= epsilon(start.x), answer_of(end := state.progress)
+
+    def conclude(state: _State) -> _State:
+        point = evaluate(answer)
+        return judge(_State(answer, point, verdict, state.log), measure_at(answer).calibrate(point))
+
     state = state._replace(residual=verdict)
-    if log_length:
-        state = state._replace(log=state.log.at[state.steps, 2].set(verdict))
-    if unwatched is not None:
-
-        def conclude(state: _State) -> _State:
-            point = problem.at(state.point.x)
-            return judge(state._replace(point=point), measure.calibrate(point))
-
-        # x bypasses this, so that a compiled caller who reads nothing else pays nothing for it.
-        judged = apply_if(unwatched, conclude, state)
-        state = judged._replace(point=judged.point._replace(x=state.point.x))
-
-    status = ending(state.residual, tol, problem.objective(first), problem.objective(state.point))
+    if unwatched is not False or end.best is not None:
+        state = apply_if(unwatched | (answer.steps != end.steps), conclude, state)
+    # x bypasses that, so that a compiled caller who reads nothing else pays nothing for it.
+    point = state.point._replace(x=answer.x)
+    values = problem.objective(first), problem.objective(point)
+    status = ending(verdict if end.best else state.residual, tol, *values, end)
     status = jnp.where(is_stuck & (status == Status.MAX_STEPS), jnp.int32(Status.STALLED), status)
-    history = History(*state.log.T) if log_length else None
-    return Outcome(state.point, state.residual, status, state.steps, history)
+    return Outcome(point, answer.state, state.residual, status, state.log, end)
 
 
-def ending(residual: Array, tol: Array, before: Array, after: Array) -> Array:
+def answer_of(end: Progress) -> Progress:
+    """The last iterate; or under early stopping, the best."""
+    best = end.best
+    return end if best is None else end._replace(x=best.x, state=best.state, steps=best.steps)
+
+
+def ending(residual: Array, tol: Array, before: Array, after: Array, end: Progress) -> Array:
     """The status of a solve that took the objective from ``before`` to ``after``."""
     status, blew_up = status_of(residual, tol), after - before > 100 * jnp.abs(before)
-    return jnp.where((status == Status.MAX_STEPS) & blew_up, jnp.int32(Status.DIVERGED), status)
+    status = jnp.where((status == Status.MAX_STEPS) & blew_up, jnp.int32(Status.DIVERGED), status)
+    if end.best is None:
+        return status
+    went_back = (end.best.steps != end.steps) & (status != Status.DIVERGED)
+    return jnp.where(went_back, jnp.int32(Status.STOPPED_EARLY), status)

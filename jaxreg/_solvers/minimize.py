@@ -1,6 +1,6 @@
 """`objective` and `minimize`: any loss, over any pytree."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,20 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg._core import checks
-from jaxreg._core.arrays import Layout, flat
+from jaxreg._core.arrays import flat
 from jaxreg._core.module import Module, PyTree, as_pytree
-from jaxreg._penalties.bounded import multiplier
-from jaxreg._penalties.composite import resolve
-from jaxreg._penalties.penalty import Penalty, as_penalty, is_smooth, restore
-from jaxreg._solvers.audit import audited
+from jaxreg._penalties.penalty import Penalty, as_penalty, restore
+from jaxreg._solvers.audit import Audited
 from jaxreg._solvers.batches import Stream, descend_on_batches, is_stream
-from jaxreg._solvers.entry import LossFunction, Solution, enter, problem_of, require_finite
-from jaxreg._solvers.gradient import ProximalGradient
-from jaxreg._solvers.implicit import as_minimizer, frozen, is_solution, with_derivative
-from jaxreg._solvers.loop import run
-from jaxreg._solvers.problem import Solver
-from jaxreg._solvers.stationarity import Stationarity
+from jaxreg._solvers.entry import LossFunction, Solution, enter
+from jaxreg._solvers.problem import Model, PackedProblem
+from jaxreg._solvers.solve import read_task, solve
+from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.watch import History, progress_bar
 
 
 class Objective(Module):
@@ -55,6 +51,13 @@ def minimize(
     tol: Any = None,
     max_steps: int | None = None,
     history: bool = False,
+    has_aux: bool = False,
+    key: Any = None,
+    state: PyTree = None,
+    monitor: Callable[..., Any] | None = None,
+    patience: int | None = None,
+    resume: Solution | None = None,
+    progress: bool = False,
 ) -> Solution:
     """Minimize loss(params, data) + penalty(params), starting from ``params``.
 
@@ -66,15 +69,29 @@ def minimize(
         loss: a pure, differentiable function that returns a scalar. It is compiled once per
             function object, so pass whatever changes through ``data``.
         params: a pytree of arrays.
-        data: a pytree of arrays, handed to ``loss``; they may be sharded. For `SGD` it may also be
-            an iterator of such batches, or, to be read anew in each epoch, an iterable that is no
-            list or tuple, or a function that returns an iterator.
+        data: a pytree of arrays, handed to ``loss``; they may be sharded. For `SGD` and `Optax` it
+            may also be an iterator of such batches, or, to be read anew in each epoch, an iterable
+            that is no list or tuple, or a function that returns an iterator.
         penalty: penalties and constraints, such as ``0.1 * jr.l1() + jr.nonnegative()``.
-        solver: by default `ProximalGradient`.
+        solver: a `Solver`; by default `ProximalGradient`.
         tol: the residual to reach; by default 1e-8, or 1e-5 in float32. With 0 the solver runs
             until its budget is spent, and does not warn of that.
-        max_steps: by default 10,000, or the epochs of `SGD`.
+        max_steps: by default 10,000, or the solver's epochs.
         history: whether to record the objective, ‖params‖ and the residual at every step.
+        has_aux: whether the loss returns ``(value, aux)``.
+        key: a JAX key or an integer seed. The loss is called as ``loss(params, data, key)``, with
+            a new key for each step and batch. A random loss cannot be certified, so the run goes
+            on until its budget is spent.
+        state: a pytree that the loss updates, such as batch statistics. The loss is called as
+            ``loss(params, data, state)``, after the key if there is one, and returns
+            ``(value, state)``; or with ``has_aux``, ``(value, (aux, state))``.
+        monitor: a function ``monitor(params)``, or ``monitor(params, state)``, whose values at
+            every step go into ``history.monitor``. It may return a pytree.
+        patience: stop when the monitor, a scalar, has not fallen for this many steps. The result
+            has the parameters and the state at which it was lowest.
+        resume: an earlier result, to go on from where it stopped for ``max_steps`` more. Pass the
+            other arguments again; ``params`` and ``state`` then give only the shapes.
+        progress: whether to show a bar. There is none under a JAX transformation.
 
     >>> def loss(w, data):
     ...     X, y = data
@@ -84,31 +101,46 @@ def minimize(
     >>> print(solution.params.round(6), solution.converged)
     [ 1.5 -0.5  0.   0. ] True
     """
-    if not callable(loss):
-        raise TypeError(f"loss must be a function loss(params, data), not {loss!r}")
-    penalty = as_penalty(penalty)
-    solver = checked_solver(ProximalGradient() if solver is None else solver, penalty)
-    max_steps, log_length = step_budget(solver, max_steps, history)
-    stream = Stream(data, solver, max_steps) if is_stream(data) else None
-    boundary, start, data = enter(params, stream.first if stream else data)
-    require_finite("params", start)
-    require_finite("data", data)
-    with boundary.computing():
-        tol = boundary.tolerance(tol, 1e-8, 1e-5)
-        loss, penalty, solver = boundary.cast((as_pytree(loss), penalty, solver))
-        settings = penalty, solver, tol, max_steps, log_length
-        # Nothing passes tol=0, so the caller's own program need not hold the audit.
-        audits = not boundary.traced or checks.is_traced(tol) or bool(np.asarray(tol) > 0)
+    stream = Stream(data) if is_stream(data) else None
+    if resume is not None and not isinstance(resume, Solution):
+        raise TypeError(f"resume must be a result of minimize, not a {type(resume).__name__}")
+    state = resume.state if resume is not None and state is None else state
+    data = stream.first if stream else data
+    options = has_aux, key, state, monitor, patience
+    boundary, task = read_task(
+        loss, params, data, penalty, solver, tol, max_steps, history, *options
+    )
+    shows_bar = progress and not boundary.traced
+    with boundary.computing(), progress_bar(shows_bar, task.max_steps) as bar:
+        task = task._replace(watch=task.watch._replace(bar=bar))
+        earlier = None if resume is None else boundary.cast(_progress_of(resume, task.solver))
         solution: Solution = (
-            descend_on_batches(loss, start, stream, *settings)
-            if stream
-            else _minimize(loss, start, data, *settings, boundary.traced, audits)
+            descend_on_batches(task, stream, earlier) if stream else solve(task, earlier)
         )
         solution = solution._replace(params=restore(solution.params, params))
         if solution.history is not None and not boundary.traced:
-            solution = solution._replace(history=solution.history._first(solution.steps))
-        boundary.report("minimize", solution.status, solution.residual, tol)
+            solution = solution._replace(history=_whole_history(solution, resume))
+        boundary.report("minimize", solution.status, solution.residual, task.tol)
         return boundary.export(solution)
+
+
+def _progress_of(resume: Solution, solver: Solver) -> tuple[Any, ...]:
+    if resume._progress is None:
+        raise ValueError("resume needs a result of minimize itself; start from its params instead")
+    if resume._solver != type(solver).__name__:
+        raise ValueError(f"resume is a run of {resume._solver}, not of {type(solver).__name__}")
+    return resume._progress
+
+
+def _whole_history(solution: Solution, resume: Solution | None) -> History:
+    """Without its padding, and after that of the run which it continues."""
+    new: History = solution.history._first(solution.steps - (resume.steps if resume else 0))
+    structure: Any = jax.tree.structure(new)
+    if resume is None or structure != jax.tree.structure(resume.history):
+        return new
+    old = resume.history._first(resume.steps)
+    whole: History = jax.tree.map(lambda a, b: np.concatenate([a[:-1], b]), old, new)
+    return whole
 
 
 def optimality_residual(
@@ -131,68 +163,11 @@ def optimality_residual(
         return boundary.export(_residual(loss, params, data, penalty))
 
 
-def checked_solver(solver: Any, penalty: Penalty) -> Solver:
-    """Check a ``solver`` argument, and that it can handle ``penalty``."""
-    if not isinstance(solver, Solver):
-        raise TypeError(f"solver must be a solver, such as jr.ProximalGradient(), not {solver!r}")
-    solver._check(penalty)
-    return solver
-
-
-def step_budget(solver: Solver, max_steps: Any, history: bool) -> tuple[Any, int]:
-    """The cap on the steps, and the length of the history."""
-    cap = solver._budget() if max_steps is None else max_steps
-    if not checks.is_traced(cap):
-        cap = min(checks.count("max_steps", np.asarray(cap)[()], 0), 2**29)
-        return np.int32(cap), (cap + 1) * history
-    if history:
-        raise ValueError("history=True needs a concrete max_steps, which sets its length")
-    return cap.astype(jnp.int32), 0
-
-
 @jax.jit
 def _residual(loss: LossFunction, params: PyTree, data: PyTree, penalty: Penalty) -> Array:
-    composite, x = resolve(penalty._terms, params), flat(params)
-    problem = problem_of(loss, params, data, composite, is_smooth(penalty))
-    measure, point = Stationarity(problem, composite, x), problem.at(x)
+    problem, x = PackedProblem.of(Model(loss), params, data, penalty), flat(params)
+    measure, point = Audited(problem, x), problem.at(x)
     value, calibration = problem.objective(point), measure.calibrate(point)
-    residual = audited(
-        measure, point, calibration, measure.residual(point, calibration), jnp.ones_like(value)
-    )
+    residual = measure.residual(point, calibration)
+    residual = measure.audit(point, calibration, residual, jnp.ones_like(value))
     return jnp.where(jnp.isfinite(value), residual, abs(value))
-
-
-@functools.partial(jax.jit, static_argnames=("log_length", "traced", "audits"))
-def _minimize(
-    loss: LossFunction,
-    params: PyTree,
-    data: PyTree,
-    penalty: Penalty,
-    solver: Solver,
-    tol: Array,
-    max_steps: Array,
-    log_length: int,
-    traced: bool,
-    audits: bool,
-) -> Solution:
-    layout, composite = Layout.of(params), resolve(penalty._terms, params)
-    problem = problem_of(loss, params, data, composite, is_smooth(penalty))
-    start = layout.pack(params)
-    measure = Stationarity(problem, composite, start)
-    settings = tol, max_steps, log_length, functools.partial(audited, measure) if audits else None
-    solve = functools.partial(run, solver, problem, measure, start, *settings)
-    outcome = frozen(solve) if traced else solve()
-    point = outcome.point
-    if traced:
-        solved = is_solution(outcome.status, outcome.residual)
-        live = problem.at(as_minimizer(problem, point.x, solved, tol))
-        point = jax.tree.map(with_derivative, point, live)
-    return Solution(
-        status=outcome.status,
-        residual=outcome.residual,
-        params=layout.unpack(point.x),
-        value=problem.objective(point),
-        steps=outcome.steps,
-        multiplier=multiplier(composite, point.x, point.gradient),
-        history=outcome.history,
-    )

@@ -1,21 +1,19 @@
 """Stochastic gradient descent."""
 
-import numbers
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxreg._core import checks
 from jaxreg._core.module import static
-from jaxreg._solvers.problem import Point, Problem, Solver, checked_step_size, step_size_at
+from jaxreg._solvers.problem import Problem
+from jaxreg._solvers.solver import Solver, as_key, checked_count, checked_step_size, step_size_at
 
 
 class _Memory(NamedTuple):
-    x: Array
-    mean: Array
     updates: Array
+    iterate: Array | None  # where the parameters are the mean of the iterates
 
 
 class SGD(Solver):
@@ -46,48 +44,30 @@ class SGD(Solver):
     key: Any = None
     average: bool = static(default=False)
     burn_in: Any = 0
-    _is_blind = True
+    packs_params = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "step_size", checked_step_size(self.step_size))
         object.__setattr__(self, "batch_size", checks.count("batch_size", self.batch_size))
-        for name, least in (("epochs", 1), ("burn_in", 0)):
-            if not checks.is_traced(value := getattr(self, name)):
-                object.__setattr__(self, name, checks.count(name, value, least))
-        if isinstance(self.key, numbers.Integral):
-            object.__setattr__(self, "key", jax.random.PRNGKey(int(self.key)))
+        object.__setattr__(self, "epochs", checked_count("epochs", self.epochs))
+        object.__setattr__(self, "burn_in", checked_count("burn_in", self.burn_in, 0))
+        object.__setattr__(self, "key", as_key(self.key))
 
-    def _budget(self) -> Any:
+    def default_steps(self) -> Any:
         return self.epochs
 
-    def _init(self, problem: Problem, point: Point) -> _Memory:
-        return _Memory(point.x, point.x, jnp.int32(0))
+    def minibatches(self) -> tuple[int, Any]:
+        return self.batch_size, self.key
 
-    def _update(self, problem: Problem, memory: _Memory, rows: Array | None) -> _Memory:
-        step = step_size_at(self.step_size, memory.updates, memory.x)
-        x = problem.prox(memory.x - step * jax.grad(problem.smooth)(memory.x, rows), step)
-        mean = memory.mean
-        if self.average:
-            seen = (memory.updates + 1 - self.burn_in).astype(x.dtype)
-            mean = jnp.where(seen > 1, mean + (x - mean) / jnp.maximum(seen, 1), x)
-        return _Memory(x, mean, memory.updates + 1)
+    def init(self, problem: Problem, params: Array) -> _Memory:
+        return _Memory(jnp.int32(0), params if self.average else None)
 
-    def _answer(self, memory: _Memory) -> Array:
-        return memory.mean if self.average else memory.x
-
-    def _step(
-        self, problem: Problem, point: Point, memory: _Memory, count: Array
-    ) -> tuple[Point, _Memory]:
-        def update(memory: _Memory, rows: Array) -> tuple[_Memory, None]:
-            return self._update(problem, memory, rows), None
-
-        n_rows = problem.count_rows()
-        order = jnp.arange(n_rows, dtype=jnp.int32)
-        if self.key is not None:
-            order = jax.random.permutation(jax.random.fold_in(self.key, count), order)
-        whole = n_rows - n_rows % self.batch_size
-        if whole:
-            memory, _ = lax.scan(update, memory, order[:whole].reshape(-1, self.batch_size))
-        if whole < n_rows:
-            memory, _ = update(memory, order[whole:])
-        return point._replace(x=self._answer(memory)), memory
+    def step(self, problem: Problem, params: Array, state: _Memory) -> tuple[Array, _Memory]:
+        x = params if state.iterate is None else state.iterate
+        size, updates = step_size_at(self.step_size, state.updates, x), state.updates + 1
+        x = problem.prox(x - size * problem.grad(x), size)
+        if not self.average:
+            return x, _Memory(updates, None)
+        seen = (updates - self.burn_in).astype(x.dtype)
+        mean = jnp.where(seen > 1, params + (x - params) / jnp.maximum(seen, 1), x)
+        return mean, _Memory(updates, x)

@@ -1,33 +1,28 @@
 """A KKT residual, for any smooth loss, that does not depend on units."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg._core.arrays import epsilon, scatter
-from jaxreg._penalties.composite import Composite
-from jaxreg._solvers.problem import Point, Problem
+from jaxreg._solvers.loop import Measure
+from jaxreg._solvers.problem import Point
 
 _PROBES = 3
 ORIGIN = 1e-6  # share of the start's size that stands in for an entry whose solution is 0
 
 
-@dataclasses.dataclass(frozen=True)
-class Stationarity:
+class Stationarity(Measure):
     """maxⱼ |vⱼ| / (|g| + |H||x|)ⱼ: the componentwise backward error of the KKT conditions.
 
     v is the violation of those conditions, and g and H are the gradient and Hessian of the smooth
     part at x. Rescaling the loss, or any one parameter, leaves the ratio as it is.
     """
 
-    problem: Problem
-    penalty: Composite
     start: Array
 
     def calibrate(self, point: Point) -> Array:
-        return self.calibration(point, lax.map(jax.grad(self.problem.smooth), self.probes(point.x)))
+        return self.calibration(point, lax.map(self.problem.at, self.probes(point.x)).gradient)
 
     def probes(self, x: Array) -> Array:
         """A few points near x, in fixed, patternless directions."""
@@ -45,7 +40,8 @@ class Stationarity:
             return point.gradient
         eps = epsilon(point.x)
         step = jnp.maximum(jnp.max(jnp.abs(point.x)), eps**2) / jnp.maximum(scale.max(), eps**4)
-        return self.penalty.violation(point.x, point.gradient, step)
+        violation: Array = self.problem.composite.violation(point.x, point.gradient, step)
+        return violation
 
     def residual(self, point: Point, calibration: Array) -> Array:
         eps = epsilon(point.x)

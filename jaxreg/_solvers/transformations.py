@@ -23,7 +23,7 @@ from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.composite import Composite, resolve
 from jaxreg._penalties.moduli import require_real
 from jaxreg._penalties.penalty import Penalty, as_penalty, on, restore
-from jaxreg._solvers.problem import step_size_at
+from jaxreg._solvers.solver import step_size_at
 
 Rule = Callable[[PyTree, Any], tuple[PyTree, PyTree, Any]]
 """From gradients and a state: an estimate of the gradient, its gain per entry, and a new state."""

@@ -1,0 +1,146 @@
+"""One call of `minimize`: its checked arguments, and the compiled program that solves it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._core import checks
+from jaxreg._core.arrays import flat
+from jaxreg._core.boundary import Boundary
+from jaxreg._core.module import Module, PyTree, as_pytree, static
+from jaxreg._penalties.bounded import multiplier
+from jaxreg._penalties.penalty import Penalty
+from jaxreg._solvers.audit import Audited
+from jaxreg._solvers.entry import LossFunction, Solution, enter, require_finite
+from jaxreg._solvers.gradient import ProximalGradient
+from jaxreg._solvers.implicit import frozen, is_solution, with_derivative
+from jaxreg._solvers.loop import Measure, Outcome, Progress, run, set_out
+from jaxreg._solvers.problem import Model, PackedProblem, Problem
+from jaxreg._solvers.solver import Solver, as_key, checked_count, checked_solver, step_budget
+from jaxreg._solvers.stationarity import Stationarity
+from jaxreg._solvers.watch import Watch
+
+
+class Task(Module):
+    loss: Model
+    params: PyTree
+    data: PyTree
+    penalty: Penalty
+    key: Any
+    state: PyTree
+    solver: Solver
+    tol: Any
+    max_steps: Any
+    watch: Watch
+    is_traced: bool = static()  # if so, the solution needs its derivatives
+    is_audited: bool = static()
+
+    def problem(self) -> PackedProblem:
+        parts = self.loss, self.params, self.data, self.penalty, self.key, self.state
+        return PackedProblem.of(*parts)
+
+    def measure(self, problem: PackedProblem) -> Measure:
+        """The convergence test that suits the problem, with its rule for derivatives."""
+        if self.key is not None:
+            return Measure(problem)
+        return (Audited if self.is_audited else Stationarity)(problem, flat(self.params))
+
+
+def read_task(
+    loss: LossFunction,
+    params: PyTree,
+    data: PyTree,
+    penalty: Penalty | None,
+    solver: Solver | None,
+    tol: Any,
+    max_steps: Any,
+    history: bool,
+    has_aux: bool,
+    key: Any,
+    state: PyTree,
+    monitor: Callable[..., Any] | None,
+    patience: Any,
+) -> tuple[Boundary, Task]:
+    """Check the arguments of `minimize`, and give them one precision."""
+    problem = Problem(loss, None, penalty)
+    boundary, params, data = enter(params, data)
+    require_finite("params", params)
+    require_finite("data", data)
+    solver = checked_solver(ProximalGradient() if solver is None else solver, problem.penalty)
+    if monitor is not None and not callable(monitor):
+        raise TypeError(f"monitor must be a function monitor(params), not {monitor!r}")
+    if patience is not None and monitor is None:
+        raise ValueError("patience needs a monitor, such as the loss on held-out rows")
+    max_steps, log_length = step_budget(solver, max_steps, history or monitor is not None)
+    patience = None if patience is None else checked_count("patience", patience)
+    watch = Watch(log_length, None if monitor is None else as_pytree(monitor), patience)
+    tol = boundary.tolerance(0 if tol is None and key is not None else tol, 1e-8, 1e-5)
+    # Nothing passes tol=0, so the caller's own program need not hold the audit.
+    is_audited = not boundary.traced or checks.is_traced(tol) or bool(np.asarray(tol) > 0)
+    state = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, int | float) else v, state)
+    model = Model(problem.loss, bool(has_aux))
+    numbers = model, params, data, problem.penalty, as_key(key), state, solver, tol, max_steps
+    with boundary.computing():
+        return boundary, boundary.cast(Task(*numbers, watch, boundary.traced, is_audited))
+
+
+@jax.jit
+def solve(task: Task, earlier: tuple[Any, ...] | None) -> Solution:
+    """Solve from ``task.params``, or go on from the leaves of an ``earlier`` `Progress`."""
+    return solve_from(task, lambda problem: first_progress(task, problem, earlier))[0]
+
+
+def solve_from(task: Task, start: Callable[[PackedProblem], Progress]) -> tuple[Solution, Progress]:
+    problem = task.problem()
+    measure = task.measure(problem)
+
+    def descend() -> Outcome:
+        return run(task.solver, measure, start(problem), task.tol, task.max_steps, task.watch)
+
+    outcome = frozen(descend) if task.is_traced else descend()
+    point, problem = outcome.point, problem.drawn(outcome.progress.steps, outcome.state)
+    if task.is_traced:
+        solved = is_solution(outcome.status, outcome.residual)
+        live = problem.at(measure._replace(problem=problem).minimizer(point, solved, task.tol))
+        point = point._replace(
+            x=with_derivative(point.x, live.x),
+            value=with_derivative(point.value, live.value),
+            gradient=with_derivative(point.gradient, live.gradient),
+        )
+    aux = problem.evaluate(point.x)[1][0] if task.loss.has_aux else None
+    return solution_of(task, problem, outcome._replace(point=point), aux), outcome.progress
+
+
+def first_progress(task: Task, problem: PackedProblem, earlier: tuple[Any, ...] | None) -> Progress:
+    fresh = set_out(task.solver, problem, flat(task.params), task.watch)
+    if earlier is None:
+        return fresh
+    leaves, structure = jax.tree.flatten(fresh)
+    if list(map(jnp.shape, earlier)) != list(map(jnp.shape, leaves)):
+        raise ValueError(
+            "resume does not fit this call; pass the params, solver, state and patience of that run"
+        )
+    resumed: Progress = jax.tree.unflatten(
+        structure, [old.astype(like.dtype) for old, like in zip(earlier, leaves, strict=True)]
+    )
+    return resumed
+
+
+def solution_of(task: Task, problem: PackedProblem, outcome: Outcome, aux: PyTree) -> Solution:
+    point = outcome.point
+    return Solution(
+        status=outcome.status,
+        residual=outcome.residual,
+        params=problem.layout.unpack(point.x),
+        value=problem.objective(point),
+        steps=outcome.progress.steps,
+        multiplier=multiplier(problem.composite, point.x, point.gradient),
+        history=outcome.history,
+        aux=aux,
+        state=outcome.state,
+        _progress=tuple(jax.tree.leaves(outcome.progress)),
+        _solver=type(task.solver).__name__,
+    )
