@@ -63,10 +63,15 @@ class Job:
             and all(each.is_elementwise for each in self.resolved)
         )
 
-    def fitting(self, entries: int, most: int) -> int:
-        """How many items of ``entries`` float64 numbers fit one thread's share of the budget."""
+    @property
+    def room(self) -> int:
+        """How many float64 numbers fit one thread's share of the budget."""
         threads = 1 if self.data.boundary.traced else self.workers.threads
-        return max(min(self.resources.memory // threads // (8 * max(entries, 1)), most), 1)
+        return self.resources.memory // threads // 8
+
+    def fitting(self, entries: int, most: int) -> int:
+        """How many items of so many ``entries`` fit that room: at least one, at most ``most``."""
+        return max(min(self.room // max(entries, 1), most), 1)
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:

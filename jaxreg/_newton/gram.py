@@ -1,10 +1,16 @@
-"""The squared loss on Gram matrices: many splits, targets and λ at once, by matrix products."""
+"""The squared loss on Gram matrices: many splits and targets at once, by matrix products.
+
+Where they are too few to keep a device busy, each path is cut into segments that go side by side.
+"""
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg._backend import Cells
+from jaxreg._backend import Cells, Job, padded
 from jaxreg._core.arrays import divide, epsilon, sqrt
 from jaxreg._core.status import status_of
 from jaxreg._designs.system import System
@@ -12,55 +18,98 @@ from jaxreg._newton.certificate import Magnitudes, certify
 from jaxreg._newton.hessian import Unfactored
 from jaxreg._newton.lanes import scaled_penalty
 from jaxreg._newton.quadratic import Minimum, Quadratic, minimize_quadratic
+from jaxreg._newton.steps import on_line
+from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
 
 _ARRAYS_PER_CELL = 32  # alive during a step
 _MATRICES = 6  # for each split
+_BUSY = {True: 2**19, False: 2**14}  # coefficients that keep an accelerator busy, or a core
 _ROUNDS = 40
 _SQUARINGS = 4
 
 
 def entries_of_gram(features: int, n_lams: int) -> tuple[int, int]:
-    """How many numbers `solve_systems` holds at most, for each split and for each path."""
-    return _MATRICES * features**2, _ARRAYS_PER_CELL * n_lams * features
+    """How many numbers `solve_systems` holds for each split, and for each path in one segment."""
+    return _MATRICES * features**2, (_ARRAYS_PER_CELL + 3 * n_lams) * features
 
 
-@jax.jit
+def count_segments(job: Job, n_paths: int, spare: int) -> int:
+    """How many segments to cut so many paths into, with room for ``spare`` more numbers."""
+    coefficients = n_paths * job.data.X.shape[1]
+    wanted = -(-_BUSY[job.resources.by_products] // coefficients)
+    return max(min(wanted, 1 + spare // (_ARRAYS_PER_CELL * coefficients), job.n_lams), 1)
+
+
+@functools.partial(jax.jit, static_argnames="segments")
 def solve_systems(
-    systems: System, penalty: Penalty, targets: Array, lams: Array, tol: Array, max_steps: Array
+    systems: System,
+    penalty: Penalty,
+    targets: Array,
+    lams: Array,
+    tol: Array,
+    max_steps: Array,
+    segments: int,
 ) -> Cells:
     """Cells of shape (split, λ, [features,] target), from systems with a leading axis of splits."""
+    length = -(-len(lams) // segments)
+    cut = lams[padded(range(len(lams)), -(-len(lams) // length) * length)].reshape(-1, length)
+    limits = tol, jnp.minimum(max_steps, _ROUNDS)
 
     def of_split(system: System) -> Cells:
         xx, yx, yy = system.scaled()
         hessian, flattest = Unfactored(jnp.maximum(xx.diagonal(), 0), xx), least_curvature(xx)
 
-        def cell(target: Array, yx: Array, yy: Array, lam: Array) -> tuple[Minimum, Array]:
-            own = scaled_penalty(penalty, target, system.scale, yx).times(lam)
-            norms, slope, one = sqrt(hessian.diagonal), sqrt(yy), jnp.ones_like(yy)
-            sizes = Magnitudes(norms, slope, 4 * epsilon(one) * slope, one, yy / 2, jnp.int32(2))
+        def of_target(target: Array, yx: Array, yy: Array) -> tuple[Minimum, Array]:
+            own = scaled_penalty(penalty, target, system.scale, yx)
+            slope, one = sqrt(yy), jnp.ones_like(yy)
+            rounding, norms = 4 * epsilon(one) * slope, sqrt(hessian.diagonal)
+            sizes = Magnitudes(norms, slope, rounding, one, yy / 2, jnp.int32(2))
             quadratic = Quadratic(hessian, jnp.zeros_like(yx), -yx, sizes)
-            best = minimize_quadratic(quadratic, own, tol, jnp.minimum(max_steps, _ROUNDS))
-            value, gradient = best.excess + own.cost(best.w), quadratic.gradient_at(best.w)
-            # The proof forgives no rounding: it is the gap as it stands, or by strong convexity.
-            sizes = quadratic.sizes_at(best.w, gradient)
-            bare = certify(own, best.w, gradient, sizes._replace(rounding=0 * sizes.rounding))
-            noise = epsilon(one) * (slope + jnp.sqrt(jnp.sum((norms * best.w) ** 2))) * norms
-            bend = jnp.maximum(flattest - 8 * epsilon(one), 0) * norms**2 + own.separable.l2
-            by_bend = jnp.sum(
-                jnp.where(norms > 0, (jnp.abs(bare.violation) + noise) ** 2 / bend, 0)
+            segments = jax.vmap(lambda lams: _along(quadratic, own, flattest, lams, *limits))(cut)
+            path: tuple[Minimum, Array] = jax.tree.map(
+                lambda values: values.reshape(-1, *values.shape[2:])[: len(lams)], segments
             )
-            by_gap = bare.proof + jnp.max(jnp.where(norms > 0, noise / own.separable.l1, 0))
-            gap = jnp.minimum(jnp.fmin(divide(by_bend, 2 * value), by_gap), 1)
-            return best._replace(residual=jnp.maximum(best.residual, gap)), value
+            return path
 
-        by_target = jax.vmap(cell, (0, 0, 0, None))
-        best, value = jax.vmap(by_target, (None, None, None, 0))(targets, yx, yy, lams)
+        best, value = jax.vmap(of_target, out_axes=1)(targets, yx, yy)
         coef, status = best.w / system.scale, status_of(best.residual, tol)
         level = system.level - coef @ system.rest
         return Cells(coef.swapaxes(1, 2), level, value, best.residual, status, best.rounds)
 
     return jax.vmap(of_split)(systems)
+
+
+def _along(
+    quadratic: Quadratic, penalty: Composite, flattest: Array, lams: Array, tol: Array, cap: Array
+) -> tuple[Minimum, Array]:
+    """The minimum and the objective at each λ, each started from the two before it."""
+
+    def at(known: tuple[Array, Array], three: Array) -> tuple[Any, tuple[Minimum, Array]]:
+        own = penalty.times(three[2])
+        start = own.project(on_line(*known, three)[0])
+        best = minimize_quadratic(quadratic, own, tol, cap, start)
+        value = best.excess + own.cost(best.w)
+        residual = jnp.maximum(best.residual, _proved_gap(quadratic, own, best.w, value, flattest))
+        return (best.w, known[0]), (best._replace(residual=residual), value)
+
+    before = jnp.concatenate([lams[:1], lams[:1], lams])
+    threes = jnp.stack([before[:-2], before[1:-1], lams], axis=1)
+    return lax.scan(at, (quadratic.anchor, quadratic.anchor), threes)[1]
+
+
+def _proved_gap(
+    quadratic: Quadratic, penalty: Composite, w: Array, value: Array, flattest: Array
+) -> Array:
+    """It forgives no rounding: it is the duality gap as it stands, or by strong convexity."""
+    gradient, form, eps = quadratic.gradient_at(w), penalty.separable, epsilon(w)
+    sizes, norms = quadratic.sizes_at(w, gradient), quadratic.sizes.norms
+    bare = certify(penalty, w, gradient, sizes._replace(rounding=0 * sizes.rounding))
+    noise = eps * (quadratic.sizes.slope + jnp.sqrt(jnp.sum((norms * w) ** 2))) * norms
+    bend = jnp.maximum(flattest - 8 * eps, 0) * norms**2 + form.l2
+    by_bend = jnp.sum(jnp.where(norms > 0, (jnp.abs(bare.violation) + noise) ** 2 / bend, 0))
+    by_gap = bare.proof + jnp.max(jnp.where(norms > 0, noise / form.l1, 0))
+    return jnp.minimum(jnp.fmin(divide(by_bend, 2 * value), by_gap), 1)
 
 
 def least_curvature(xx: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The squared loss on tall dense data: many folds, targets and λ at once, on Gram matrices."""
+"""The squared loss on tall dense data: many folds and targets at once, on Gram matrices."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from jaxreg._core.processes import from_each
 from jaxreg._core.status import Status
 from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.system import System
-from jaxreg._newton.gram import entries_of_gram, solve_systems
+from jaxreg._newton.gram import count_segments, entries_of_gram, solve_systems
 from jaxreg._newton.lanes import scaled_penalty
 from jaxreg._newton.scales import scales_of
 from jaxreg._penalties.penalty import Penalty
@@ -32,10 +32,12 @@ class BatchedGramBackend(Backend):
         features, n_splits = job.data.X.shape[1], len(job.splits)
         fair = -(-n_splits * len(job.targets) // job.shares)
         per_split, per_path = entries_of_gram(features, job.n_lams)
-        room = job.fitting(1, per_split * n_splits + per_path * fair)
+        room = job.room
         self._width = len(pieces(job.targets, max(min((room - per_split) // per_path, fair), 1))[0])
         together = min(room // (per_split + per_path * self._width), fair // self._width)
         self._splits = pieces(range(n_splits), max(together, 1))
+        spare = room - len(self._splits[0]) * (per_split + per_path * self._width)
+        self._segments = count_segments(job, len(self._splits[0]) * self._width, spare)
 
     def tasks(self) -> list[Task]:
         return grid_of(self._splits, pieces(self.job.targets, self._width))
@@ -73,12 +75,12 @@ class BatchedGramBackend(Backend):
     def _solve(self, systems: System, point: int, targets: np.ndarray, lams: np.ndarray) -> Cells:
         job = self.job
         arguments = job.data.boundary.cast((systems, job.penalties[point], targets, lams))
-        cells: Cells = solve_systems(*arguments, job.tol, np.int32(job.max_steps))
+        cells: Cells = solve_systems(*arguments, job.tol, np.int32(job.max_steps), self._segments)
         return cells
 
 
 def _dealt_out(solve: Callable[[np.ndarray], Cells], lams: np.ndarray, job: Job) -> Cells:
-    """solve(lams), by the devices of all the processes. Here no λ needs another's solution."""
+    """solve(lams), by the devices of all the processes, among which the λ are dealt out."""
     devices, own = job.resources.devices, []
     hands = padded(lams, -(-len(lams) // len(devices)) * len(devices)).reshape(-1, len(devices)).T
     for device, hand in zip(devices, hands, strict=True):

@@ -60,9 +60,13 @@ class _State(NamedTuple):
 
 
 def minimize_quadratic(
-    quadratic: Quadratic, penalty: Composite, tol: Array, max_rounds: Array | int
+    quadratic: Quadratic,
+    penalty: Composite,
+    tol: Array,
+    max_rounds: Array | int,
+    start: Array | None = None,
 ) -> Minimum:
-    """From the anchor, alternate FISTA with Newton steps until the certificate holds."""
+    """From ``start`` or the anchor, alternate FISTA with Newton steps until it is certified."""
     hessian, form = quadratic.hessian, penalty.separable
     is_stored = isinstance(hessian, Gram)
 
@@ -85,8 +89,13 @@ def minimize_quadratic(
         return _State(w, gradient, residual, sizes.excess, stiffness, state.rounds + 1)
 
     one = jnp.ones((), quadratic.anchor.dtype)
-    start = _State(quadratic.anchor, quadratic.gradient, one * jnp.inf, one, one, jnp.int32(0))
-    end, _ = repeat_while(lambda state: unfinished(state.residual, tol), advance, start, max_rounds)
+    at = (
+        (quadratic.anchor, quadratic.gradient)
+        if start is None
+        else (start, quadratic.gradient_at(start))
+    )
+    first = _State(*at, one * jnp.inf, one, one, jnp.int32(0))
+    end, _ = repeat_while(lambda state: unfinished(state.residual, tol), advance, first, max_rounds)
     return Minimum(end.w, end.residual, end.excess, end.rounds)
 
 

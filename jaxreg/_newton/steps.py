@@ -83,12 +83,19 @@ class Trial(NamedTuple):
     is_whole: Array  # whether it ended at its target
 
 
-def extrapolated(lane: Lane, last: Start, earlier: Start, lams: Array) -> tuple[Array, Array]:
-    """w and the intercept at ``lams[2]``, from the solutions ``earlier`` and ``last`` before it."""
-    # A lasso's path is linear in λ between its kinks. A nonconvex one stays in its basin.
+def on_line(last: Array, earlier: Array, lams: Array) -> tuple[Array, Array]:
+    """A guess at ``lams[2]`` from the solutions at ``lams[:2]``; and how far it goes past them.
+
+    A lasso's path is linear in λ between its kinks, at which a coefficient enters or leaves.
+    """
     share = jnp.clip(divide(lams[2] - lams[1], lams[1] - lams[0]), 0, 1)
-    penalty, guess = lane.penalty_at(lams[2]), last.w + share * (last.w - earlier.w)
-    guess = jnp.where(guess * jnp.sign(last.w) > 0, guess, 0)
+    guess = last + share * (last - earlier)
+    return jnp.where(guess * jnp.sign(last) > 0, guess, 0), share
+
+
+def extrapolated(lane: Lane, last: Start, earlier: Start, lams: Array) -> tuple[Array, Array]:
+    """w and the intercept `on_line`. A nonconvex path stays in its basin."""
+    penalty, (guess, share) = lane.penalty_at(lams[2]), on_line(last.w, earlier.w, lams)
     w = penalty.project(guess if penalty.is_convex else last.w)
     return w, last.intercept + share * (last.intercept - earlier.intercept)
 

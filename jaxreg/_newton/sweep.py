@@ -15,7 +15,7 @@ from jaxreg._core.status import Status
 from jaxreg._designs.moments import Products
 from jaxreg._designs.system import System
 from jaxreg._newton.driver import Driver, Trail, has_null_model, null_tolerance, overwhelming
-from jaxreg._newton.gram import entries_of_gram, solve_systems
+from jaxreg._newton.gram import count_segments, entries_of_gram, solve_systems
 from jaxreg._newton.lane_problem import differentiable
 from jaxreg._newton.lanes import Lane, Model, lanes_of
 from jaxreg._newton.plan import entries_per_lane
@@ -97,12 +97,14 @@ def sweep(job: Job, point: int, lams: Array, score: Any = None) -> Swept:
     repeats = np.stack([split.repeats for split in job.splits])
     n_kept = sum(split.test is None for split in job.splits)
     limits = job.tol, np.int32(job.max_steps)
-    traits = job.n_targets, n_kept, job.sweeps_bound, by_gram
+    n_lanes = len(splits[0]) * len(targets[0])
+    segments = count_segments(job, n_lanes, job.room - n_lanes * entries) if by_gram else 0
+    traits = job.n_targets, n_kept, job.sweeps_bound, segments
     arrays = Rows.of(job), repeats, *chunks, data.boundary.as_floats(lams)
     return Swept(*_solve_chunks(model, penalty, score, *arrays, *limits, *traits))
 
 
-@functools.partial(jax.jit, static_argnames=("n_targets", "n_kept", "sweeps_bound", "by_gram"))
+@functools.partial(jax.jit, static_argnames=("n_targets", "n_kept", "sweeps_bound", "segments"))
 def _solve_chunks(
     model: Model,
     penalty: Penalty,
@@ -117,9 +119,12 @@ def _solve_chunks(
     n_targets: int,
     n_kept: int,
     sweeps_bound: bool,
-    by_gram: bool,
+    segments: int,
 ) -> tuple[Cells, Array, Array | None]:
-    """A chunk's lanes are each of its splits with each of its targets."""
+    """A chunk's lanes are each of its splits with each of its targets.
+
+    Gram matrices come first, with paths cut into so many ``segments``, unless that is 0.
+    """
 
     @jax.jit  # so that it is traced once, for its shapes and for the loop
     def solve(own_splits: Array, own_targets: Array) -> tuple[Cells, Array | None]:
@@ -137,7 +142,7 @@ def _solve_chunks(
 
         def on_gram() -> Cells:
             systems = _systems(model, lanes, len(own_splits))
-            by_split = solve_systems(systems, penalty, own_targets, lams, tol, max_steps)
+            by_split = solve_systems(systems, penalty, own_targets, lams, tol, max_steps, segments)
             cells: Cells = jax.tree.map(_by_lane, by_split)
             is_open = (tol > 0) & jnp.any(cells.status != Status.CONVERGED)
             return apply_if(is_open, lambda _: on_rows(), cells)
@@ -152,7 +157,7 @@ def _solve_chunks(
             return cells, score and _scores_at(model, held_out, score, cells)
 
         solved: tuple[Cells, Array | None] = lax.map(
-            at, (lams, frozen(on_gram if by_gram else on_rows))
+            at, (lams, frozen(on_gram if segments else on_rows))
         )
         return solved
 
