@@ -11,6 +11,7 @@ from jaxreg._analysis.dimension import (
 )
 from jaxreg._analysis.loo import LeaveOneOut, loo
 from jaxreg._analysis.storage import load, save
+from jaxreg._analysis.survival import SurvivalCurves, concordance, survival_curves
 from jaxreg._analysis.tune import Tuning, tune
 from jaxreg._core.module import static
 from jaxreg._core.status import ConvergenceWarning, Status
@@ -45,6 +46,7 @@ from jaxreg._sweep.model_sweeps import minimize_cv, minimize_path
 from jaxreg._sweep.selection import CrossValidation
 from jaxreg._sweep.splits import Bootstrap, Subsample
 from jaxreg._sweep.sweeps import cross_validate, path
+from jaxreg.losses._cox import survival
 
 __all__ = [
     "LBFGS",
@@ -73,10 +75,12 @@ __all__ = [
     "Solver",
     "Status",
     "Subsample",
+    "SurvivalCurves",
     "Tuning",
     "best_subset",
     "bias_variance",
     "box",
+    "concordance",
     "cross_validate",
     "custom_constraint",
     "custom_penalty",
@@ -117,6 +121,8 @@ __all__ = [
     "slope",
     "sparse_group_lasso",
     "static",
+    "survival",
+    "survival_curves",
     "tikhonov",
     "tune",
 ]

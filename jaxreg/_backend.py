@@ -58,6 +58,7 @@ class Job:
         return (
             type(data.loss) is losses.Squared
             and data.is_dense
+            and data.target_weights is None
             and features <= min(max(rows, 64), _LARGEST_GRAM)
             and self.start is None
             and all(each.is_elementwise for each in self.resolved)

@@ -166,7 +166,7 @@ def test_sparse_input_is_checked_and_left_as_it_was():
         (lambda: jr.cross_validate(X, Y, folds=[0, 1]), "one id for each"),
         (lambda: jr.cross_validate(X, Y, folds=[([0, N], [1])]), "fold 0.*entry 1"),
         (lambda: jr.cross_validate(X, Y, groups=np.arange(N)), "groups is for a splitter"),
-        (lambda: jr.cross_validate(X, Y, score="r2"), "score must be"),
+        (lambda: jr.cross_validate(X, Y, score="best"), "score must be"),
         (lambda: jr.cross_validate(X, Y, score="auc"), "classification"),
     ],
 )

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, softmax
+from scipy.stats import nbinom
 from sklearn import metrics
 from support import N, close, log_cosh, problem
 
@@ -136,3 +137,31 @@ def test_a_nonconvex_loss_ends_at_a_stationary_point():
     fit = jr.fit(X, y, lambda y, z: jnp.log1p((y - z) ** 2), 0.01 * jr.l2())
     miss = y - fit.predict(X)
     close(X.T @ (2 * miss / (1 + miss**2)) / N, 0.01 * fit.coef, 1e-5)
+
+
+@pytest.mark.parametrize("theta", [0.3, 1e4])
+def test_the_negative_binomial_maximizes_its_likelihood(theta):
+    X, y = problem("poisson")
+    fit = jr.fit(X, y, jr.losses.NegativeBinomial(theta), 0.1 * jr.l2(), offset=X[:, 0] / 2)
+    mean = fit.predict(X, X[:, 0] / 2)
+    close(X.T @ ((y - mean) / (1 + mean / theta)) / N, 0.1 * fit.coef)
+    best, found = (nbinom.logpmf(y, theta, theta / (theta + mu)) for mu in (y, mean))
+    close(fit.loss.deviance(y, np.log(mean)), 2 * (best - found), 1e-9)
+
+
+def test_binomial_counts_equal_their_trials():
+    X, _ = problem()
+    counts, folds = np.random.default_rng(0).integers(0, 4, (N, 2)), np.arange(N) % 3
+    assert not counts.sum(axis=1).all()
+    weights, rows = 1 + folds, np.r_[np.arange(N), np.arange(N)]
+    options = {"lams": [0.05, 0.01], "score": "auc", "standardize": True}
+    frame = pd.DataFrame(counts, columns=["won", "lost"])
+    grouped = jr.cross_validate(X, frame, "binomial", folds=folds, sample_weight=weights, **options)
+    options |= {"folds": folds[rows], "sample_weight": (counts.T * weights).ravel()}
+    trials = jr.cross_validate(X[rows], np.repeat([1, 0], N), "logistic", **options)
+    close(grouped.path.coef, trials.path.coef)
+    close(grouped.scores, trials.scores)
+    close(grouped.best.predict(X), trials.best.predict_proba(X)[:, 1])
+    for y, message in ((counts[:, 0], r"shape \(rows, 2\)"), (counts - 1, "counts ≥ 0")):
+        with pytest.raises(ValueError, match=message):
+            jr.fit(X, y, "binomial")

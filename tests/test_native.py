@@ -19,7 +19,7 @@ from jaxreg._core.workers import Workers
 from jaxreg._native.library import core
 
 X, Y = problem()
-LOSSES = [*jr.losses._NAMED.keys() - {"perceptron"}]
+LOSSES = [*jr.losses._NAMED.keys() - {"perceptron", "binomial", "cox"}]
 MEANS = {"squared": lambda z: z, "logistic": scipy.special.expit, "poisson": np.exp}
 
 
@@ -36,7 +36,7 @@ def test_the_core_was_built():
 
 @pytest.mark.parametrize("loss", sorted(LOSSES))
 def test_each_loss_has_the_value_of_its_formula(loss):
-    X, y = problem(loss)
+    X, y = problem("poisson" if loss == "negative_binomial" else loss)
     weights, offset = np.arange(N) % 3, np.cos(np.arange(N))
     fit = jr.fit(X, y, loss, 0.02 * jr.l1(), sample_weight=weights, offset=offset)
     rows = fit.loss(np.eye(3)[y] if loss == "multinomial" else y, fit.linear_predictor(X, offset))
@@ -166,7 +166,11 @@ def test_damaged_sparse_indices_are_refused():
     [
         {"y": np.ones((1, N - 1))},
         {"offset": np.ones((2, N))},
-        {"weights": np.ones((2, N))},
+        {"weights": np.ones((2, 1, N))},
+        {"weights": np.ones((1, 2, N))},
+        {"outputs": 2},
+        {"least": np.ones((2, N))},
+        {"intercepts": np.ones(2)},
         {"form": (np.ones((4, P + 1)), None, None)},
         {"form": (np.ones((4, P)), np.arange(P), np.ones(2))},
         {"start": np.ones(P + 1)},
@@ -179,12 +183,14 @@ def test_the_core_checks_every_shape(change):
     arguments = {
         "design": core().Dense(X, None, 1),
         "loss": core().Logistic(),
+        "outputs": 1,
         "y": np.ones((1, N)),
         "offset": None,
         "least": None,
-        "weights": np.ones((1, N)),
+        "weights": np.ones((1, 1, N)),
         "form": (np.ones((4, P)), None, None),
         "start": None,
+        "intercepts": None,
         "fit_intercept": True,
         "standardize": False,
         "request": core().Request(np.ones(1), 1e-9, 10, False, None),

@@ -132,13 +132,19 @@ def information_criteria(
         lambda solved: (_dimension(solved), solved.weights @ solved.rows.deviance)
     )
     dim, deviance, given = both[:, 0], both[:, 1], options.get("sample_weight")
-    weights = np.ones(len(study.data.y)) if given is None else np.asarray(given, float).ravel()
+    weights = np.ones(len(study.data.y)) if given is None else np.asarray(given, float)
+    weights = weights.reshape(len(weights), -1)[:, 0]
+    if isinstance(study.data.loss, losses.Binomial):
+        weights = weights * np.asarray(y, float).sum(axis=1)
     are_repeats: Any = not np.any(weights % 1)
-    if isinstance(study.data.loss, losses.Poisson):  # for each independent target
+    if isinstance(
+        study.data.loss, losses.Poisson | losses.NegativeBinomial
+    ):  # for each independent target
         are_repeats &= ~np.any(study.data.y[weights > 0] % 1, axis=0 if study.n_targets else None)
     n = np.where(are_repeats, weights.sum(), np.count_nonzero(weights))
-    is_known = isinstance(study.data.loss, losses.Logistic | losses.Multinomial | losses.Poisson)
-    outputs = 1 if is_known else study.data.y[0].size // (study.n_targets or 1)
+    known = losses.Logistic, losses.Multinomial, losses.Poisson, losses.NegativeBinomial
+    is_known = isinstance(study.data.loss, known)
+    outputs = 1 if is_known else study.data.n_outputs // (study.n_targets or 1)
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has no finite criterion
         misfit = weights.sum() * deviance if is_known else n * outputs * np.log(deviance / outputs)
         gcv = deviance / np.maximum(1 - dim / (n * study.free_outputs), 0) ** 2

@@ -69,6 +69,9 @@ class Study:
             raise TypeError(f"{what} takes no {refused.pop()}")
         data = read_concrete(what, X, y, loss, options.get("sample_weight"), options.get("offset"))
         require_curvature(what, data.loss)
+        data.require_row_weights(what)
+        if data.loss.outputs is not None or data.loss._couples_rows:
+            raise ValueError(f"{what} does not take {data.loss}; use cross_validate")
         penalty = l1() if penalty is None and lams is not None else as_penalty(penalty)
         arguments = X, y, loss, penalty
         result = fit(*arguments, **options) if lams is None else path(*arguments, lams, **options)
@@ -86,8 +89,8 @@ class Study:
     @property
     def free_outputs(self) -> int:
         """How many numbers one row of one problem has to fit."""
-        outputs = self.data.y[0].size // (self.n_targets or 1)
-        return int(outputs - isinstance(self.data.loss, losses.Multinomial))
+        outputs = self.data.n_outputs // (self.n_targets or 1)
+        return int(outputs - self.data.loss._is_shift_invariant)
 
     def tabulate(self, measure: Callable[[StudiedFit], Any]) -> np.ndarray:
         """``measure`` of every fit, with the axes (λ, ...[, independent target])."""
@@ -160,14 +163,17 @@ def _expand(
     if not loss._is_classifier:
         _, mixed = jax.jvp(lambda y: loss._expand(y, z).slope, (lane.y,), (ones,))
         response = -mixed * jax.jvp(loss.mean, (z,), (ones,))[1]
-    deviance, slope, curvature, response, coupling = jax.tree.map(
-        lambda values: jnp.where(weights > 0, values, 0),
-        (loss.deviance(lane.y, z), slope, curvature, response, coupling),
+    deviance, slope, curvature, response = (
+        jnp.where(weights > 0, values, 0)
+        for values in (loss.deviance(lane.y, z), slope, curvature, response)
     )
 
     def matrices(diagonal: Array) -> Array:
-        plain = jax.vmap(jnp.diag)(diagonal.reshape(len(z), -1))
-        return plain if coupling is None else plain - coupling[:, None] * coupling[..., None]
+        plain: Array = jax.vmap(jnp.diag)(diagonal.reshape(len(z), -1))
+        if coupling is None:
+            return plain
+        times = coupling.weighted(1.0 * (lane.weights > 0)).times
+        return plain + jax.vmap(times, out_axes=1)(jnp.eye(z.shape[-1]))
 
     deviance, z, flat = (values.reshape(len(z), -1) for values in (deviance, z, slope))
     rows = RowTerms(deviance.sum(axis=1), z, flat, matrices(curvature), matrices(response))

@@ -98,6 +98,7 @@ def tune(
         raise TypeError("penalty must be a function of the hyperparameters: lambda a: a * jr.l1()")
     data = read_concrete("tune", X, y, loss, sample_weight, offset)
     require_curvature("tune", data.loss)
+    data.require_row_weights("tune")
     splits, boundary = read_folds(data, folds, groups, seed), data.boundary
     tol, max_steps = checks.number("tol", tol), checks.count("max_steps", max_steps)
     space = _LogSpace.of(start, bounds, boundary.dtype)
@@ -205,7 +206,7 @@ class _HeldOut(Module):
             z = jax.vmap(lambda coef, level: model.design.dot(coef) + level)(*cells[:2])
             test = lead(weights[1], z[0])
             z = jnp.where(test > 0, z + self.offset, 0)  # a training row must not overflow
-            return jnp.sum(test * jax.vmap(model.loss.deviance)(self.y, z)) / count
+            return jnp.sum(test * jax.vmap(model.loss._deviances)(self.y, z)) / count
 
         return jnp.sum(jax.lax.map(fold, (self.train, self.test)))
 

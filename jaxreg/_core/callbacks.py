@@ -40,16 +40,21 @@ def on_host(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
 
 
 def by_blocks(program: Callable[..., Any], constants: Any, y: Any, z: Any) -> np.ndarray:
-    """program(constants, y, z) on two long vectors, in float64, with its results on the last axis.
+    """program(constants, y, z) in float64. The arrays and the result have the rows last.
 
-    Blocks have one size, so that new shapes compile nothing.
+    Blocks have one size, so that new numbers of rows compile nothing.
     """
-    parts = []
+    parts, rows = [], z.shape[-1]
+    width = _BLOCK if z.ndim == 1 else max(_BLOCK // (4 * len(z)), 64)
+
+    def block(values: Any, first: int) -> np.ndarray:
+        part, filled = values[..., first : first + width], np.empty((*values.shape[:-1], width))
+        filled[..., : part.shape[-1]], filled[..., part.shape[-1] :] = part, part[..., :1]
+        return filled
+
     with EXACT.computing():
         constants = EXACT.cast(constants)
-        for first in range(0, len(y), _BLOCK):
-            block, size = np.empty((2, _BLOCK)), min(_BLOCK, len(y) - first)
-            block[0, :size], block[1, :size] = y[first : first + size], z[first : first + size]
-            block[:, size:] = block[:, :1]
-            parts.append(np.asarray(program(constants, *block))[..., :size])
+        for first in range(0, rows, width):
+            found = program(constants, block(y, first), block(z, first))
+            parts.append(np.asarray(found)[..., : rows - first])
     return np.concatenate(parts, axis=-1)

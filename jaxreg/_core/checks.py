@@ -126,6 +126,14 @@ def _with_mask(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
     return array, np.reshape([np.ma.getmaskarray(part) for part in parts], array.shape)
 
 
+def missing(name: str, values: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Values of any type as an array, and which of its entries are missing."""
+    array, mask = _with_mask(name, values)
+    if array.dtype.kind == "U" and isinstance(values, list):
+        array = np.array(values, object)  # or a NaN among strings would become "nan"
+    return array, _missing(array, mask)
+
+
 def _missing(array: np.ndarray, mask: Any = None) -> np.ndarray:
     """Which entries are masked, None, or not equal to themselves, as NaN, NaT and NA are not."""
 
@@ -225,11 +233,8 @@ def refuse_non_finite(
 
 def labels(name: str, values: Any) -> tuple[np.ndarray, tuple[Any, ...], np.ndarray]:
     """Labels of any type as an array, its sorted distinct values, and each label's index."""
-    array, mask = _with_mask(name, values)
-    if array.dtype.kind == "U" and isinstance(values, list):
-        array = np.array(values, object)  # or a NaN among strings would become "nan"
-    names = column_names(values)
-    require(name, array, ~_missing(array, mask), "free of missing values", names=names)
+    (array, is_missing), names = missing(name, values), column_names(values)
+    require(name, array, ~is_missing, "free of missing values", names=names)
     if array.dtype.kind == "f":
         finite(name, array, names)
     try:

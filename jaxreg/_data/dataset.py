@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,17 +13,18 @@ from jax.experimental.sparse import JAXSparse
 
 from jaxreg import losses
 from jaxreg._core import checks
+from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import Boundary
-from jaxreg._core.labels import Names, by_name, compare_indexes, index_of
+from jaxreg._core.labels import Names, compare_indexes, index_of
 from jaxreg._core.processes import SharedRows, from_each, own_rows
-from jaxreg._core.resources import require_room
-
-_COPIES = 4  # shaped like y: itself, and at least the predictor and the loss's two derivatives
+from jaxreg._data.response import check_rows, in_order_of, read_response
+from jaxreg.losses._classification import Classifier
+from jaxreg.losses._own import check_own
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Arrays are NumPy's unless they are traced."""
+    """Arrays are NumPy's unless they are traced, or X was asked to keep to its device."""
 
     X: Any  # (rows, features): dense in its own dtype, CSR or CSC, a traced BCOO, or `SharedRows`
     y: Any  # (rows,) or (rows, columns), with class labels encoded
@@ -36,10 +38,13 @@ class Dataset:
     is_mapped: bool  # whether X is a file's memory map
     has_offset: bool
     indexes: dict[str, Any]  # the first pandas index among the arguments, under that one's name
+    # Shaped like y, where the targets' weights differ. Each column sums to 1, and ``weights`` is
+    # their mean, which only places the centre of X and scales it for coupled targets.
+    target_weights: Any = None
 
     @property
     def is_dense(self) -> bool:
-        return not is_sparse(self.X)
+        return not is_sparse(self.own_rows[0])
 
     @property
     def is_shared(self) -> bool:
@@ -57,8 +62,12 @@ class Dataset:
     @property
     def coef_names(self) -> tuple[Names, Names]:
         """The names along the axes of the coefficients."""
-        is_multinomial = isinstance(self.loss, losses.Multinomial)
-        return self.feature_names, self.classes if is_multinomial else self.target_names
+        return self.feature_names, self.classes if self.loss._is_joint else self.target_names
+
+    @property
+    def entry_weights(self) -> Any:
+        """The weights in the loss: (rows,), or (rows, targets) where they differ by target."""
+        return self.weights if self.target_weights is None else self.target_weights
 
     @property
     def own_rows(self) -> tuple[Any, int]:
@@ -68,6 +77,18 @@ class Dataset:
     def streams(self, memory: int) -> bool:
         """Whether X is to stay on disk, given a budget of ``memory`` bytes."""
         return self.is_mapped and self.X.nbytes > memory and not self.boundary.traced
+
+    def by_target(self) -> Iterator["Dataset"]:
+        """A data set for each column of y, where the weights differ by target."""
+        for y, offset, weights in zip(self.y.T, self.offset.T, self.target_weights.T, strict=True):
+            arrays = {"y": y, "offset": offset, "weights": weights}
+            yield dataclasses.replace(self, **arrays, target_names=None, target_weights=None)
+
+    def require_row_weights(self, what: str) -> None:
+        if self.target_weights is not None:
+            raise ValueError(
+                f"{what} needs a sample_weight of shape (rows,); call it once for each target"
+            )
 
     def require_finite(self) -> None:
         """Check X. That takes a pass over it, so it is left to whatever reads X first."""
@@ -79,32 +100,31 @@ def is_sparse(X: Any) -> bool:
     return bool(scipy.sparse.issparse(X)) or isinstance(X, JAXSparse)
 
 
-def read_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:
+def read_dataset(
+    X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any, keeps_device: bool = False
+) -> Dataset:
     """Check and convert the arguments that `fit`, `ridge` and the sweeps share."""
     loss = losses._as_loss(loss)
     names, target_names = checks.column_names(X), checks.column_names(y)
     given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
     indexes = _read_indexes(X=X, y=y, sample_weight=sample_weight, offset=offset)
-    X, is_mapped = read_features(X), isinstance(X, np.memmap)
+    X, is_mapped = read_features(X, keeps_device), isinstance(X, np.memmap)
     boundary = Boundary.of(X.data if is_sparse(X) else X, given)
-    if y is None:
-        raise TypeError("y is required, and is None")
-    y, classes = _encode(y, loss, boundary.dtype) if loss._is_classifier else (_read("y", y), None)
-    _check_rows("y", y, X.shape[0], max_ndim=2)
-    _check_domain(y, loss, target_names)
-    y = _as_float(y, boundary)
-    weights = _read_weights(sample_weight, X.shape[0], boundary)
-    if classes and checks.is_traced(y) and not isinstance(loss, losses.Multinomial):
-        y, is_readable = _encode_traced(y, weights, loss)
-        weights = jnp.where(is_readable, weights, jnp.nan).astype(boundary.dtype)
-    outputs = classes if isinstance(loss, losses.Multinomial) else target_names
-    offset = _as_float(read_offset(offset, y.shape, outputs), boundary)
+    (y, classes, _), weights = read_response(y, sample_weight, loss, X.shape[0], boundary.dtype)
+    y = y if loss._couples_rows else _as_float(y, boundary)  # float32 would tie close times
+    shape = loss._shape_of_z(y)
+    if not loss._is_built_in:
+        check_own(loss, y, shape[1:])
+    target_names = target_names if len(shape) == 2 and loss.outputs is None else None
+    outputs = classes if loss._is_joint else target_names
+    offset = _as_float(read_offset(offset, shape, outputs), boundary)
     has_offset = checks.is_traced(offset) or bool(offset.any())
-    offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, y.shape)
+    offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, shape)
     described = names, target_names, classes, is_mapped, has_offset, indexes
-    data = Dataset(X, y, offset, weights, loss, boundary, *described)
+    weights, by_target = (weights, None) if weights.ndim == 1 else (weights.mean(axis=1), weights)
+    data = Dataset(X, y, offset, weights, loss, boundary, *described, by_target)
     if not checks.is_traced((y, weights)):
-        require_all_classes(data, weights, "the rows of positive weight")
+        require_enough(data, data.entry_weights, "the rows of positive weight")
     return data
 
 
@@ -115,10 +135,9 @@ def read_shared_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: A
     def read() -> tuple[int, Any]:
         nonlocal own
         own, names = read_features(own_rows(X)), checks.column_names(X)
-        if is_sparse(own):
-            raise ValueError("X must be dense when devices span several processes")
+        own = own.tocsr() if is_sparse(own) else own
         require_finite(own, names)
-        return len(own), (own.shape[1], own.dtype, names)
+        return own.shape[0], (own.shape[1], own.dtype, is_sparse(own), names)
 
     counts, kinds = zip(*from_each(read), strict=True)
     if len(set(kinds)) > 1:
@@ -127,19 +146,24 @@ def read_shared_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: A
     given = {"y": y, "sample_weight": sample_weight, "offset": offset}
     indexes = _read_indexes(X=X, **given)
     names, target_names = checks.column_names(X), checks.column_names(y)
-    given["offset"] = _in_order_of_outputs(offset, target_names)
+    for name in ("sample_weight", "offset"):
+        if checks.column_names(given[name]):
+            given[name] = in_order_of(name, given[name], target_names)
     joined = {name: shared.join(name, values) for name, values in given.items()}
-    data = read_dataset(np.broadcast_to(own[0], shared.shape), loss=loss, **joined)
+    data = read_dataset(np.broadcast_to(np.zeros((), own.dtype), shared.shape), loss=loss, **joined)
+    target_names = target_names if data.outputs and data.loss.outputs is None else None
     return dataclasses.replace(
         data, X=shared, feature_names=names, target_names=target_names, indexes=indexes
     )
 
 
-def read_features(X: Any) -> Any:
-    """A matrix with at least one row and one column."""
+def read_features(X: Any, keeps_device: bool = False) -> Any:
+    """A matrix with at least one row and one column. A JAX array stays one if ``keeps_device``."""
     if hasattr(X, "sparse") and checks.column_names(X):  # a data frame of sparse columns
         X = X.sparse.to_coo() if all(kind.fill_value == 0 for kind in X.dtypes) else X
-    X = _read_sparse(X) if is_sparse(X) else _on_host(checks.numeric("X", X))
+    X = _read_sparse(X) if is_sparse(X) else checks.numeric("X", X)
+    if not (is_sparse(X) or checks.is_traced(X) or (keeps_device and isinstance(X, jax.Array))):
+        X = np.asarray(X)
     if X.ndim != 2:
         raise ValueError(
             f"X must have shape (rows, features), not {X.shape}; for one feature use X[:, None]"
@@ -150,6 +174,10 @@ def read_features(X: Any) -> Any:
 
 
 def require_finite(X: Any, names: tuple[Any, ...] | None) -> None:
+    if isinstance(X, jax.Array) and not checks.is_traced(X):
+        with jax.core.eval_context():
+            if jnp.isfinite(X).all():  # so that it need not leave its device
+                return
     if not is_sparse(X):
         checks.finite("X", X, names)
     elif scipy.sparse.issparse(X) and not np.isfinite(X.data).all():
@@ -162,27 +190,42 @@ def read_offset(offset: Any, shape: tuple[int, ...], outputs: Names) -> Any:
     """An offset that broadcasts to ``shape``: a scalar, one value per row, or one per entry."""
     if offset is None:
         return np.zeros((1,) * len(shape))
-    offset = _read("offset", _in_order_of_outputs(offset, outputs))
+    offset = in_order_of("offset", offset, outputs)
     if offset.ndim:
-        _check_rows("offset", offset, shape[0], max_ndim=len(shape))
+        check_rows("offset", offset, shape[0], max_ndim=len(shape))
     if offset.shape[1:] not in ((), (1,), shape[1:]):
         raise ValueError(f"offset must have shape {shape} or {shape[:1]}, not {offset.shape}")
     return offset.reshape(offset.shape + (1,) * (len(shape) - offset.ndim))
 
 
-def require_all_classes(data: Dataset, weights: np.ndarray, where: str) -> None:
-    """Refuse rows that lack a class: its intercept would run off to infinity."""
-    if data.classes is None:
-        return
-    y, is_multinomial = data.y[weights > 0], isinstance(data.loss, losses.Multinomial)
-    seen = (y > 0).any(0) if is_multinomial else np.array([(y < 1).any(0), (y > 0).any(0)])
+def needed_rows(data: Dataset, weights: np.ndarray) -> Any:
+    """Sets of rows, as (rows, [targets,] sets), from each of which a fit needs one.
+
+    They are the classes, the events, or else just all the rows of positive weight.
+    """
+    counts: Any = weights > 0
+    if isinstance(data.loss, Classifier):
+        members = data.loss._members(data.y)
+        return members & lead(counts, members)
+    if isinstance(data.loss, losses.Cox):
+        counts = counts & data.loss._events(data.y)
+    return counts[..., None]
+
+
+def require_enough(data: Dataset, weights: np.ndarray, where: str) -> None:
+    """Refuse rows that lack a class, whose intercept would run off to infinity, or an event."""
+    seen = needed_rows(data, weights).any(axis=0)
     if seen.all():
         return
     owner = "y"
     if seen.ndim == 2:
-        target = int(seen.all(0).argmin())
-        seen = seen[:, target]
+        target = int(seen.all(axis=1).argmin())
+        seen = seen[target]
         owner = f"column {data.target_names[target] if data.target_names else target!r} of y"
+    if isinstance(data.loss, losses.Cox):
+        raise ValueError(f"y has no event in {where}, and a Cox model needs one")
+    if data.classes is None:
+        raise ValueError(f"{owner} has no entry of positive weight in {where}")
     missing = [label for label, found in zip(data.classes, seen, strict=True) if not found]
     raise ValueError(
         f"class {checks.listing(missing)} of {owner} is missing from {where}; every class needs "
@@ -196,49 +239,12 @@ def _read_indexes(**arguments: Any) -> dict[str, Any]:
     return next(({name: index} for name, index in indexes.items() if index is not None), {})
 
 
-def _in_order_of_outputs(offset: Any, outputs: Names) -> Any:
-    names = checks.column_names(offset)
-    if names is None or len(names) == 1:
-        return offset
-    return by_name("offset", _read("offset", offset), (None, names), (None, outputs))
-
-
-def _check_domain(y: Any, loss: losses.Loss, names: Names) -> None:
-    if names is None:
-        loss._check(y)
-    for j, name in enumerate(names or ()):
-        try:
-            loss._check(y[:, j])
-        except ValueError as error:
-            raise ValueError(f"in column {name!r}, {error}") from None
-
-
-def _on_host(array: Any) -> Any:
-    return array if checks.is_traced(array) else np.asarray(array)
-
-
 def _as_float(array: Any, boundary: Boundary) -> Any:
     return (
         array.astype(boundary.dtype)
         if checks.is_traced(array)
         else np.asarray(array, boundary.dtype)
     )
-
-
-def _read(name: str, values: Any) -> Any:
-    if scipy.sparse.issparse(values):
-        require_room(f"a dense {name}", math.prod(values.shape), values.dtype, "give fewer targets")
-    array = _on_host(checks.numeric(name, values.toarray() if is_sparse(values) else values))
-    checks.finite(name, array, checks.column_names(values))
-    return array
-
-
-def _check_rows(name: str, array: Any, rows: int, max_ndim: int) -> None:
-    if not 1 <= array.ndim <= max_ndim or 0 in array.shape[1:]:
-        wanted = "(rows,)" if max_ndim == 1 else "(rows,) or (rows, targets)"
-        raise ValueError(f"{name} must have shape {wanted}, not {array.shape}")
-    if array.shape[0] != rows:
-        raise ValueError(f"{name} has {array.shape[0]} rows, but X has {rows}")
 
 
 def _read_sparse(X: Any) -> Any:
@@ -259,74 +265,3 @@ def _read_sparse(X: Any) -> Any:
         X = X.copy()
         X.sum_duplicates()
     return X
-
-
-def _read_weights(sample_weight: Any, rows: int, boundary: Boundary) -> Any:
-    if sample_weight is None:
-        return np.full(rows, 1 / rows)
-    weights = _read("sample_weight", sample_weight)
-    _check_rows("sample_weight", weights, rows, max_ndim=1)
-    if checks.is_traced(weights):  # NaN makes a negative weight fail, not mislead
-        weights = jnp.where(weights >= 0, weights.astype(boundary.dtype), jnp.nan)
-        return weights / weights.sum()
-    checks.require("sample_weight", weights, weights >= 0, "≥ 0")
-    if not weights.any():
-        raise ValueError("sample_weight must have a positive entry, but all are 0")
-    weights = weights.astype(np.float64) / weights.max()
-    return weights / weights.sum()
-
-
-def _encode(y: Any, loss: losses.Loss, dtype: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Class labels as 0 and 1 or as one-hot rows, and the sorted labels."""
-    is_multinomial = isinstance(loss, losses.Multinomial)
-    if is_multinomial and np.ndim(y) == 2:
-        shares = _read("y", y)
-        checks.require("y", shares, shares >= 0, "class labels, or rows of probabilities")
-        total = shares.sum(axis=1)
-        checks.require("the sum of a row of y", total, abs(total - 1) < 1e-5, "1")
-        return shares / total[:, None], checks.column_names(y) or tuple(range(shares.shape[1]))
-    if checks.is_traced(y):
-        if is_multinomial:
-            raise ValueError("under a JAX transformation, the multinomial loss needs a one-hot y")
-        return jnp.asarray(y), (0, 1)  # for `_encode_traced`, once the weights are known
-    labels, classes, codes = checks.labels("y", y)
-    if isinstance(loss, losses.Logistic) and _are_proportions(classes):
-        return labels, (0, 1)
-    if len(classes) < 2:
-        raise ValueError(f"y must have two classes or more, but has only {checks.listing(classes)}")
-    if is_multinomial:
-        if any(isinstance(label, float) and label % 1 for label in classes) and (
-            2 * len(classes) > len(labels)
-        ):
-            raise ValueError(f"y must hold class labels, but has {len(classes)} distinct numbers")
-        what = f"{len(classes):,} classes of {len(labels):,} rows"
-        remedy = "merge rare classes, and check that y holds labels, not ids or amounts"
-        require_room(what, _COPIES * len(labels) * len(classes), dtype, remedy)
-        return codes[..., None] == np.arange(len(classes)), classes
-    if len(classes) == 2:
-        return codes, classes
-    raise ValueError(
-        f"y must have two classes, but has {len(classes)}: {checks.listing(classes)}; "
-        "use loss='multinomial'"
-    )
-
-
-def _are_proportions(values: tuple[Any, ...]) -> bool:
-    """Whether sorted ``values`` are numbers in [0, 1], and not just its ends."""
-    ends = values[:1] + values[-1:]
-    is_within = all(isinstance(end, float | int) and 0 <= end <= 1 for end in ends)
-    return is_within and any(0 < value < 1 for value in values[:2])
-
-
-def _encode_traced(y: Any, weights: Any, loss: losses.Loss) -> tuple[Any, Any]:
-    """Labels as 0 and 1 by their sign, and whether that is how they would be read untraced.
-
-    ``classes`` cannot depend on traced values, so labels such as 1 and 2 must fail, not mislead.
-    """
-    counts, seen = (weights > 0).reshape(-1, *(1,) * (y.ndim - 1)), jax.lax.stop_gradient(y)
-    low, high = jnp.where(counts, seen, jnp.inf).min(), jnp.where(counts, seen, -jnp.inf).max()
-    are_two = jnp.all((seen == low) | (seen == high) | ~counts)
-    is_signed = ((low <= 0) & (high > 0)) | ((low == high) & (abs(low) <= 1))
-    are_proportions = (low >= 0) & (high <= 1) & isinstance(loss, losses.Logistic)
-    encoded = jnp.where(are_proportions & (y >= 0) & (y <= 1), y, y > 0)
-    return encoded, are_proportions | (are_two & is_signed)

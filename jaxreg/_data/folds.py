@@ -13,7 +13,7 @@ from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.labels import compare_indexes, index_of
 from jaxreg._core.resources import require_room
-from jaxreg._data.dataset import Dataset, require_all_classes
+from jaxreg._data.dataset import Dataset, needed_rows, require_enough
 
 _RECORD = 256  # bytes of a split's Python objects, at least
 
@@ -42,10 +42,17 @@ class Split:
             np.zeros(0, int) if self.test is None else self.test, minlength=len(self.repeats)
         )
 
-    def weights(self, data: Dataset) -> np.ndarray:
-        weights: np.ndarray = data.weights * self.repeats
-        weights /= weights.sum()
-        return weights
+    def weights(self, data: Dataset, target: int | None = None) -> np.ndarray:
+        """The training weights, which sum to 1 over the rows.
+
+        Where they differ by target, they are those of ``target``, or else of shape (rows, targets).
+        """
+        weights = data.entry_weights
+        if weights.ndim == 2 and target is not None:
+            weights = weights[:, target]
+        shares: np.ndarray = (weights.T * self.repeats).T
+        shares /= shares.sum(axis=0)
+        return shares
 
 
 def everything(data: Dataset) -> Split:
@@ -55,9 +62,9 @@ def everything(data: Dataset) -> Split:
 def checked_split(data: Dataset, train: Any, test: Any, name: str) -> Split:
     train, test = _rows(train, data, name), None if test is None else _rows(test, data, name)
     repeats = np.bincount(train, minlength=len(data.y))
-    if not (weights := data.weights * repeats).any():
+    if not (data.weights * repeats).any():
         raise ValueError(f"{name} has no training row of positive weight")
-    require_all_classes(data, weights, f"the training rows of {name}")
+    require_enough(data, (data.entry_weights.T * repeats).T, f"the training rows of {name}")
     if test is not None and np.array_equal(
         (rest := Split(len(repeats), test, name)).repeats, repeats
     ):
@@ -74,7 +81,9 @@ def collect(splits: Iterator[Split], count: int, what: str) -> list[Split]:
 
 
 def strata_of(data: Dataset) -> np.ndarray:
-    """Each row's class, or zeros where there are none to balance."""
+    """Each row's class or kind of ending, or zeros where there are none to balance."""
+    if isinstance(data.loss, losses.Cox):
+        return data.loss._events(data.y).astype(int)
     if data.classes is None:
         return np.zeros(len(data.y), int)
     codes: np.ndarray = np.unique(data.y > 0.5, axis=0, return_inverse=True)[1]
@@ -103,7 +112,8 @@ def _by_pairs(data: Dataset, pairs: Iterable[Any]) -> Iterator[Split]:
 
 
 def _by_splitter(data: Dataset, splitter: Any, groups: Any) -> list[Split]:
-    target = data.y if data.classes is None else strata_of(data)
+    is_plain = data.classes is None and not isinstance(data.loss, losses.Cox)
+    target = data.y if is_plain else strata_of(data)
     X = np.empty((len(data.y), 0)) if data.is_shared else data.X
     if np.ma.is_masked(groups):
         raise ValueError("groups must be free of missing values, but some are masked")
@@ -133,11 +143,7 @@ def _by_ids(data: Dataset, labels: Iterable[Any], ids: np.ndarray) -> list[Split
     tests = np.split(np.argsort(ids, kind="stable"), np.cumsum(np.bincount(ids))[:-1])
     splits = [Split(len(ids), test, f"fold {k!r}") for k, test in zip(labels, tests, strict=True)]
     # A check reads every row, so it is kept for the folds that hold out the whole of some class.
-    used = data.weights > 0
-    members = np.ones((len(ids), 1), bool) if data.classes is None else data.y > 0
-    if data.classes is not None and not isinstance(data.loss, losses.Multinomial):
-        members = np.column_stack([members, data.y < 1])
-    members = members & used[:, None]
+    members = needed_rows(data, data.entry_weights).reshape(len(ids), -1)
     firsts = ids[members.argmax(axis=0)]
     for k in np.unique(firsts[~(members & (ids[:, None] != firsts)).any(axis=0)]):
         checked_split(data, ids != k, None, splits[k].name)

@@ -49,7 +49,7 @@ class Shards:
     def spread(self, values: np.ndarray, is_weight: bool = False) -> np.ndarray:
         """Values along the rows, padded as the design is."""
         spread: np.ndarray = values[self._rows]
-        return np.where(self._rows < 0, 0, spread) if is_weight else spread
+        return np.where(self._rows < 0, 0, spread.T).T if is_weight else spread
 
     def design(self, data: Dataset, centre: np.ndarray) -> Design:
         X, first = data.own_rows

@@ -41,7 +41,7 @@ class KernelBackend(Backend):
         if data.is_shared:
             raise ValueError("a kernel needs all the rows in one process; use jax.local_devices()")
         self._strengths = [_strength(penalty) for penalty in job.penalties]
-        if data.loss._pieces(data.y) is None:
+        if data.loss._is_joint or data.loss._pieces(data.y) is None:
             raise ValueError(
                 "with a kernel, loss must be squared, huber, hinge, squared_hinge, perceptron, "
                 f"absolute or quantile, not {data.loss}"
@@ -73,7 +73,7 @@ class KernelBackend(Backend):
 
     def _path(self, index: int, target: range, point: int, lams: np.ndarray) -> Paths:
         job, split = self.job, self.job.splits[index]
-        weights, tol, path = split.weights(job.data), float(job.tol), []
+        weights, tol, path = split.weights(job.data, target[0]), float(job.tol), []
         limits = tol, job.max_steps, job.resources.memory, job.workers.check
         dtype = job.data.boundary.dtype
         at, last = DualPoint(*np.zeros((2, len(weights)))), None

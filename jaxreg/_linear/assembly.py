@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg import losses
 from jaxreg._backend import Cells
 from jaxreg._core.checks import is_traced
 from jaxreg._data.dataset import Dataset
@@ -31,7 +30,7 @@ def as_returned(
     upper: Any = penalty.separable.upper
     if len(lower) != coef.shape[axis]:  # a kernel machine, which has no bounds
         lower, upper = np.array([-np.inf]), np.array([np.inf])
-    if data.y.ndim == 2:
+    if data.outputs:
         lower, upper = (v[:, None] if v.ndim == 1 else v[:, targets] for v in (lower, upper))
     # Unscaling or rounding may have crossed a bound by the last bit.
     if is_traced((cells, centre, penalty)):
@@ -45,7 +44,9 @@ def as_returned(
             # einsum casts as it goes, and wakes no BLAS threads to compete with the solvers.
             moved = np.moveaxis(coef, axis, -1)
             level = level - np.einsum("...j,j->...", moved, np.asarray(centre, float))
-    if isinstance(data.loss, losses.Multinomial):  # only their differences are determined
+    if data.loss._is_shift_invariant and not data.outputs:
+        level = 0 * level + 0.0
+    elif data.loss._is_shift_invariant:  # only their differences are determined
         level = level - level.mean(axis=-1, keepdims=True)
         form = penalty.separable
         is_free = (form.l1 == 0) & (form.l2 == 0) & (form.upper - form.lower == np.inf)
@@ -65,7 +66,7 @@ def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> di
         "feature_names": data.feature_names,
         "target_names": data.target_names,
         "_classes": data.classes,
-        "_has_outputs": data.y.ndim == 2,
+        "_has_outputs": bool(data.outputs),
         "_basis": basis,
         "_has_offset": data.has_offset,
     }

@@ -30,6 +30,7 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
     data, (rows, features) = job.data, job.data.X.shape
     is_held = not (data.is_shared or data.streams(job.resources.memory))
     is_quadratic = type(data.loss) is losses.Squared and data.is_dense
+    is_quadratic &= data.target_weights is None  # or no two targets would share a decomposition
     is_tall = features <= max(rows, 64)
     problems = len(job.splits) * len(job.targets) * job.n_lams
 
@@ -62,6 +63,7 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
 def is_native(job: Job) -> bool:
     """Whether the native engine is wanted for a job's device, has its penalties, and was built."""
     is_here = not job.resources.by_products and len(job.resources.devices) <= 1
+    is_here |= job.data.loss._couples_rows  # which the JAX engine lacks
     return is_here and all(serves(job.data, each) for each in job.resolved) and core() is not None
 
 

@@ -134,7 +134,7 @@ def fit(
 
 
 def _is_least_squares(data: Dataset) -> bool:
-    return type(data.loss) is losses.Squared and data.is_dense
+    return type(data.loss) is losses.Squared and data.is_dense and data.target_weights is None
 
 
 def _as_ridge(data: Dataset, penalty: Penalty) -> tuple[Penalty, Any]:
@@ -201,7 +201,9 @@ def _solve_in_jax(job: Job, solver: Solver | None, log_length: int) -> tuple[Cel
         job.n_targets,
     )
     model = Model.of(data, job.fit_intercept, job.standardize, job.resources)
-    weights = namespace(data.weights).broadcast_to(data.weights, (len(job.targets), len(data.y)))
+    weights = data.entry_weights
+    shape = n_targets, len(weights)
+    weights = namespace(weights).broadcast_to(weights.T, shape) if n_targets else weights[None]
     lanes = build_lanes(model, data, penalty, weights, np.arange(n_targets) if n_targets else None)
     is_plain = solver is None and data.is_dense and data.loss._is_built_in
     log = None
@@ -212,7 +214,12 @@ def _solve_in_jax(job: Job, solver: Solver | None, log_length: int) -> tuple[Cel
         cells = differentiable(model, lanes, cells, job.tol)
     else:
         start, (ridge, each) = job.start, _as_ridge(data, penalty)
-        if is_plain and model.is_quadratic and is_plain_ridge(ridge):
+        if (
+            is_plain
+            and model.is_quadratic
+            and is_plain_ridge(ridge)
+            and data.target_weights is None
+        ):
             lam = sum((term.strength for term in ridge._terms), jnp.zeros((), boundary.dtype))
             lam = lam if each is None else lam * each
             arrays = boundary.as_floats((data.X, data.y - data.offset, data.weights, lam))

@@ -42,7 +42,7 @@ def match_columns(data: Dataset, penalty: Penalty) -> Penalty:
 
 def independent_targets(data: Dataset, penalty: Penalty) -> int:
     """How many separate problems the columns of y make; 0 if y as a whole makes one."""
-    if data.y.ndim == 1 or isinstance(data.loss, losses.Multinomial):
+    if not data.outputs or data.loss._is_joint:
         return 0
     elementwise = all(isinstance(term.atom, Elementwise) for term in penalty._terms)
     return int(data.y.shape[1]) if elementwise else 0

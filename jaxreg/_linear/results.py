@@ -19,6 +19,7 @@ from jaxreg._data.dataset import is_sparse, read_features, read_offset, require_
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
 from jaxreg._solvers.loop import History
+from jaxreg.losses._classification import Classifier
 
 _SHOWN = 12  # coefficients in a printed result
 
@@ -68,7 +69,7 @@ class LinearResult(Certified):
                 UserWarning,
             )
         xp: Any = np if Boundary.of(self.coef, _arrays(X, offset)).on_host else jnp
-        X, coef = read_features(X), xp.asarray(self.coef)
+        X, coef = read_features(X, xp is jnp and not self._basis), xp.asarray(self.coef)
         require_finite(X, names)
         axis = coef.ndim - 1 - self._has_outputs
         width = self._basis.shape[1] if self._basis else coef.shape[axis]
@@ -79,33 +80,34 @@ class LinearResult(Certified):
         flat = columns.reshape(len(columns), -1)
         if is_sparse(X) and not isinstance(X, JAXSparse) and checks.is_traced(flat):
             X = jax.experimental.sparse.BCOO.from_scipy_sparse(X)
-        z = self._basis.times(X, np.asarray(flat)).astype(coef.dtype) if self._basis else X @ flat
+        if self._basis:
+            z = self._basis.times(X, np.asarray(flat)).astype(coef.dtype)
+        else:
+            with jax.default_matmul_precision("highest"):  # or a GPU would round to TF32
+                z = X @ flat
         z = xp.moveaxis(xp.asarray(z).reshape(-1, *columns.shape[1:]), 0, axis)
         z = z + xp.expand_dims(xp.asarray(self.intercept), axis)
         if offset is None:
             return z
-        outputs = self._classes if isinstance(self.loss, losses.Multinomial) else self.target_names
+        outputs = self._classes if self.loss._is_joint else self.target_names
         return z + read_offset(offset, z.shape[axis:], outputs).astype(z.dtype)
 
     def predict(self, X: Any, offset: Any = None) -> Any:
         """The predicted mean of y, or for a classifier the predicted label."""
         z = self.linear_predictor(X, offset)
-        if self.classes is None:
+        if not (isinstance(self.loss, Classifier) and self.loss._predicts_labels):
             return predicted_mean(self.loss, z)
-        index = z.argmax(-1) if isinstance(self.loss, losses.Multinomial) else (z > 0) * 1
-        if isinstance(z, jax.Array) and self.classes.dtype.kind in "biuf":
-            return jnp.asarray(self.classes)[index]
-        return self.classes[index]
+        classes, index = np.array(self._classes), self.loss._decide(z)
+        is_numeric = isinstance(z, jax.Array) and classes.dtype.kind in "biuf"
+        return jnp.asarray(classes)[index] if is_numeric else classes[index]
 
     def predict_proba(self, X: Any, offset: Any = None) -> Any:
         """Class probabilities, with a last axis in the order of ``classes``."""
-        if not isinstance(self.loss, losses.Logistic | losses.Multinomial):
+        if not (isinstance(self.loss, Classifier) and self.loss._has_probabilities):
             raise ValueError(
                 f"probabilities need the logistic or multinomial loss, not {self.loss}"
             )
-        z = self.linear_predictor(X, offset)
-        if isinstance(self.loss, losses.Logistic):
-            z = (jnp if isinstance(z, jax.Array) else np).stack([-z, z], axis=-1)
+        z = self.loss._class_predictors(self.linear_predictor(X, offset))
         return predicted_mean(self.loss, z)
 
     def _check_names(self, names: tuple[Any, ...] | None) -> None:
@@ -125,14 +127,14 @@ class LinearResult(Certified):
 
 def predicted_mean(loss: losses.Loss, z: Any) -> Any:
     """The loss's inverse link at ``z``, in the type and the precision of ``z``."""
-    if isinstance(z, np.ndarray) and type(loss).mean.__module__ == losses.__name__:
+    if isinstance(z, np.ndarray) and type(loss).mean.__module__.startswith(losses.__name__):
         with np.errstate(over="ignore"):
             return loss.mean(z)
     if checks.is_traced(z):
-        return loss.mean(z)
+        return loss._means(z)
     boundary = Boundary.of(z)
     with boundary.computing():  # a user's own link is written in JAX
-        return boundary.export(loss.mean(z))
+        return boundary.export(loss._means(z))
 
 
 def _are_plain(labels: tuple[Any, ...]) -> bool:
@@ -148,8 +150,8 @@ class Fit(LinearResult):
     """A fitted linear model.
 
     Attributes:
-        coef: (features,), or (features, T) for T targets or classes, in the data's units. With a
-            kernel, it has an entry for each training row.
+        coef: (features,), or (features, T) for T targets, classes or outputs, in the data's units.
+            With a kernel, it has an entry for each training row.
         intercept: a scalar, or (T,).
         value: the objective.
         status: a `Status` code. This and the next two have shape (T,) for independent targets.
@@ -237,7 +239,7 @@ class Path(LinearResult):
         """All of the path as an ``xarray.Dataset``. It needs the ``xarray`` extra."""
         import xarray
 
-        output = "class" if isinstance(self.loss, losses.Multinomial) else "target"
+        output = ("class" if self._classes else "output") if self.loss._is_joint else "target"
         outputs, entry = (output,) * self._has_outputs, "row" if self._basis else "feature"
         variables = {"coef": ((*self.axes, entry, *outputs), self.coef)}
         for name in ("intercept", "value", "multiplier", "converged", "status", "residual"):

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg._backend import Cells
 from jaxreg._core.resources import Resources, require_room
 from jaxreg._core.workers import Workers
-from jaxreg._data.dataset import read_dataset
+from jaxreg._data.dataset import Dataset, read_dataset
 from jaxreg._linear.assembly import result_fields
 from jaxreg._linear.fit import lone_job, solve_path
 from jaxreg._linear.problem import TOLERANCES, read_lams, step_limit
@@ -51,20 +52,40 @@ def ridge(
     remedy = "ask for fewer λ or targets, or use jr.path with jr.l2(), which reads X in blocks"
     require_room("ridge's factors and result", entries, boundary.dtype, remedy)
     tol, each = boundary.tolerance(None, *TOLERANCES), lams.reshape(-1)
-    if boundary.traced:
-        data.require_finite()
-        with boundary.computing():
-            Y = (data.y - data.offset).reshape(len(data.y), -1)
-            arrays = boundary.as_floats((data.X, Y, data.weights, each))
-            cells = traced_ridge(*arrays, np.bool_(fit_intercept), tol)
-        cells = cells if data.y.ndim == 2 else jax.tree.map(lambda values: values[..., 0], cells)
-    else:
-        data = dataclasses.replace(data, is_mapped=False)
-        with Workers() as workers:
-            limits = tol, step_limit(None, data.loss), Resources.of(), workers
-            job = lone_job(data, l2(), fit_intercept, False, *limits)
-            cells, _ = solve_path(dataclasses.replace(job, n_lams=len(each)), each, None, True)
+    cells = (_traced if boundary.traced else _on_host)(data, each, fit_intercept, tol)
     fields = result_fields(data, cells if lams.ndim else jax.tree.map(lambda v: v[0], cells))
     boundary.report("ridge", cells.status, cells.residual, tol)
     result = Path(**fields, lams=lams, grid={}, axes=("lam",)) if lams.ndim else Fit(**fields)
     return boundary.export(result)
+
+
+def _traced(data: Dataset, lams: Any, fit_intercept: bool, tol: Any) -> Cells:
+    data.require_finite()
+    with data.boundary.computing():
+        Y = (data.y - data.offset).reshape(len(data.y), -1)
+        X, Y, weights, lams = data.boundary.as_floats((data.X, Y, data.entry_weights, lams))
+
+        def solve(Y: Any, weights: Any) -> Cells:
+            cells: Cells = traced_ridge(X, Y, weights, lams, np.bool_(fit_intercept), tol)
+            return cells
+
+        if weights.ndim == 2:  # each target has a decomposition of its own
+            cells = jax.lax.map(lambda each: solve(*each), (Y.T[..., None], weights.T))
+            cells = jax.tree.map(lambda values: values.swapaxes(0, -1)[0], cells)
+        else:
+            cells = solve(Y, weights)
+    shaped: Cells = cells if data.outputs else jax.tree.map(lambda values: values[..., 0], cells)
+    return shaped
+
+
+def _on_host(data: Dataset, lams: Any, fit_intercept: bool, tol: Any) -> Cells:
+    if data.target_weights is not None:
+        parts = [_on_host(each, lams, fit_intercept, tol) for each in data.by_target()]
+        cells: Cells = jax.tree.map(lambda *values: np.stack(values, axis=-1), *parts)
+        return cells
+    with Workers() as workers:
+        limits = tol, step_limit(None, data.loss), Resources.of(), workers
+        job = lone_job(
+            dataclasses.replace(data, is_mapped=False), l2(), fit_intercept, False, *limits
+        )
+        return solve_path(dataclasses.replace(job, n_lams=len(lams)), lams, None, True)[0]

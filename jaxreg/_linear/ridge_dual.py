@@ -236,7 +236,8 @@ class KernelRidgeBackend(DualRidgeBackend):
     def serves(job: Job) -> bool:
         is_many = len(job.splits) * len(job.targets) * job.n_lams >= _FEWEST_FITS
         is_stored = 8 * len(job.data.y) ** 2 <= job.resources.memory
-        return type(job.data.loss) is losses.Squared and is_many and is_stored
+        is_plain = type(job.data.loss) is losses.Squared and job.data.target_weights is None
+        return is_plain and is_many and is_stored
 
     def scales(self, point: int) -> tuple[float, float]:
         return self._one_by_one.scales(point)

@@ -73,19 +73,20 @@ def called_back(
     )
     blank = dataclasses.replace(
         data, X=None, y=None, offset=None, weights=None, loss=None,  # type: ignore[arg-type]
-        boundary=Boundary(dtype, on_host=True, traced=False), is_mapped=False,
+        target_weights=None, boundary=Boundary(dtype, on_host=True, traced=False),
+        is_mapped=False,
     )  # fmt: skip
 
     def run(arrays: dict[str, Any], penalty: Penalty, tol: Any, start: Any) -> Cells:
         # Traced numbers were never checked, and an error here would end the whole program.
-        arrays["weights"] = arrays["weights"].astype(float)
+        arrays |= jax.tree.map(lambda v: v.astype(float), {k: arrays[k] for k in names[-2:]})
         try:
             cells = solve(dataclasses.replace(blank, **arrays), penalty, tol, start)
         except ValueError:
             return failed
         return cells
 
-    names = "X", "y", "offset", "weights", "loss"
+    names = "X", "y", "offset", "loss", "weights", "target_weights"
     arrays = data.boundary.as_floats({name: getattr(data, name) for name in names})
     cells: Cells = on_host(run, failed, *jax.lax.stop_gradient((arrays, penalty, tol, start)))
     return cells

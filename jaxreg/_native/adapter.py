@@ -1,18 +1,21 @@
 """Designs, losses and penalties, in the forms that the compiled core takes."""
 
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse
 
 from jaxreg import losses
-from jaxreg._core.callbacks import by_blocks
 from jaxreg._core.checks import is_traced
 from jaxreg._data.dataset import Dataset
 from jaxreg._native.library import core
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.groups import Groups
+from jaxreg.losses._coupling import convexified
+from jaxreg.losses._cox import RiskSets
+from jaxreg.losses._own import derivatives_on_host, first_intercepts
+from jaxreg.losses._regression import LogLink
 
 _MOST_UNPENALIZED = 2400  # the core's proof factors their Hessian
 
@@ -32,30 +35,69 @@ def design_of(data: Dataset, centred: bool, threads: int) -> Any:
     return design
 
 
-def loss_of(loss: losses.Loss) -> Any:
+def loss_of(loss: losses.Loss, y: np.ndarray) -> Any:
     """The core's twin of a built-in loss, or a callback to JAX for any other."""
     if not loss._is_built_in:
-        return core().Callback(lambda given: by_blocks(_expand, loss, *given))
+        if loss._is_joint:
+            return core().Callback(
+                partial(_expand_joint, loss, y.ndim), partial(_couple, loss, y.ndim)
+            )
+        return core().Callback(partial(_expand, loss), None)
+    if isinstance(loss, losses.Cox):
+        if core() is None:
+            raise ValueError("this needs jaxreg's compiled core, which is missing")
+        return core().Cox(*RiskSets.of(y)[:4], loss.ties == "efron")
+    if isinstance(loss, losses.NegativeBinomial):
+        return core().NegativeBinomial(float(loss.theta))
     if (pieces := loss._pieces(np.float64(1))) is not None:
         knot, lower, upper, softness = map(float, pieces)
         return core().Piecewise(lower, upper, softness, knot if loss._is_classifier else None)
-    if isinstance(loss, losses._LogLink):
+    if isinstance(loss, LogLink):
         return core().Tweedie(float(getattr(loss, "power", 1 + isinstance(loss, losses.Gamma))))
-    return getattr(core(), type(loss).__name__)()
+    return core().Multinomial() if loss._is_joint else core().Logistic()
 
 
-@jax.jit
-def _expand(loss: losses.Loss, y: jax.Array, z: jax.Array) -> jax.Array:
-    return jax.numpy.stack(loss._expand(y, z)[:3])
+def _expand(loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    return derivatives_on_host(loss, y.ravel(), z.ravel()).reshape(3, *z.shape)
+
+
+def _expand_joint(loss: losses.Loss, ndim: int, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    found, k = derivatives_on_host(loss, y if ndim == 2 else y[0], z), len(z)
+    values = np.zeros_like(z)
+    values[0] = found[0]
+    return np.stack([values, found[1 : 1 + k], found[1 + k :: k + 1]])
+
+
+def _couple(loss: losses.Loss, ndim: int, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    found = derivatives_on_host(loss, y if ndim == 2 else y[0], z)
+    hessians = found[1 + len(z) :].T.reshape(-1, len(z), len(z))
+    with np.errstate(all="ignore"):
+        return np.ascontiguousarray(convexified(hessians)[1].T)
+
+
+def intercepts_of(data: Dataset, weights: np.ndarray, fit_intercept: bool) -> np.ndarray | None:
+    """Where to start a loss whose link the core cannot guess."""
+    loss, used = data.loss, weights > 0
+    if loss.outputs is None or not fit_intercept:
+        return np.zeros(data.n_outputs) if loss.outputs or loss._couples_rows else None
+    y, offset, weights = (np.asarray(v[used], float) for v in (data.y, data.offset, weights))
+
+    def mean_losses(trials: np.ndarray) -> Any:
+        return np.array(
+            [derivatives_on_host(loss, y.T, (offset + b).T)[0] @ weights for b in trials]
+        )
+
+    with np.errstate(all="ignore"):
+        return np.array(first_intercepts(mean_losses, y, weights, weights @ offset))
 
 
 def serves(data: Dataset, penalty: Composite) -> bool:
     """Whether the core has this penalty, and can take this loss."""
-    is_coupled = isinstance(data.loss, losses.Multinomial | losses._Kinked)
+    has_callback = not (isinstance(data.loss, losses._Kinked) or data.loss._couples_rows)
     form = penalty.separable
     is_small = form.l1.size <= _MOST_UNPENALIZED or bool(penalty.blocks) or is_traced(form)
     return (
-        (data.loss._is_built_in or not is_coupled)
+        (data.loss._is_built_in or has_callback)
         and (is_small or int(np.sum(form.l1 + form.l2 == 0)) <= _MOST_UNPENALIZED)
         and not penalty.smooth
         and all(isinstance(block.atom, Groups) for block in penalty.blocks)
@@ -73,5 +115,5 @@ def form_of(penalty: Composite, target: int | None) -> tuple[Any, Any, Any]:
     for block in penalty.blocks:
         assert isinstance(block.atom, Groups)
         groups, weights = block.atom.membership(form.l1.shape)
-        weights = weights * float(block.strength)
+        weights = weights.astype(float) * float(block.strength)
     return np.array(rows, float).reshape(len(rows), -1), groups, weights

@@ -11,7 +11,7 @@ from jaxreg._backend import Backend, Cells, Job, Paths, Task, grid_of, pieces
 from jaxreg._core.status import Status
 from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.system import System
-from jaxreg._native.adapter import design_of, form_of, loss_of
+from jaxreg._native.adapter import design_of, form_of, intercepts_of, loss_of
 from jaxreg._native.library import core
 
 _MOST_TOGETHER = 12  # folds that share each reading of a tall X
@@ -38,15 +38,18 @@ class RowsBackend(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         data, (rows, features) = job.data, job.data.X.shape
-        self._design = design_of(data, job.fit_intercept, job.workers.count)
-        self._loss = loss_of(data.loss)
-        self._outputs = data.y[0].size // len(job.targets)
+        # Where a shift of z changes nothing, the core keeps an idle intercept, and centres X.
+        self._has_intercept = bool(job.fit_intercept) or data.loss._couples_rows
+        self._design = design_of(data, self._has_intercept, job.workers.count)
+        self._loss = loss_of(data.loss, data.y)
+        self._outputs = data.n_outputs // len(job.targets)
         problems = len(job.splits) * len(job.targets) * len(job.penalties)
         is_convex = all(each.is_convex for each in job.resolved)
         # A tall X is read once for several folds, which then also share one Hessian.
         goes_together = (
             data.is_dense
             and self._outputs == 1
+            and data.loss.outputs is None
             and features <= min(rows // 8, _WIDEST_TOGETHER)
             and all(each.is_elementwise and each.is_convex for each in job.resolved)
             and not isinstance(data.loss, losses._Kinked)
@@ -73,7 +76,7 @@ class RowsBackend(Backend):
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
         job, features = self.job, self.job.data.X.shape[1]
-        outputs = (self._outputs,) * (job.data.y.ndim == 2)
+        outputs = (self._outputs,) * bool(job.data.outputs)
         for target in task.targets:
             arrays = [self._allocate(job.splits[split].test, len(lams)) for split in task.splits]
             self._call(task.splits, target, point, lams, [core().Results(*each) for each in arrays])
@@ -87,7 +90,7 @@ class RowsBackend(Backend):
     def _allocate(self, test: np.ndarray | None, count: int) -> tuple[Any, ...]:
         """A summary, and the coefficients or else the held-out rows and their predictions."""
         summary, features = np.empty((count, 4 + self._outputs)), self.job.data.X.shape[1]
-        if test is not None:
+        if test is not None and not self.job.data.loss._couples_rows:
             size = count * len(test) * self._outputs * self._together
             if len(test) <= features or self.job.fitting(size, 2) == 2:
                 return summary, None, test, np.empty((count, len(test), self._outputs))
@@ -100,16 +103,20 @@ class RowsBackend(Backend):
         if data.loss._is_of_residual:
             y -= offset
         least = data.loss._least(y.T) if data.loss._is_built_in else None
+        column = target if job.n_targets else None
+        weights = np.array([np.atleast_2d(job.splits[s].weights(data, column).T) for s in splits])
         return core().solve_rows(
             self._design,
             self._loss,
+            self._outputs,
             y,
             offset if offset.any() and not data.loss._is_of_residual else None,
-            None if least is None else least.sum(axis=1),
-            np.array([job.splits[split].weights(data) for split in splits]),
-            form_of(job.resolved[point], target if job.n_targets else None),
+            None if least is None else np.ascontiguousarray(least.T),
+            weights,
+            form_of(job.resolved[point], column),
             None if job.start is None else np.ravel(job.start[own]),
-            bool(job.fit_intercept),
+            intercepts_of(data, weights[0, 0], self._has_intercept),
+            self._has_intercept,
             bool(job.standardize),
             _request(job, lams, job.workers.advance),
             results,

@@ -1,6 +1,6 @@
 """Everything that is known at one point of one lane: derivatives, and the certificate."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,22 +61,24 @@ def assess(
     ``damping`` times a typical curvature is added to every row's, which may be 0 or negative.
     """
     weights, eps = lead(lane.weights, z), epsilon(z)
-    expansion = model.loss._expand(lane.y, z)
-    value, slope, curvature, coupling = jax.tree.map(
-        lambda rows: jnp.where(weights == 0, 0, rows), expansion
-    )
+    *plain, coupling = model.loss._expand(lane.y, z)
+    value, slope, curvature = (jnp.where(weights == 0, 0, rows) for rows in plain)
+    coupling = coupling and coupling.weighted(lane.weights)
     curvature = jnp.where(jnp.isfinite(curvature), jnp.maximum(curvature, 0), 0)
     loss, loss_size, outputs = lane.mean(value), lane.mean(jnp.abs(value)), z[0].size
     slope_size = jnp.sqrt(lane.mean(slope**2))
-    own = curvature if coupling is None else curvature - coupling**2
+    own = curvature
+    if coupling is not None:
+        own += divide(coupling.diagonal(), weights)
+    # A user's outputs may each have units of their own, so each is judged by its own slopes.
+    units: Any = 1
+    if model.loss.outputs is not None:
+        units = divide(jnp.sqrt(outputs * jnp.sum(weights * slope**2, axis=0)), slope_size)
+        units = jnp.where(units > 0, units, 1)
     floor = 0 if model.is_quadratic else damping * divide(slope_size**2, loss_size) / outputs
     if isinstance(model.loss, Envelope):
         floor = damping / model.loss.width
-    rows = RowCurvature.of(
-        weights * (curvature + floor),
-        None if coupling is None else jnp.sqrt(weights) * coupling,
-        model.fit_intercept,
-    )
+    rows = RowCurvature.of(weights * (curvature + floor * units**2), coupling, model.fit_intercept)
     slopes = weights * slope
     smooth, pull = jax.value_and_grad(penalty.smooth_value)(w)
     if survey is None:
@@ -87,18 +89,19 @@ def assess(
 
     # Rounding in z, which is a sum of terms this large, reaches the slopes through the curvature.
     terms = jnp.sum(lane.norms * jnp.abs(w), axis=0) + jnp.abs(intercept) + jnp.abs(lane.offset)
-    rounding = 2 * eps * (2 * slope_size + jnp.sqrt(lane.mean((own * terms) ** 2)))
+    rounding = 2 * eps * (2 * slope_size + jnp.sqrt(lane.mean((own * terms / units) ** 2)))
     least = 0 if isinstance(model.loss, Envelope) else lane.least
     excess = loss_size if least is None else jnp.maximum(loss - least, eps * loss_size)
     if isinstance(model.loss, Envelope):  # the gap that counts is the exact problem's
         excess = lane.mean(model.loss.exact(lane.y, z))
     order = 0 if least is None else 2 if model.is_quadratic else 1
-    mean_curvature = lane.mean(own) / outputs + floor
-    sizes = Magnitudes(lane.norms, slope_size, rounding, mean_curvature, excess, jnp.int32(order))
+    mean_curvature = lane.mean(own / units**2) / outputs + floor
+    norms = lane.norms * units
+    sizes = Magnitudes(norms, slope_size, rounding, mean_curvature, excess, jnp.int32(order))
 
     verdict = certify(penalty, w, gradient, sizes)
     imbalance = model.fit_intercept * divide(
-        jnp.abs(shrink(slopes.sum(0), rounding)).max(), slope_size
+        jnp.abs(shrink(slopes.sum(0) / units, rounding)).max(), slope_size
     )
     penalty_value = penalty.value(w) + smooth
     objective = loss + penalty_value

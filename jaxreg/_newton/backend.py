@@ -90,7 +90,8 @@ class NewtonBackend(Backend):
         """The lanes of a task, and the model on this thread's device."""
         job, data, model, shards = self.job, self.job.data, self._model, self._shards
         splits, targets = self._pairs(task)
-        weights = [job.splits[s].weights(data) for s in splits]
+        columns = [None] * len(splits) if targets is None else targets
+        weights = [job.splits[s].weights(data, t) for s, t in zip(splits, columns, strict=True)]
         if shards:
             weights = [shards.spread(each, is_weight=True) for each in weights]
             data = dataclasses.replace(

@@ -11,6 +11,7 @@ from jaxreg._core.arrays import divide, epsilon, lead, repeat_while
 from jaxreg._core.module import Module
 from jaxreg._designs.design import Design
 from jaxreg._penalties.composite import Composite
+from jaxreg.losses._coupling import Coupling
 
 MOST_PROBED = 2**20  # entries of z at once, where a matrix is formed by products
 _MAX_CG_STEPS = 250
@@ -18,27 +19,28 @@ _CG_REDUCTION = 0.05
 
 
 class RowCurvature(Module):
-    """Each row's weighted Hessian in z: diag(diagonal) − coupling·couplingᵀ."""
+    """Each row's weighted Hessian in z: diag(diagonal) plus the coupling."""
 
     diagonal: Array  # shaped like z
-    coupling: Array | None
+    coupling: Coupling | None
     inverse: Array  # of the intercept's Hessian; 0 without an intercept
 
     @classmethod
-    def of(cls, diagonal: Array, coupling: Array | None, has_intercept: Array) -> Self:
+    def of(cls, diagonal: Array, coupling: Coupling | None, has_intercept: Array) -> Self:
         total = diagonal.sum(axis=0)
         if coupling is None:
             inverse = divide(1, total)
-        else:  # moving all intercepts together changes nothing, so give that direction a cost
-            block = jnp.diag(total) - coupling.T @ coupling
-            floor = 8 * epsilon(total) * jnp.diag(total)
-            inverse = jnp.linalg.inv(block + floor + jnp.trace(block) / block.size)
+        else:  # scaled, since the outputs may differ in their units
+            block = coupling.intercept_hessian(total)
+            roots = lax.rsqrt(jnp.diagonal(block))
+            units = jnp.outer(roots, roots)
+            inverse = units * jnp.linalg.inv(units * block)
         return cls(diagonal, coupling, jnp.where(has_intercept, inverse, 0))
 
     def times(self, dz: Array) -> Array:
         if self.coupling is None:
             return self.diagonal * dz
-        return self.diagonal * dz - self.coupling * (self.coupling * dz).sum(-1, keepdims=True)
+        return self.diagonal * dz + self.coupling.times(dz)
 
     def intercept_step(self, slopes: Array) -> Array:
         """The Newton step of the intercept alone, given the rows' weighted slopes."""
@@ -133,7 +135,7 @@ class Operator(Hessian):
     def of(
         cls, design: Design, rows: RowCurvature, factors: Array, penalty: Composite, anchor: Array
     ) -> Self:
-        own = rows.diagonal if rows.coupling is None else rows.diagonal - rows.coupling**2
+        own = rows.diagonal if rows.coupling is None else rows.diagonal + rows.coupling.diagonal()
         squares, sums = design.squared_tdot(own), design.tdot(own)
         centring = jnp.where(jnp.any(rows.inverse != 0), divide(sums**2, own.sum(0)), 0)
         spread = jnp.maximum(squares - centring, epsilon(squares) ** 0.5 * squares)

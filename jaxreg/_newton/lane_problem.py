@@ -35,7 +35,7 @@ class _LaneLoss(Module):
         return _LaneProblem(Loss(self), None, None, penalty, Layout.of(x), is_smooth=is_smooth)
 
     def _mean_prediction(self, w: Array) -> Array:
-        return self.model.design.tdot(self.lane.weights) / self.lane.scale @ w
+        return self.model.design.tdot(self.lane.row_weights) / self.lane.scale @ w
 
     def split(self, x: Array) -> tuple[Array, Array]:
         """w, and the intercept of the model's design. The solver's is that of centred columns."""

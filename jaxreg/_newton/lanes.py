@@ -22,6 +22,14 @@ from jaxreg._designs.system import column_scale
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.composite import Composite, resolve
 from jaxreg._penalties.penalty import Penalty
+from jaxreg.losses._own import first_intercepts
+
+_NATIVE_ONLY = (
+    "only the native engine fits a Cox model. That needs the compiled core, X in memory, the "
+    "default solver, a call outside jit, grad and vmap, and a penalty made of l1, l2, elastic_net, "
+    "mcp, scad, bounds or groups. For anything else, give jr.minimize the mean of "
+    "jr.losses.Cox()(y, X @ coef)"
+)
 
 
 class Model(Module):
@@ -43,6 +51,8 @@ class Model(Module):
         resources: Resources | None = None,
         shards: Shards | None = None,
     ) -> "Model":
+        if data.loss._couples_rows:
+            raise ValueError(_NATIVE_ONLY)
         streams = resources is not None and data.streams(resources.memory)
         resources = resources or Resources.of()
         design: Design
@@ -81,9 +91,9 @@ class Model(Module):
 class Lane(Module):
     """One problem, in the variables w = coef·scale. A batch has a leading axis in each field."""
 
-    y: Array  # (rows,), or (rows, outputs) where the loss or the penalty couples them
-    offset: Array
-    weights: Array  # (rows,), summing to 1
+    y: Array
+    offset: Array  # like z: (rows,), or (rows, outputs) where the loss or the penalty couples them
+    weights: Array  # (rows,), or like z; summing to 1 over the rows
     scale: Array  # (features,)
     norms: Array  # the root mean square of each scaled column
     penalty: Composite
@@ -92,6 +102,10 @@ class Lane(Module):
     start_size: Array  # the mean |loss| there
     least: Array | None  # the mean loss's infimum, where it is known
     sweeps_bound: bool = static()  # whether λ scales a set's bound rather than the strengths
+
+    @property
+    def row_weights(self) -> Array:
+        return _pooled(self.weights)
 
     def penalty_at(self, lam: Array) -> Composite:
         if not self.sweeps_bound:
@@ -116,6 +130,10 @@ class Lane(Module):
 
     def loss(self, model: Model, z: Array) -> Array:
         return self.mean(model.loss._rows(self.y, z))
+
+
+def _pooled(weights: Array) -> Array:
+    return weights if weights.ndim == 1 else weights.mean(axis=1)
 
 
 def scaled_penalty(penalty: Penalty, target: Array | None, scale: Array, like: Array) -> Composite:
@@ -166,24 +184,29 @@ def lanes_of(
     """Lanes from arrays with a leading axis of lanes. In ``y`` and ``offset`` it may be of one."""
 
     def one(y: Array, offset: Array, weights: Array, target: Array | None) -> Lane:
-        mean, square = model.design.tdot(weights), model.design.squared_tdot(weights)
+        pooled = _pooled(weights)
+        mean, square = model.design.tdot(pooled), model.design.squared_tdot(pooled)
         variance = square - mean**2
         varies = variance > epsilon(y) ** 0.75 * square
         scale = column_scale(variance, varies, model.standardize)
-        like = jnp.zeros((len(scale), *y.shape[1:]), y.dtype)
+        like = jnp.zeros((len(scale), *offset.shape[1:]), y.dtype)
         composite = scaled_penalty(penalty, target, scale, like)
         if composite.is_elementwise:  # pin the columns that only repeat the intercept
             form = composite.separable
             pinned, rest = lead(~varies & model.fit_intercept, like), composite.project(like)
             lower, upper = jnp.where(pinned, rest, form.lower), jnp.where(pinned, rest, form.upper)
             composite = composite._replace(separable=form._replace(lower=lower, upper=upper))
-        level = jnp.zeros(y.shape[1:], y.dtype)
+        level = jnp.zeros(offset.shape[1:], y.dtype)
         if model.loss._is_of_residual:  # a large mean of y would round the residuals
             y, offset = y - offset, jnp.zeros_like(offset)
-            level = jax.lax.stop_gradient(model.fit_intercept * jnp.add(*Mean.of(y, weights)))
-        norms = jnp.broadcast_to(lead(sqrt(square) / scale, like), like.shape)
+            means = jax.vmap(Mean.of, 1)(y, weights) if weights.ndim == 2 else Mean.of(y, weights)
+            level = jax.lax.stop_gradient(model.fit_intercept * jnp.add(*means))
+            y -= level
+        if weights.ndim == 2:
+            square = model.design.squared_tdot(weights)
+        norms = jnp.broadcast_to(lead(sqrt(square) / lead(scale, square), like), like.shape)
         lane = Lane(
-            y - level,
+            y,
             offset,
             weights,
             scale,
@@ -209,11 +232,17 @@ def _first_intercept(model: Model, lane: Lane) -> Array:
     """The best of the intercepts that the usual links would give, whatever the loss is."""
     if model.is_quadratic:  # y is centred already
         return jnp.zeros_like(lane.level)
-    mean, shift = lane.weights @ lane.y, lane.weights @ lane.offset
-    exposure = jax.nn.logsumexp(lane.offset, axis=0, b=lead(lane.weights, lane.offset))
+    weights = lead(lane.weights, lane.offset)
+    shift = jnp.sum(weights * lane.offset, axis=0)
+    mean_losses: Any = jax.vmap(lambda guess: lane.loss(model, guess + lane.offset))
+    if model.loss.outputs is not None:
+        best = first_intercepts(mean_losses, lane.y, lane.weights, shift)
+        return jnp.where(model.fit_intercept, best, 0)
+    mean = jnp.sum(weights * lane.y, axis=0)
+    exposure = jax.nn.logsumexp(lane.offset, axis=0, b=weights)
     logit = jnp.log(mean) - jnp.log1p(-mean)
     guesses = jnp.stack([mean - shift, jnp.log(mean) - exposure, logit - shift, -shift])
-    values = jax.vmap(lambda guess: lane.loss(model, guess + lane.offset))(guesses)
+    values = mean_losses(guesses)
     usable = jnp.isfinite(values) & jnp.isfinite(guesses).reshape(len(guesses), -1).all(axis=1)
     return jnp.where(
         model.fit_intercept, guesses[jnp.argmin(jnp.where(usable, values, jnp.inf))], 0

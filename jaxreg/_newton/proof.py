@@ -31,10 +31,11 @@ def proved_gap(model: Model, lane: Lane, penalty: Composite, point: Assessment, 
 
     # Rounding in z, and in the intercept that is returned, moves the predictions this far.
     intercept = point.intercept + lane.level - model.centre @ (w / lead(lane.scale, w))
-    moved = eps**2 * (jnp.sum((lane.norms * w) ** 2) + jnp.sum(intercept**2) / 16)
+    units = 1 if model.loss.outputs is None else divide(sizes.norms.sum(0), lane.norms.sum(0))
+    moved = eps**2 * (jnp.sum((sizes.norms * w) ** 2) + jnp.sum((units * intercept) ** 2) / 16)
     cost = sizes.curvature * moved / 2
     if model.is_kinked:  # only the rows at the kink feel it, but at first order
-        cost = jnp.sqrt(moved) * jnp.minimum(jnp.sum(w != 0) / jnp.sum(lane.weights > 0), 1)
+        cost = jnp.sqrt(moved) * jnp.minimum(jnp.sum(w != 0) / jnp.sum(lane.row_weights > 0), 1)
         cost = jnp.where(sizes.excess <= 64 * eps * lane.start_size, 0, cost)
 
     def by_newton(gap: Array) -> Array:

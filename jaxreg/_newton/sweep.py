@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreg._backend import Cells, Job, padded, pieces
-from jaxreg._core.arrays import apply_if, namespace, select
+from jaxreg._core.arrays import apply_if, lead, namespace, select
 from jaxreg._core.status import Status
 from jaxreg._designs.moments import Products
 from jaxreg._designs.system import System
@@ -39,7 +39,7 @@ class Rows(NamedTuple):
 
     y: Any
     offset: Any  # only its first row, if it is 0
-    weights: Any
+    weights: Any  # (rows,), or (rows, targets)
     tests: Any  # (splits, held-out rows), padded with each split's last
     n_tests: Any  # (splits,)
 
@@ -50,7 +50,7 @@ class Rows(NamedTuple):
         indices = [padded(test if len(test) else [0], int(counts.max(initial=1))) for test in tests]
         data = job.data
         offset = data.offset if data.has_offset else data.offset[:1]
-        arrays = data.boundary.as_floats((data.y, offset, data.weights))
+        arrays = data.boundary.as_floats((data.y, offset, data.entry_weights))
         return cls(*arrays, np.array(indices, np.int32), counts)
 
     def held_out(self, splits: Any, targets: Any) -> "HeldOutRows":
@@ -58,7 +58,8 @@ class Rows(NamedTuple):
         rows = self.tests[splits]
         place = rows if targets is None else (rows, targets[:, None])
         is_real = np.arange(rows.shape[1]) < self.n_tests[splits, None]
-        weights = namespace(self.weights).where(is_real, self.weights[rows], 0)
+        weights = self.weights[rows if self.weights.ndim == 1 else place]
+        weights = namespace(weights).where(lead(is_real, weights), weights, 0)
         return HeldOutRows(rows, self.y[place], self.offsets[place], weights)
 
     @property
@@ -131,7 +132,10 @@ def _solve_chunks(
         splits, targets = _pairs(own_splits, own_targets)
         columns = targets if n_targets else None
         y, offset = (v.T[targets] if n_targets else v[None] for v in (data.y, data.offsets))
-        weights = data.weights * repeats[splits]
+        weights = (
+            data.weights.T[targets] if n_targets and data.weights.ndim == 2 else data.weights[None]
+        )
+        weights *= lead(repeats[splits], weights)
         weights /= weights.sum(axis=1, keepdims=True)
         lanes = lanes_of(model, penalty, y, offset, weights, columns, sweeps_bound)
 

@@ -126,7 +126,7 @@ def fingerprints(
     data, X, penalties = job.data, job.data.own_rows[0], job.penalties
     X = X if data.is_dense else X.tocsr()
     rows = np.linspace(0, len(data.y) - 1, _PROBED_ROWS).astype(int)
-    y, coef = data.y[rows], np.empty((X.shape[1], *data.outputs), data.y.dtype)
+    y, coef = data.y[rows], np.empty((X.shape[1], *data.outputs), data.offset.dtype)
     losses, probes = [], _probes(data.offset[rows])
     if probes_all or not data.loss._is_built_in:
         with data.boundary.computing():
@@ -135,7 +135,7 @@ def fingerprints(
     if score and score.function:
         test = next(s.test for s in job.splits if s.test is not None and data.weights[s.test].any())
         arguments = data, bool(job.n_targets), data.y[test], _probes(data.offset[test])[2:4]
-        score = score.name, score.of_rows(*arguments, data.weights[test])  # type: ignore[assignment]
+        score = score.name, score.of_rows(*arguments, data.entry_weights[test])  # type: ignore[assignment]
     function = kernel.kind if isinstance(kernel, Kernel) else kernel
     with jax.enable_x64(data.y.dtype == np.float64 or jax.config.jax_enable_x64):
         sample = X[:_PROBED_ROWS]
@@ -144,7 +144,7 @@ def fingerprints(
         "X": X if data.is_dense else (X.shape, X.data, X.indices, X.indptr),
         "y": data.y,
         "offset": data.offset,
-        "sample_weight": data.weights,
+        "sample_weight": data.entry_weights,
         "loss": (data.loss, rounded(losses)),
         "penalty or grid": (penalties, rounded(values)),
         "lams": lams,

@@ -82,7 +82,7 @@ def known_part(data: Dataset) -> Dataset:
     if checks.is_traced(data.y):
         unknown |= {"y": np.broadcast_to(0.0, data.y.shape), "classes": None}
     if checks.is_traced(data.weights):
-        unknown |= {"weights": np.full(rows, 1 / rows)}
+        unknown |= {"weights": np.full(rows, 1 / rows), "target_weights": None}
     return dataclasses.replace(data, **unknown)
 
 

@@ -56,7 +56,9 @@ def _of_predictors(job: Job, score: Score, z: Any) -> Any:
         rows = () if split.test is None else split.test
         if len(rows):
             y, own = data.y[rows], each[:, : len(rows)]
-            scores.append(score.of_rows(data, bool(job.n_targets), y, own, data.weights[rows]))
+            scores.append(
+                score.of_rows(data, bool(job.n_targets), y, own, data.entry_weights[rows])
+            )
         else:
             scores.append(jnp.full((job.n_lams, *(job.n_targets,) * bool(job.n_targets)), jnp.nan))
     return jnp.stack(scores).astype(data.boundary.dtype)

@@ -20,7 +20,7 @@ from jaxreg._sweep.choice import Choice, choose
 from jaxreg._sweep.plan import Options, Plan, read_plan
 from jaxreg._sweep.pure import pure_score, solve_purely
 from jaxreg._sweep.schedule import Schedule
-from jaxreg._sweep.scores import Score
+from jaxreg._sweep.scores import Score, fold_weights
 from jaxreg._sweep.selection import DroppedPath, assemble, warn_if_cut_short
 
 
@@ -50,7 +50,7 @@ def run_sweep(
             boundary.report(what, cells.status, cells.residual, job.tol)
             return _path(data, plan, cells, lams, basis)._exported(boundary)
 
-        weights = namespace(data.weights).stack([data.weights[each.test].sum() for each in folds])
+        weights = fold_weights(data, folds, bool(job.n_targets))
         scores, status, residual = (v[first_fold:] for v in (scores, cells.status, cells.residual))
         choice = choose(scores, weights, plan.strengths(lams), score.sign)
         path: Any = DroppedPath(lams, plan.grid, plan.axes)
@@ -77,6 +77,7 @@ def _stays_on_device(data: Dataset, plan: Plan, options: Options, score: Score |
     return (
         not data.boundary.on_host
         and resources.by_products
+        and not data.loss._couples_rows
         and len(resources.devices) <= 1
         and plan.given is not None
         and options.keep_path

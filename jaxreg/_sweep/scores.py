@@ -14,30 +14,23 @@ from jax import Array
 from jaxreg import losses
 from jaxreg._backend import Job, Paths, pieces
 from jaxreg._core.arrays import divide, lead, namespace, sqrt
-from jaxreg._core.boundary import EXACT
 from jaxreg._core.callbacks import by_blocks
 from jaxreg._core.checks import is_traced
 from jaxreg._core.processes import over_rows
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split
 from jaxreg._linear.results import predicted_mean
+from jaxreg._native.survival import concordances, held_out_deviance
 
 _MOST_ROWS = 4096  # read at once
 _CACHED = 2**16  # predictions scored at once
 
 
-def _misclassified(loss: losses.Loss, y: Any, z: Any) -> Any:
-    xp = namespace(z)
-    if isinstance(loss, losses.Multinomial):
-        return 1 - xp.take_along_axis(xp.broadcast_to(y, z.shape), z.argmax(-1, keepdims=True), -1)
-    return xp.where(z > 0, 1 - y, y)
-
-
-_OF_ROWS: dict[str, Callable[[losses.Loss, Any, Any], Any]] = {
-    "deviance": lambda loss, y, z: loss.deviance(y, z),
-    "squared_error": lambda loss, y, z: (y - loss.mean(z)) ** 2,
-    "absolute_error": lambda loss, y, z: abs(y - loss.mean(z)),
-    "misclassification": _misclassified,
+_OF_ROWS: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "deviance": lambda loss, y, z: loss._deviances(y, z),
+    "squared_error": lambda loss, y, z: (y - loss._means(z)) ** 2,
+    "absolute_error": lambda loss, y, z: abs(y - loss._means(z)),
+    "misclassification": lambda loss, y, z: loss._misclassified(y, z),
 }
 
 
@@ -75,8 +68,9 @@ def _correlation(y: Any, predicted: Any, shares: Any) -> Any:
     return divide(_mean(y * predicted, shares), spreads[0] * spreads[1])
 
 
-# Of each column of y as a whole. Higher is better.
+# Of each column of y as a whole.
 _OF_COLUMNS: dict[str, Callable[[Any, Any, Any], Any]] = {"r2": _r2, "correlation": _correlation}
+_RISING = "auc", "concordance", *_OF_COLUMNS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +81,7 @@ class Score:
     @property
     def sign(self) -> int:
         """What makes the score one to minimize."""
-        return -1 if self.function is None and self.name in ("auc", *_OF_COLUMNS) else 1
+        return -1 if self.function is None and self.name in _RISING else 1
 
     def is_squared_error(self, loss: losses.Loss) -> bool:
         """Whether it follows from the held-out squared error."""
@@ -104,14 +98,17 @@ class Score:
         test, count = test[used], len(paths.cells.residual)
         if not len(test):
             return np.full(paths.cells.residual.shape, np.nan)
+        if isinstance(data.loss, losses.Cox) and self == Score("deviance"):
+            return _cox_deviance(job, paths)
         columns = (paths.columns(job),) if job.n_targets else ()
-        y, weights = data.y[test, *columns], data.weights[test]
+        y, weights = data.y[test, *columns], data.entry_weights[test]
+        weights = weights if weights.ndim == 1 else weights[:, *columns]
         if paths.squared_error is not None:
             return np.asarray(_explained(paths.squared_error, y, weights / weights.sum()))
         offset, (coef, level) = data.offset[test, *columns], paths.cells[:2]
         parts = []
-        most = min(count, _CACHED // y.size + 1) if paths.predictor is not None else count
-        for lams in pieces(range(count), job.fitting(6 * y.size, most)):
+        most = min(count, _CACHED // offset.size + 1) if paths.predictor is not None else count
+        for lams in pieces(range(count), job.fitting(6 * offset.size, most)):
             part = slice(lams.start, lams.stop)
             if paths.predictor is None:
                 z = _product(job, test, paths.centre, coef[part]) + level[part, None]
@@ -122,60 +119,104 @@ class Score:
         return np.concatenate(parts)
 
     def of_arrays(self, loss: losses.Loss, by_target: bool, y: Any, z: Any, weights: Any) -> Any:
-        """`of_rows` for a named score but the AUC. It traces, and skips rows of weight 0."""
-        xp, shares = namespace(y, z, weights), weights / weights.sum(axis=0)
+        """`of_rows` for the scores that are means. It traces, and skips entries of weight 0."""
+        xp, totals = namespace(y, z, weights), weights.sum(axis=0)
         if xp is not np or not weights.all():
             z = xp.where(lead(weights, z[0]) > 0, z, 0)
         if self.name in _OF_COLUMNS:
-            scores = _OF_COLUMNS[self.name](y, predicted_mean(loss, z), shares)
-            return scores if by_target else scores.reshape(len(z), -1).mean(axis=1)
-        means = _mean(_values(self.name, loss, y, z), shares)
+            scores = _OF_COLUMNS[self.name](y, predicted_mean(loss, z), divide(weights, totals))
+            has_rows = xp.broadcast_to(totals > 0, scores.shape)
+            if by_target:
+                return xp.where(has_rows, scores, np.nan)
+            return scores.mean(axis=tuple(range(1, scores.ndim)), where=has_rows)
+        # A sum over targets counts each by the weight that it holds out, as the folds' mean does.
+        shares = weights / (totals if by_target else totals.mean())
+        means = _mean(_values(self.name, loss, y, z, weights), shares)
         return means if by_target else means.reshape(len(z), -1).sum(axis=1)
 
     def of_rows(self, data: Dataset, by_target: bool, y: Any, z: Any, weights: Any) -> Any:
-        """Scores of shape (λ,), or (λ, targets) ``by_target``, from ``z`` of (λ, rows, ...)."""
+        """Scores of shape (λ,), or (λ, targets) ``by_target``, from ``z`` of (λ, rows, ...).
+
+        ``weights`` has the shape (rows,), or that of ``y``.
+        """
+        if self == Score("concordance"):
+            return concordances(y, weights, z)
         if self.function is None and self.name != "auc":
             with np.errstate(all="ignore"):
-                return np.asarray(self.of_arrays(data.loss, by_target, y, z, weights))
+                return self.of_arrays(data.loss, by_target, y, z, weights)
         one = (
             functools.partial(_by_user, self.function)
             if self.function
             else functools.partial(_auc, data.loss)
         )
+        of_lam = functools.partial(_by_column, one) if by_target else one
         if is_traced(z):
-            each = jax.vmap(one, (1, 1, None)) if by_target else one
-            return jax.vmap(lambda z: each(jax.numpy.asarray(y), z, weights))(z)
+            return jax.vmap(lambda z: of_lam(y, z, weights))(z)
         z = z.astype(y.dtype, copy=False)
         with jax.enable_x64(True) if y.dtype == np.float64 else contextlib.nullcontext():
-            if not by_target:
-                return np.array([one(y, each, weights) for each in z], float)
-            pairs = (zip(y.T, each.T, strict=True) for each in z)
-            return np.array([[one(*pair, weights) for pair in each] for each in pairs], float)
+            return np.array([of_lam(y, each, weights) for each in z], float)
+
+
+def fold_weights(data: Dataset, folds: list[Split], by_target: bool) -> Any:
+    """The weight that each fold holds out: (folds,), or (folds, targets) where that differs."""
+    weights = data.entry_weights if by_target else data.weights
+    return namespace(weights).stack([weights[fold.test].sum(axis=0) for fold in folds])
 
 
 def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
     """Check a ``score`` argument against the loss and the folds."""
     if callable(score):
         return Score(getattr(score, "__name__", "score"), score)
-    name = "deviance" if score is None else score
-    if name not in (known := [*_OF_ROWS, *_OF_COLUMNS, "auc"]):
-        raise ValueError(f"score must be a function score(y, z) or one of {known}, not {score!r}")
+    name, loss = "deviance" if score is None else score, data.loss
+    is_cox = isinstance(loss, losses.Cox)
+    known = ["deviance", "concordance"] if is_cox else [*_OF_ROWS, *_OF_COLUMNS, "auc"]
+    if name not in known:
+        raise ValueError(
+            f"score must be a function score(y, z) or one of {known}, not {score!r}, for {loss}"
+        )
     if name in ("misclassification", "auc") and data.classes is None:
-        raise ValueError(f"score={name!r} needs a classification loss, not {data.loss}")
-    for fold in folds if name in _OF_COLUMNS and not is_traced(data.weights) else ():
-        if np.count_nonzero(data.weights[fold.test]) == 1:
+        raise ValueError(f"score={name!r} needs a classification loss, not {loss}")
+    if loss.outputs is not None and name != "deviance":
+        shape = predicted_mean(loss, data.offset[:1]).shape[1:]
+        if shape != data.y.shape[1:]:
             raise ValueError(
-                f"score={name!r} needs two held-out rows or more, but {fold.name} has one; "
-                "use fewer folds"
+                f"score={name!r} compares y with {type(loss).__name__}.mean(z), which must then "
+                f"have the shape of a row of y, {data.y.shape[1:]}, not {shape}"
             )
-    for fold in folds if name == "auc" and not is_traced((data.y, data.weights)) else ():
-        y = data.y[fold.test][data.weights[fold.test] > 0]
-        if len(y) and not np.all((y > 0).any(0) & (y < 1).any(0)):
+    is_known = not is_traced((data.y, data.weights))
+    for fold in folds if is_known and name in _RISING else ():
+        if lack := _lack(name, data, fold.test):
             raise ValueError(
-                f"score='auc' needs every class in the held-out rows, but {fold.name} lacks one; "
-                "use fewer folds"
+                f"score={name!r} needs {lack[0]}, but {fold.name} {lack[1]}; use fewer folds"
             )
     return Score(name)
+
+
+def _lack(name: str, data: Dataset, test: Any) -> tuple[str, str] | None:
+    """What a score needs of the held-out rows, and how these fall short; None if they do not."""
+    weights = data.entry_weights[test]
+    counts = np.count_nonzero(weights, axis=0)
+    if name in _OF_COLUMNS and np.any(counts == 1):
+        return "two held-out rows or more", "has one"
+    if name == "auc":
+        y = data.y[test]
+        has_both = [(lead(weights > 0, y) & side).any(axis=0) for side in (y > 0, y < 1)]
+        if not np.all(np.logical_and(*has_both) | (counts == 0)):
+            return "every class in the held-out rows", "lacks one"
+    is_ranked = name == "concordance" and counts
+    if is_ranked and np.isnan(concordances(data.y[test], weights, np.zeros((1, len(test))))[0]):
+        return "a held-out event that another held-out row outlives", "has none"
+    return None
+
+
+def _cox_deviance(job: Job, paths: Paths) -> np.ndarray:
+    data, split, coef = job.data, job.splits[paths.split], paths.cells.coef
+    assert isinstance(data.loss, losses.Cox)
+    weights, parts = [data.weights * v for v in (split.repeats, split.test_repeats)], []
+    for lams in pieces(range(len(coef)), job.fitting(3 * len(data.y), len(coef))):
+        z = _product(job, np.arange(len(data.y)), paths.centre, coef[lams.start : lams.stop])
+        parts.append(held_out_deviance(data.loss, data.y, weights[0], weights[1], z + data.offset))
+    return np.concatenate(parts)
 
 
 def _product(job: Job, rows: np.ndarray, centre: Any, coef: np.ndarray) -> np.ndarray:
@@ -194,41 +235,51 @@ def _product(job: Job, rows: np.ndarray, centre: Any, coef: np.ndarray) -> np.nd
             z[part.start : part.stop] = (block - centre) @ flat
         return z
 
-    if job.data.is_dense:
-        z: np.ndarray = over_rows(X, rows, dense)
-    else:  # in float64, since the two terms may cancel
-        wide = flat.astype(np.float64)
-        z = (X[rows][:, used] @ wide - centre @ wide).astype(coef.dtype)
+    def sparse(X: Any, rows: np.ndarray) -> Any:
+        wide = flat.astype(np.float64)  # since the two terms may cancel
+        return (X[rows][:, used] @ wide - centre @ wide).astype(coef.dtype)
+
+    z: np.ndarray = over_rows(X, rows, dense if job.data.is_dense else sparse)
     return np.moveaxis(z.reshape(len(rows), *columns.shape[1:]), 0, 1)
 
 
-def _values(name: str, loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> Any:
-    """Each row's score, shaped like ``z``. Only the code of a user's loss runs in JAX."""
-    if namespace(y, z) is not np:
-        return _OF_ROWS[name](loss, y, z)
+def _values(name: str, loss: losses.Loss, y: Any, z: Any, weights: Any) -> Any:
+    """Each row's score, with the axes (λ, rows, ...). Only a user's own code needs JAX."""
+    is_on_host = namespace(y, z, weights) is np
     if loss._is_built_in:
-        return _OF_ROWS[name](jax.tree.map(np.asarray, loss), y, z)
-    if isinstance(loss, losses.Multinomial):
-        with EXACT.computing():
-            return np.asarray(_compiled(name, loss, np.broadcast_to(y, z.shape), z))
-    flat = np.broadcast_to(y, z.shape).ravel(), z.ravel()
-    return by_blocks(functools.partial(_compiled, name), loss, *flat).reshape(z.shape)
+        return _OF_ROWS[name](jax.tree.map(np.asarray, loss) if is_on_host else loss, y, z)
+    y = namespace(y).broadcast_to(y, (len(z), *y.shape))
+    if is_on_host:
+        shape = z.shape[:2] if loss._is_joint else z.shape
+        flat = (v.reshape(-1, *v.shape[len(shape) :]).T for v in (y, z))
+        values = by_blocks(functools.partial(_compiled, name), loss, *flat).reshape(shape)
+    else:
+        values = _OF_ROWS[name](loss, y, z)
+    return namespace(values).where(lead(weights, values[0]) > 0, values, 0)
 
 
 @functools.partial(jax.jit, static_argnames="name")
 def _compiled(name: str, loss: losses.Loss, y: Array, z: Array) -> Any:
-    return _OF_ROWS[name](loss, y, z)
+    return _OF_ROWS[name](loss, y.T, z.T).reshape(z.shape[-1], -1).sum(axis=1)
 
 
-def _auc(loss: losses.Loss, y: Any, z: Any, weights: Any) -> Any:
+def _by_column(score: Callable[..., Any], y: Any, z: Any, weights: Any) -> Any:
+    """Each column's score; on the host, of its rows of positive weight, and NaN if it has none."""
+    if is_traced(z):
+        return jax.vmap(score, (1, 1, 1 if weights.ndim == 2 else None))(y, z, weights)
+    columns = zip(y.T, z.T, np.broadcast_to(lead(weights, y), y.shape).T, strict=True)
+    return np.array(
+        [score(y[v > 0], z[v > 0], v[v > 0]) if v.any() else np.nan for y, z, v in columns]
+    )
+
+
+def _auc(loss: Any, y: Any, z: Any, weights: Any) -> Any:
     """The chance that a positive row outranks a negative one; over columns, the mean of that."""
     xp = namespace(z)
     if y.ndim == 2:
-        if isinstance(loss, losses.Multinomial):
-            z = z - functools.reduce(xp.logaddexp, z.T)[:, None]
-        return xp.stack([_auc(loss, *pair, weights) for pair in zip(y.T, z.T, strict=True)]).mean()
+        return xp.nanmean(_by_column(functools.partial(_auc, loss), y, loss._ranking(z), weights))
     order, positive = xp.argsort(z), weights * y
-    below = xp.concatenate([xp.zeros(1), xp.cumsum((weights * (1 - y))[order])])
+    below = xp.concatenate([xp.zeros(1), xp.cumsum(xp.asarray(weights * (1 - y))[order])])
     beaten = sum(below[xp.searchsorted(z[order], z, side)] for side in ("left", "right"))
     return positive @ beaten / (2 * positive.sum() * below[-1])  # a tie counts half
 
@@ -238,11 +289,13 @@ def _by_user(function: Callable[..., Any], y: Any, z: Any, weights: Any) -> Any:
     if is_weighted and "sample_weight" in inspect.signature(function).parameters:
         return xp.reshape(xp.asarray(function(y, z, sample_weight=weights)), ())
     values = xp.asarray(function(y, z))
-    if values.shape[:1] == y.shape[:1]:
-        return xp.average(values.reshape(len(y), -1).sum(axis=1), weights=weights)
+    if values.shape[: weights.ndim] == weights.shape:
+        shares = lead(weights, values) / weights.sum(axis=0).mean()
+        return xp.sum(shares * xp.where(shares > 0, values, 0))
     if values.ndim or is_weighted:
+        each = "row" if weights.ndim == 1 else "row and target"
         raise ValueError(
-            "score(y, z) must return one value per row, or one number; with sample weights, a "
+            f"score(y, z) must return one value per {each}, or one number; with sample weights, a "
             "score that returns one number must take a sample_weight argument"
         )
     return values

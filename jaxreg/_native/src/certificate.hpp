@@ -99,7 +99,7 @@ class Certificate {
     for (const Index e : met) {
       if (is_unpenalized(e) && penalty.bounds(e).holds(p_.w[e])) dual_[e] = 0;
     }
-    if (p_.loss.is_softmax) dual_.back() = error_.back() = 0;
+    if (p_.loss.is_shift_invariant) dual_.back() = error_.back() = 0;
     return {relative(2 * square(length)), p_.rounding() + length * std::sqrt(p_.sums.steepest)};
   }
 

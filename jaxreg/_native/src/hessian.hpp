@@ -33,29 +33,21 @@ class Hessian {
   virtual bool has_rows() const = 0;
 };
 
-// Xᵀ·diag(h)·X for each output, or under a softmax Xᵀ·(diag(h) − h·hᵀ/Σh)·X.
-class RowHessian final : public Hessian {
+// Xᵀ·diag(h)·X for each output. Subclasses add what couples a row's outputs, or the rows.
+class RowHessian : public Hessian {
  public:
-  RowHessian(const Design& design, Values curvature, bool is_softmax)
+  RowHessian(const Design& design, Values curvature)
       : h(std::move(curvature)),
         dz(h.size(), 0.0),
         X_(design),
         n_(design.length),
         outputs_(std::ssize(h) / n_),
-        buffer_(n_) {
-    if (!is_softmax) return;
-    chance_ = h, shared_.assign(n_, 0.0);
-    for (Index k = 0; k < outputs_; ++k) axpy(1, &h[k * n_], shared_.data(), n_);
-    for (Index k = 0; k < outputs_; ++k) {
-      for (Index i = 0; i < n_; ++i) chance_[k * n_ + i] = divide(h[k * n_ + i], shared_[i]);
-    }
-  }
+        buffer_(n_) {}
 
   void block(List rows, List columns, double* out) override {
-    constexpr Index kChunk = 24;
     const Index height = X_.height, size = std::ssize(rows);
     Values images(std::min(kChunk, std::ssize(columns)) * height), products;
-    double* image[kChunk];
+    double* parts[kChunk];
     const double one = 1;
     by_output(rows, outputs_, [&](Index m, List features, auto place) {
       for (Index first = 0; first < std::ssize(columns); first += kChunk) {
@@ -64,16 +56,13 @@ class RowHessian final : public Hessian {
         for (Index top = 0; top < n_; top += height) {
           for (Index b = 0; b < count; ++b) {
             const Index j = columns[first + b] / outputs_, k = columns[first + b] % outputs_;
-            double* const x = image[b] = &images[b * height];
-            const double* const bend = &h[m * n_ + top];
-            const Index panel = X_.panel(top);
-            std::fill_n(x, panel, 0.0);
-            if (k == m || is_softmax()) X_.predict(top, List(&j, 1), &one, 1, image + b);
-            for (Index i = 0; i < panel; ++i) x[i] *= bend[i];
-            if (!is_softmax()) continue;
-            for (Index i = 0; i < panel; ++i) x[i] *= double(k == m) - chance_[k * n_ + top + i];
+            double* const x = parts[b] = &images[b * height];
+            std::fill_n(x, X_.panel(top), 0.0);
+            if (k != m && !couples_outputs()) continue;
+            X_.predict(top, List(&j, 1), &one, 1, parts + b);
+            weigh(m, k, top, x);
           }
-          X_.correlate(top, features, image, count, products.data());
+          X_.correlate(top, features, parts, count, products.data());
           poll();
         }
         for (Index a = 0; a < std::ssize(features); ++a) {
@@ -84,7 +73,7 @@ class RowHessian final : public Hessian {
     });
   }
 
-  double diagonal(Index e) override { return X_.squares(e / outputs_, own(e % outputs_)); }
+  double diagonal(Index e) override { return X_.squares(e / outputs_, &h[e % outputs_ * n_]); }
   double mean(Index e) override {
     if (outputs_ > 1) return 0;
     if (total_ == 0) total_ = X_.dot(X_.columns - 1, h.data(), nullptr);
@@ -102,25 +91,18 @@ class RowHessian final : public Hessian {
         X_.predict(top, features, part.data(), 1, &z);
       }
     });
-    if (!is_softmax()) return;
-    std::ranges::fill(shared_, 0.0);
-    for (Index k = 0; k < outputs_; ++k) {
-      for (Index i = 0; i < n_; ++i) shared_[i] += chance_[k * n_ + i] * dz[k * n_ + i];
-    }
   }
   void add(Index e, double move) override {
-    const Index j = e / outputs_, at = e % outputs_ * n_;
-    X_.axpy(j, move, nullptr, &dz[at]);
-    if (is_softmax()) X_.axpy(j, move, &chance_[at], shared_.data());
+    X_.axpy(e / outputs_, move, nullptr, &dz[e % outputs_ * n_]);
   }
   double slope(Index e) override {
-    const Index j = e / outputs_, at = e % outputs_ * n_;
-    return X_.dot(j, &h[at], &dz[at]) - (is_softmax() ? X_.dot(j, &h[at], shared_.data()) : 0);
+    const Index at = e % outputs_ * n_;
+    return X_.dot(e / outputs_, &h[at], &dz[at]);
   }
   void slopes(List list, double* out) override {
     Values part;
     by_output(list, outputs_, [&](Index k, List features, auto place) {
-      for (Index i = 0; i < n_; ++i) buffer_[i] = h[k * n_ + i] * relative(k, i);
+      image(k, buffer_.data());
       part.assign(features.size(), 0.0);
       for (Index top = 0; top < n_; top += X_.height) {
         double* r = &buffer_[top];
@@ -133,7 +115,7 @@ class RowHessian final : public Hessian {
   double energy() override {
     double total = 0;
     for (Index k = 0; k < outputs_; ++k) {
-      for (Index i = 0; i < n_; ++i) buffer_[i] = h[k * n_ + i] > 0 ? square(relative(k, i)) : 0;
+      for (Index i = 0; i < n_; ++i) buffer_[i] = h[k * n_ + i] > 0 ? square(dz[k * n_ + i]) : 0;
       total += dot(&h[k * n_], buffer_.data(), n_);
     }
     return total;
@@ -143,28 +125,37 @@ class RowHessian final : public Hessian {
   }
   bool has_rows() const override { return true; }
 
-  const Values h;  // weighted, with the outputs one after another
-  Values dz;       // X·v
-
- private:
-  bool is_softmax() const { return !chance_.empty(); }
-  double relative(Index k, Index i) const {
-    return dz[k * n_ + i] - (is_softmax() ? shared_[i] : 0);
+  // Whether the Hessian `far`, at z + 2·dz, keeps half of this one wherever z `moves`.
+  using Moves = std::function<bool(Index)>;
+  virtual bool is_kept_by(const RowHessian& far, const Moves& moves) const {
+    for (Index i = 0; i < std::ssize(h); ++i) {
+      if (!(2 * far.h[i] + 1e-300 >= h[i]) && moves(i)) return false;
+    }
+    return true;
   }
 
-  // The diagonal of the rows' Hessians.
-  const double* own(Index k) {
-    if (is_softmax() && own_.empty()) {
-      own_ = h;
-      for (size_t i = 0; i < h.size(); ++i) own_[i] *= std::max(1 - chance_[i], kEpsilon);
-    }
-    return &(is_softmax() ? own_ : h)[k * n_];
+  const Values h;  // weighted, with the outputs one after another
+  Values dz;       // X·v, or that less a shift which changes nothing
+
+ protected:
+  static constexpr Index kChunk = 24;  // columns that are multiplied together
+
+  virtual bool couples_outputs() const { return false; }
+  // Multiplies the panel x, which starts at the row `top`, by each row's ∂²loss/∂z[m]∂z[k].
+  virtual void weigh(Index m, Index /*k*/, Index top, double* x) const {
+    const double* const bend = &h[m * n_ + top];
+    for (Index i = 0, size = X_.panel(top); i < size; ++i) x[i] *= bend[i];
+  }
+  // The rows' Hessians times dz, in output k.
+  virtual void image(Index k, double* out) {
+    for (Index i = 0; i < n_; ++i) out[i] = h[k * n_ + i] * dz[k * n_ + i];
   }
 
   const Design& X_;
   Index n_, outputs_;
-  Values buffer_, chance_, own_;
-  Values shared_;  // each row's mean of dz under its class probabilities
+  Values buffer_;
+
+ private:
   double total_ = 0;
 };
 

@@ -1,102 +1,15 @@
 // The linear models' entry from Python. Every shape is checked here, so that nothing else has to.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <string>
-
+#include "arrays.hpp"
 #include "dense.hpp"
 #include "path.hpp"
 #include "sparse.hpp"
 
-namespace nb = nanobind;
-
 namespace jaxreg {
 namespace {
-
-template <class T, int kAxes>
-using Array = nb::ndarray<T, nb::ndim<kAxes>, nb::c_contig, nb::device::cpu>;
-template <int kAxes>
-using In = Array<const double, kAxes>;
-template <int kAxes>
-using Out = Array<double, kAxes>;
-template <class T>
-using Maybe = std::optional<T>;
-
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(std::string(what) + " has the wrong shape or values");
-}
-template <class A>
-void require_shape(const A& array, std::initializer_list<Index> shape, const char* what) {
-  require(std::equal(shape.begin(), shape.end(), array.shape_ptr()), what);
-}
-template <class A>
-void require_shape(const Maybe<A>& array, std::initializer_list<Index> shape, const char* what) {
-  if (array) require_shape(*array, shape, what);
-}
-template <class A>
-auto data(const Maybe<A>& array) {
-  return array ? array->data() : nullptr;
-}
-template <class A>
-auto flat(const A& array) {
-  return std::span(array.data(), array.size());
-}
-void require_below(List indices, Index least, Index end, const char* what) {
-  require(std::ranges::all_of(indices, [&](Index i) { return least <= i && i < end; }), what);
-}
-
-// Runs `work` without the interpreter's lock, and now and then calls report(newly solved fits).
-template <class Work>
-void in_background(nb::handle report, Work work) {
-  Index solved = 0;
-  auto catch_up = [&] {
-    const nb::gil_scoped_acquire lock;
-    if (PyErr_CheckSignals()) throw nb::python_error();
-    if (!report.is_none()) report(std::exchange(solved, 0));
-  };
-  {
-    const nb::gil_scoped_release unlock;
-    const Polling polling(catch_up);
-    work(solved);
-  }
-  catch_up();
-}
-
-// A user's loss: function(y, z) gives the rows' values, slopes and curvatures, as (3, rows).
-class Callback final : public Loss {
- public:
-  explicit Callback(nb::callable function) : function_(std::move(function)) {
-    is_additive = false, may_be_flat = true;
-  }
-
-  void expand(std::span<const Rows> batch) const override {
-    const nb::gil_scoped_acquire lock;
-    const size_t each = batch[0].count * batch[0].outputs, total = each * batch.size();
-    const nb::object joined = nb::module_::import_("numpy").attr("empty")(nb::make_tuple(2, total));
-    double* const given = nb::cast<Out<2>>(joined).data();
-    for (size_t b = 0; b < batch.size(); ++b) {
-      std::copy_n(batch[b].y, each, given + b * each);
-      std::copy_n(batch[b].z, each, given + total + b * each);
-    }
-    const auto result = nb::cast<In<2>>(function_(joined));
-    require_shape(result, {3, Index(total)}, "the loss's expansion");
-    for (size_t b = 0; b < batch.size(); ++b) {
-      const double* const first = result.data() + b * each;
-      expand_each(batch.subspan(b, 1), [&](Vec /*y*/, Vec /*z*/, const Rows& /*rows*/, Index at) {
-        const Vec bend = load(first + 2 * total + at);  // a concave row counts as a flat one
-        return Expansion{load(first + at), load(first + total + at),
-                         bend > 0 && bend < kInfinity ? bend : Vec{}};
-      });
-    }
-  }
-
- private:
-  nb::callable function_;
-};
 
 // l1, l2, lower, upper[, start, stop, rate] as rows; then each entry's group, and their weights.
 using Form = std::tuple<In<2>, Maybe<Array<const Index, 1>>, Maybe<In<1>>>;
@@ -188,56 +101,64 @@ Scales run(std::vector<Kind*> problems, const Results* results, const Request& r
   // A kink has no curvature, so take that of a parabola like it.
   const double outputs = double(p.outputs);
   double bend = p.loss.is_kinked ? divide(p.sums.slope_squares, p.excess()) : p.sums.curvature;
-  if (p.loss.is_softmax) bend = p.sums.slope_squares;
+  if (p.loss.is_shift_invariant) bend = p.sums.slope_squares;
   return {path.lambda_max(), 10 * freedom * bend / square(outputs)};
 }
 
-// One problem for each row of `weights`. y and the offset are (outputs, rows).
-Scales solve_rows(const Design& X, const Loss& loss, const In<2>& y, const Maybe<In<2>>& offset,
-                  const Maybe<In<1>>& least, const In<2>& weights, const Form& form,
-                  const Maybe<In<1>>& start, bool fit_intercept, bool standardize,
-                  const Request& request, const std::vector<Results>& results) {
-  const Index outputs = Index(y.shape(0)), count = std::ssize(results), features = X.columns - 1;
-  require(X.is_finite && outputs > 0 && count > 0, "the problem");
+// One problem for each entry of `weights`, whose axes are (problems, outputs or 1, rows). The other
+// arrays have the rows last too. `intercepts` are a start, for a loss whose link cannot be guessed.
+Scales solve_rows(const Design& X, const Loss& loss, Index outputs, const In<2>& y,
+                  const Maybe<In<2>>& offset, const Maybe<In<2>>& least, const In<3>& weights,
+                  const Form& form, const Maybe<In<1>>& start, const Maybe<In<1>>& intercepts,
+                  bool fit_intercept, bool standardize, const Request& request,
+                  const std::vector<Results>& results) {
+  const Index count = std::ssize(results), features = X.columns - 1;
+  require(X.is_finite && outputs > 0 && count > 0 && loss.takes(X.rows, outputs), "the problem");
   require(count == 1 || (outputs == 1 && X.columns <= 4096), "the batch");
-  require_shape(y, {outputs, X.rows}, "y");
+  const Index columns = Index(y.shape(0)), sets = weights.shape(1) == 1 ? 1 : outputs;
+  require(columns == outputs || (columns > 0 && loss.reads_whole_rows && intercepts), "y");
+  require_shape(y, {columns, X.rows}, "y");
   require_shape(offset, {outputs, X.rows}, "offset");
-  require_shape(least, {X.rows}, "least");
-  require_shape(weights, {count, X.rows}, "weights");
+  require_shape(least, {least && least->shape(0) == 1 ? 1 : outputs, X.rows}, "least");
+  require_shape(weights, {count, sets, X.rows}, "weights");
+  require_shape(intercepts, {outputs}, "intercepts");
   require_shape(start, {features * outputs}, "start");
   for (const Results& each : results) each.check(request, features, outputs, X.rows);
   const Terms terms = read_terms(form, features * outputs);
 
   Scales scales;
   in_background(request.report, [&](Index& solved) {
-    auto pad = [&](const double* values) {
-      Values rows(values ? outputs * X.length : 0, 0.0);
-      for (Index k = 0; values && k < outputs; ++k)
-        std::copy_n(values + k * X.rows, X.rows, &rows[k * X.length]);
+    auto pad = [&](const Maybe<In<2>>& values) {
+      const Index size = values ? Index(values->shape(0)) : 0;
+      Values rows(size * X.length, 0.0);
+      for (Index k = 0; k < size; ++k)
+        std::copy_n(data(values) + k * X.rows, X.rows, &rows[k * X.length]);
       return rows;
     };
     Data shared{X,
                 loss,
                 outputs,
-                pad(y.data()),
-                pad(data(offset)),
+                pad(y),
+                pad(offset),
                 Values(outputs, 0.0),
-                data(least),
+                pad(least),
+                Values(data(intercepts), data(intercepts) + (intercepts ? outputs : 0)),
                 fit_intercept,
                 standardize,
                 count > 1};
     for (Index k = 0; k < outputs && loss.is_of_residual && fit_intercept; ++k) {
       double* const column = &shared.y[k * X.length];  // a large mean would round the residuals
-      const double level = median_of_medians(typical_rows(weights.data(), X.rows),
-                                             [&](Index i) { return column[i]; });
+      const double level =
+          median_of_medians(typical_rows(weights.data() + k % sets * X.rows, X.rows),
+                            [&](Index i) { return column[i]; });
       for (Index i = 0; i < X.rows; ++i) column[i] -= level;
       shared.level[k] = level;
     }
     std::deque<RowProblem> problems;
     std::vector<RowProblem*> batch;
     for (Index b = 0; b < count; ++b) {
-      RowProblem::Columns columns(shared, weights.data() + b * X.rows);
-      batch.push_back(&problems.emplace_back(shared, std::move(columns), terms, data(start)));
+      RowProblem::Columns moments(shared, weights.data() + b * sets * X.rows, sets > 1);
+      batch.push_back(&problems.emplace_back(shared, std::move(moments), terms, data(start)));
     }
     const Settings settings{request.tol, request.max_steps, start.has_value(),
                             2 * features > X.rows};
@@ -318,20 +239,12 @@ void bind_linear(nb::module_& module) {
   nb::class_<Sparse, Design>(module, "Sparse")
       .def("__init__", make_sparse, any, any, any, any, maybe);
 
-  const nb::class_<Loss> base(module, "Loss");
-  nb::class_<Piecewise, Loss>(module, "Piecewise")
-      .def(nb::init<double, double, double, Maybe<double>>(), any, any, any, maybe);
-  nb::class_<Logistic, Loss>(module, "Logistic").def(nb::init<>());
-  nb::class_<Multinomial, Loss>(module, "Multinomial").def(nb::init<>());
-  nb::class_<Tweedie, Loss>(module, "Tweedie").def(nb::init<double>());
-  nb::class_<Callback, Loss>(module, "Callback").def(nb::init<nb::callable>());
-
   nb::class_<Request>(module, "Request")
       .def(nb::init<In<1>, double, Index, bool, nb::object>(), any, any, any, any, maybe);
   nb::class_<Results>(module, "Results")
       .def(nb::init<Out<2>, Maybe<Out<2>>, Maybe<Array<const Index, 1>>, Maybe<Out<3>>>(), given,
            given_maybe, maybe, given_maybe);
-  module.def("solve_rows", solve_rows, any, any, any, maybe, maybe, any, any, maybe, any, any, any,
-             any);
+  module.def("solve_rows", solve_rows, any, any, any, any, maybe, maybe, any, any, maybe, maybe,
+             any, any, any, any);
   module.def("solve_gram", solve_gram);
 }

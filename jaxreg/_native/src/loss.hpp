@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "vectors.hpp"
+#include "coupled.hpp"
 
 namespace jaxreg {
 
@@ -16,9 +16,10 @@ struct Sums {
   double exact = 0, gap = 0;           // under an envelope: the loss itself, and its duality gap
 };
 
-// A run of one problem's rows. Outputs lie `stride` apart, and in the results `out_stride` apart.
+// A run of one problem's rows. The outputs' weights and z, and the `columns` of y, lie `stride`
+// apart. The outputs' results lie `out_stride` apart.
 struct Rows {
-  Index count, outputs, stride, out_stride;
+  Index count, outputs, columns, stride, out_stride;
   const double *weights, *y, *z;
   const double* multipliers;  // of the envelope of a loss with a kink, with its `width`
   double width;
@@ -33,14 +34,27 @@ class Loss {
   // All the problems of a batch come together, so that a callback is paid for once.
   virtual void expand(std::span<const Rows> batch) const = 0;
 
+  // The Hessian at all the rows. `h` is the curvature that `expand` gave, perhaps raised.
+  virtual std::unique_ptr<RowHessian> hessian(const Design& X, const Rows& /*rows*/,
+                                              Values h) const {
+    return std::make_unique<RowHessian>(X, std::move(h));
+  }
+
+  // The least value under these weights, where that is no sum over the rows; or else NaN.
+  virtual double infimum(const double* /*weights*/) const { return std::nan(""); }
+
+  virtual bool takes(Index /*rows*/, Index /*outputs*/) const { return true; }
+
   bool is_additive = true;  // whether it can be given a few rows at a time
   bool is_quadratic = false;
   bool is_piecewise = false;  // quadratic, so that a minimizer always exists
   bool is_kinked = false;
-  bool is_of_residual = false;  // a function of y − z
-  bool may_be_flat = false;     // its curvature may be 0, so Newton steps need damping
-  bool has_entropy = false;     // its conjugate is an entropy, whose gap is at most a χ²
-  bool is_softmax = false;      // a row's Hessian is diag(h) − h·hᵀ/Σh
+  bool is_of_residual = false;      // a function of y − z
+  bool may_be_flat = false;         // its curvature may be 0, so Newton steps need damping
+  bool has_entropy = false;         // its conjugate is an entropy, whose gap is at most a χ²
+  bool is_shift_invariant = false;  // adding one number to all of z changes nothing
+  bool couples_rows = false;
+  bool reads_whole_rows = false;  // so that y need not have a column for each output
 };
 
 struct Expansion {
@@ -57,9 +71,10 @@ class Tally {
 
   template <class Row>
   void add(Index i, Index output, const Row& row) {
-    __builtin_prefetch(rows_.weights + i + rows_.count, 0, 2);  // for the next run of rows
+    const double* const weights = rows_.weights + output * rows_.stride + i;
+    __builtin_prefetch(weights + rows_.count, 0, 2);  // for the next run of rows
     __builtin_prefetch(rows_.z + i + rows_.count, 1, 2);
-    const Vec weight = load(rows_.weights + i);
+    const Vec weight = load(weights);
     auto kept = [&](Vec x) { return weight > 0 ? x : Vec{}; };
     const Vec value = weight * kept(row.value), slope = kept(row.slope), bend = kept(row.curvature);
     store(rows_.slope + output * rows_.out_stride + i, weight * slope);
@@ -179,10 +194,35 @@ class Tweedie final : public Loss {
   double up_, down_;
 };
 
+// (y + θ)·log(1 + eᶻ/θ) − yz: a logistic loss of θ failures and y successes, at z − log θ.
+class NegativeBinomial final : public Loss {
+ public:
+  explicit NegativeBinomial(double theta) : theta_(theta) {}
+
+  void expand(std::span<const Rows> batch) const override {
+    const double theta = theta_, shift = std::log(theta_);
+    expand_each(batch, [=](Vec y, Vec z, const Rows& /*rows*/, Index /*at*/) {
+      const Vec x = z - shift, odds = exp(-abs(x)), likely = 1 / (1 + odds);
+      const Vec unlikely = odds * likely;
+      return Expansion{(y + theta) * log1p(odds) + (x > 0 ? theta * x - y * shift : -y * z),
+                       x > 0 ? theta * likely - y * unlikely : theta * unlikely - y * likely,
+                       (y + theta) * unlikely * likely};
+    });
+  }
+
+ private:
+  double theta_;
+};
+
 // logsumexp(z) − y·z. The likeliest class is worked out from the others, so that nothing cancels.
 class Multinomial final : public Loss {
  public:
-  Multinomial() { is_softmax = has_entropy = true; }
+  Multinomial() { is_shift_invariant = has_entropy = true; }
+
+  std::unique_ptr<RowHessian> hessian(const Design& X, const Rows& /*rows*/,
+                                      Values h) const override {
+    return std::make_unique<SoftmaxHessian>(X, std::move(h));
+  }
 
   void expand(std::span<const Rows> batch) const override {
     for (const Rows& rows : batch) {

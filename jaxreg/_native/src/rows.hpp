@@ -10,9 +10,10 @@ struct Data {
   const Design& X;
   const Loss& loss;
   Index outputs;
-  Values y, offset;     // the offset is empty if there is none
-  Values level;         // already taken off y
-  const double* least;  // each row's infimum, or null if it is not known
+  Values y, offset;   // the offset is empty if there is none
+  Values level;       // already taken off y
+  Values least;       // each row's infimum, in each output or in all; empty if it is not known
+  Values intercepts;  // to start from; empty if the usual links are to be tried
   bool fit_intercept, standardize;
   bool is_batch;
 };
@@ -21,27 +22,37 @@ class RowProblem final : public Problem {
  public:
   // Each column's weighted moments.
   struct Columns {
-    Columns(const Data& data, const double* row_weights) : weights(data.X.length, 0.0) {
+    // `given` has a row of weights for each output, if they are `by_output`, or else one for all.
+    Columns(const Data& data, const double* given, bool by_output)
+        : weights(data.X.length * data.outputs, 0.0) {
       const Design& X = data.X;
-      std::copy_n(row_weights, X.rows, weights.begin());
-      const Index pivot = std::ranges::max_element(weights) - weights.begin();
+      for (Index k = 0; k < data.outputs; ++k)
+        std::copy_n(given + (by_output ? k * X.rows : 0), X.rows, &weights[k * X.length]);
+      Values pooled(weights.begin(), weights.begin() + X.length);
+      for (Index k = 1; k < data.outputs && by_output; ++k) {
+        for (Index i = 0; i < X.rows; ++i)
+          pooled[i] += (weights[k * X.length + i] - pooled[i]) / double(k + 1);
+      }
+      const Index pivot = std::ranges::max_element(pooled) - pooled.begin();
       Values column;
       for (Index j = 0; j < X.columns; ++j) {
-        const double mean = X.dot(j, weights.data(), nullptr),
-                     squares =
-                         std::max(X.squares(j, weights.data()), mean != 0 ? kLeastSquares : 0);
+        const double mean = X.dot(j, pooled.data(), nullptr),
+                     squares = std::max(X.squares(j, pooled.data()), mean != 0 ? kLeastSquares : 0);
         double variance = squares - mean * mean;
         if (variance < 1e-4 * squares && j + 1 < X.columns) {  // again, with no cancellation
           column.assign(X.length, 0.0);
           X.axpy(j, 1, nullptr, column.data());
           double first = 0, second = 0;
           for (Index i = 0; i < X.rows; ++i) {
-            const double miss = weights[i] > 0 ? column[i] - column[pivot] : 0;
-            first += weights[i] * miss, second += weights[i] * miss * miss;
+            const double miss = pooled[i] > 0 ? column[i] - column[pivot] : 0;
+            first += pooled[i] * miss, second += pooled[i] * miss * miss;
           }
           variance = second - first * first;
         }
-        for (Index k = 0; k < data.outputs; ++k) norms.push_back(std::sqrt(squares));
+        for (Index k = 0; k < data.outputs; ++k) {
+          const double own = by_output ? X.squares(j, &weights[k * X.length]) : squares;
+          norms.push_back(std::sqrt(std::max(own, squares > 0 ? kLeastSquares : 0)));
+        }
         if (j + 1 == X.columns) break;
         scale.push_back(data.standardize && variance > 0 ? std::sqrt(variance) : 1);
         means.push_back(mean);
@@ -65,8 +76,8 @@ class RowProblem final : public Problem {
         z_(n_ * outputs) {
     centre = X_.centre, level = data.level;
     worth_factoring = X_.worth_factoring(), rows_read = double(n_);
-    least =
-        data.least ? weighted_mean(data.least, X_.rows, [](double x) { return x; }) : std::nan("");
+    least = data.least.empty() ? loss.infimum(weights_.data())
+                               : weighted_mean(data.least, [](double x) { return x; });
     if (loss.is_kinked) multipliers_.assign(z_.size(), 0.0), width = 1;
     for (const Index j : columns.idle) {
       for (Index k = 0; k < outputs; ++k) penalty.pin(j * outputs + k, 0);
@@ -80,10 +91,11 @@ class RowProblem final : public Problem {
       }
     }
     for (Index e = first_intercept; e < size(); ++e) {
-      // Under a softmax only the differences between the intercepts matter.
-      if (!data.fit_intercept || (loss.is_softmax && e + 1 == size())) penalty.pin(e, w[e]);
+      // Where a shift of z changes nothing, only the differences between the intercepts matter.
+      if (!data.fit_intercept || (loss.is_shift_invariant && e + 1 == size())) penalty.pin(e, w[e]);
     }
-    if (data.fit_intercept && outputs == 1) shrinkable = first_intercept;
+    if (data.fit_intercept && outputs == 1 && !loss.is_shift_invariant)
+      shrinkable = first_intercept;
     set.begin(penalty, w, outputs, X_.columns <= 32 ? 0 : X_.columns / (data.is_batch ? 2 : 1));
   }
 
@@ -156,14 +168,29 @@ class RowProblem final : public Problem {
   // One Hessian for a whole batch, from its mean curvature.
   static std::shared_ptr<StoredHessian> shared_hessian(std::span<RowProblem* const> batch,
                                                        double damping) {
-    Values mean(batch[0]->z_.size(), 0.0);
-    for (RowProblem* each : batch) axpy(1 / double(batch.size()), each->damped(damping), mean);
-    auto source = std::make_unique<RowHessian>(batch[0]->X_, std::move(mean), false);
-    return std::make_shared<StoredHessian>(std::move(source), batch[0]->size());
+    RowProblem& first = *batch[0];
+    auto mean = [&](auto of) {
+      Values total(first.z_.size(), 0.0);
+      for (RowProblem* each : batch) axpy(1 / double(batch.size()), of(*each), total);
+      return total;
+    };
+    Values h, r, weights, z;
+    Sums unused;
+    Rows rows = first.rows(0, first.n_, first.z_, nullptr, nullptr, first.n_, unused);
+    if (first.loss.couples_rows) {  // then it is the Hessian of the mean problem
+      weights = mean([](RowProblem& each) -> const Values& { return each.weights_; });
+      z = mean([](RowProblem& each) -> const Values& { return each.z_; });
+      rows = first.rows(z, r, h, unused), rows.weights = weights.data();
+      first.loss.expand({&rows, 1});
+      axpy(damping * first.typical_curvature(), weights, h);
+    } else {
+      h = mean([&](RowProblem& each) { return each.damped(damping); });
+    }
+    return std::make_shared<StoredHessian>(first.loss.hessian(first.X_, rows, h), first.size());
   }
 
   std::shared_ptr<Hessian> hessian(double damping) override {
-    return std::make_shared<RowHessian>(X_, damped(damping), loss.is_softmax);
+    return hessian_at(z_, damped(damping));
   }
   double rounding() const override { return 2 * kEpsilon * slope(); }
   double close_rounding(Index e) override {
@@ -179,7 +206,7 @@ class RowProblem final : public Problem {
   Section along_step(double length) override {
     Values z = before_, move = z_, r, h;
     for (size_t i = 0; i < z.size(); ++i) {
-      move[i] = weights_[i % n_] > 0 ? move[i] - z[i] : 0, z[i] += length * move[i];
+      move[i] = weights_[i] > 0 ? move[i] - z[i] : 0, z[i] += length * move[i];
     }
     const double value = expand(z, r, h).value;
     return {value, dot(r, move)};
@@ -187,7 +214,7 @@ class RowProblem final : public Problem {
   bool stepped_far() const override {
     double move = 0, size = 0;
     for (size_t i = 0; i < z_.size(); ++i) {
-      if (weights_[i % n_] == 0) continue;
+      if (weights_[i] == 0) continue;
       move = std::max(move, std::abs(z_[i] - before_[i])), size = std::max(size, std::abs(z_[i]));
     }
     return move > std::max(0.3, 1e-3 * size);
@@ -197,12 +224,10 @@ class RowProblem final : public Problem {
     Values z = z_, r, h;
     axpy(2, used.dz, z);
     expand(z, r, h);
-    for (size_t i = 0; i < z.size(); ++i) {
-      const bool moves =
-          std::abs(used.dz[i]) > 8 * kEpsilon * (std::abs(z_[i]) + (loss.is_piecewise ? terms : 0));
-      if (moves && !(2 * h[i] + 1e-300 >= used.h[i])) return false;
-    }
-    return true;
+    return used.is_kept_by(*hessian_at(z, std::move(h)), [&](Index i) {
+      return std::abs(used.dz[i]) >
+             8 * kEpsilon * (std::abs(z_[i]) + (loss.is_piecewise ? terms : 0));
+    });
   }
 
   double shrinking_cost() override {
@@ -264,7 +289,8 @@ class RowProblem final : public Problem {
   void move_envelope() override {
     multipliers_ = unweighted();
     const double coarsest =
-        std::sqrt(kEpsilon) * weighted_mean(z_.data(), n_, [](double z) { return std::abs(z); });
+        std::sqrt(kEpsilon) *
+        weighted_mean({z_.data(), size_t(n_)}, [](double z) { return std::abs(z); });
     if (sums.gap > 0.03 * last_gap_) width = std::min(std::max(width / 5, coarsest), width);
     last_gap_ = sums.gap;
   }
@@ -276,10 +302,13 @@ class RowProblem final : public Problem {
   }
 
  private:
+  // Over the rows of the output k, and of those after it if `values` goes on.
   template <class Map>
-  double weighted_mean(const double* values, Index count, Map map) const {
+  double weighted_mean(std::span<const double> values, Map map, Index k = 0) const {
+    const double* const weights = &weights_[k * n_];
     double total = 0;
-    for (Index i = 0; i < count; ++i) total += weights_[i] > 0 ? weights_[i] * map(values[i]) : 0;
+    for (size_t i = 0; i < values.size(); ++i)
+      total += weights[i] > 0 ? weights[i] * map(values[i]) : 0;
     return total;
   }
 
@@ -287,22 +316,25 @@ class RowProblem final : public Problem {
   void choose_intercepts() {
     std::vector<Values> guesses(data_.fit_intercept ? (loss.is_of_residual ? 2 : 4) : 1,
                                 Values(outputs, 0.0));
+    if (!data_.intercepts.empty()) guesses = {data_.intercepts};
     for (Index k = 0; k < outputs; ++k) {
+      auto part = [&](const Values& values) { return std::span(&values[k * n_], size_t(n_)); };
       double shift = 0, exposure = 0;
       if (!data_.offset.empty()) {
-        const double* offset = &data_.offset[k * n_];
-        shift = weighted_mean(offset, n_, [](double x) { return x; });
+        const auto offset = part(data_.offset);
+        shift = weighted_mean(offset, [](double x) { return x; }, k);
         Vec total{};
         for (Index i = 0; i < n_; i += kWidth) {
-          total += load(&weights_[i]) * exp(min(load(offset + i) - shift, all(700)));
+          total += load(&weights_[k * n_ + i]) * exp(min(load(&offset[i]) - shift, all(700)));
         }
         exposure = shift + std::log(sum(total));
-        offset_size += weighted_mean(offset, n_, [](double x) { return std::abs(x); });
+        offset_size += weighted_mean(offset, [](double x) { return std::abs(x); }, k);
       }
-      const double mean = weighted_mean(&data_.y[k * n_], n_, [](double y) { return y; });
+      if (!data_.fit_intercept || !data_.intercepts.empty()) continue;
+      const double mean = weighted_mean(part(data_.y), [](double y) { return y; }, k);
       const double usual[] = {-shift, mean - shift, std::log(mean) - exposure,
                               std::log(mean) - std::log1p(-mean) - shift};
-      for (size_t c = 0; c < guesses.size() && data_.fit_intercept; ++c) guesses[c][k] = usual[c];
+      for (size_t c = 0; c < guesses.size(); ++c) guesses[c][k] = usual[c];
     }
     double best = kInfinity;
     for (const Values& guess : guesses) {
@@ -319,9 +351,9 @@ class RowProblem final : public Problem {
   Rows rows(Index begin, Index end, const Values& z, double* r, double* h, Index stride,
             Sums& into) const {
     const double* multipliers = loss.is_kinked ? &multipliers_[begin] : nullptr;
-    return {
-        end - begin, outputs, n_, stride, &weights_[begin], &data_.y[begin], &z[begin], multipliers,
-        width,       r,       h,  &into};
+    const Index columns = std::ssize(data_.y) / n_;
+    return {end - begin, outputs, columns, n_, stride, &weights_[begin], &data_.y[begin], &z[begin],
+            multipliers, width,   r,       h,  &into};
   }
   Rows rows(const Values& z, Values& r, Values& h, Sums& into) const {
     r.resize(z.size()), h.resize(z.size());
@@ -334,6 +366,10 @@ class RowProblem final : public Problem {
     poll();
     return total;
   }
+  std::unique_ptr<RowHessian> hessian_at(const Values& z, Values h) const {
+    Sums unused;
+    return loss.hessian(X_, rows(0, n_, z, nullptr, nullptr, n_, unused), std::move(h));
+  }
   void keep_rows() {
     if (!std::exchange(has_rows_, true)) expand(z_, r_, h_);
   }
@@ -345,8 +381,12 @@ class RowProblem final : public Problem {
   Values damped(double damping) {
     keep_rows();
     Values h = h_;
-    for (Index k = 0; k < outputs; ++k)
-      axpy(damping * typical_curvature(), weights_.data(), &h[k * n_], n_);
+    // The outputs of a user's loss may each have units of their own.
+    const Values slopes = loss.reads_whole_rows && outputs > 1 ? unweighted() : Values();
+    for (Index at = 0; at < std::ssize(h); at += n_) {
+      const double own = slopes.empty() ? 0 : divide(dot(&slopes[at], &r_[at], n_), sums.size);
+      axpy(damping * (own > 0 ? own : typical_curvature()), &weights_[at], &h[at], n_);
+    }
     return h;
   }
 
@@ -354,9 +394,7 @@ class RowProblem final : public Problem {
   Values unweighted() {
     keep_rows();
     Values slopes(r_.size());
-    for (Index k = 0; k < outputs; ++k) {
-      for (Index i = 0; i < n_; ++i) slopes[k * n_ + i] = divide(r_[k * n_ + i], weights_[i]);
-    }
+    for (size_t i = 0; i < r_.size(); ++i) slopes[i] = divide(r_[i], weights_[i]);
     return slopes;
   }
 

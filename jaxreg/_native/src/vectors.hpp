@@ -128,15 +128,17 @@ inline Vec exp(Vec x) {
   return x < -708 ? Vec{} : x > 709.78 ? all(kInfinity) : result;
 }
 
-// log(1 + t) for t ≥ 0, as k·log 2 + 2·atanh(s).
-inline Vec log1p(Vec t) {
-  const Bits exponent = std::bit_cast<Bits>((1 + t) * 1.4142135623730951) & 0x7ff0000000000000;
-  const Vec power = std::bit_cast<Vec>(exponent), s = (t + (1 - power)) / (t + (1 + power));
+// log(base + t), as k·log 2 + 2·atanh(s), for a base of 0 or 1 and a sum that is a normal number.
+[[gnu::always_inline]] inline Vec log_of_sum(double base, Vec t) {
+  const Bits exponent = std::bit_cast<Bits>((base + t) * 1.4142135623730951) & 0x7ff0000000000000;
+  const Vec power = std::bit_cast<Vec>(exponent), s = (t + (base - power)) / (t + (base + power));
   const Vec k = std::bit_cast<Vec>((exponent >> 52) | 0x4330000000000000) - (0x1p52 + 1023);
   constexpr std::array kAtanh{2.0 / 3,  2.0 / 5,  2.0 / 7,  2.0 / 9, 2.0 / 11,
                               2.0 / 13, 2.0 / 15, 2.0 / 17, 2.0 / 19};
   return k * 0.6931471805599453 + s * (2 + s * s * polynomial(kAtanh, s * s));
 }
+inline Vec log1p(Vec t) { return log_of_sum(1, t); }
+inline Vec log(Vec x) { return log_of_sum(0, x); }
 
 inline double dot(const double* a, const double* b, Index n) {
   Vec even{}, odd{};

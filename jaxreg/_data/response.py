@@ -1,0 +1,145 @@
+"""Reading y and its weights, which go together: an entry of weight 0 may be missing."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax.experimental.sparse import JAXSparse
+
+from jaxreg import losses
+from jaxreg._core import checks
+from jaxreg._core.arrays import lead, namespace
+from jaxreg._core.labels import Names, by_name
+from jaxreg._core.resources import require_room
+from jaxreg.losses._base import Response
+from jaxreg.losses._cox import is_survival
+
+_REMEDY = (
+    "Drop those rows, or give them a sample_weight of 0; to leave out single targets, give "
+    "sample_weight the shape of y"
+)
+
+
+def read_array(name: str, values: Any) -> Any:
+    """Finite numbers, on the host unless they are traced."""
+    array = checks.numeric(name, _dense(name, values))
+    checks.finite(name, array, checks.column_names(values))
+    return array if checks.is_traced(array) else np.asarray(array)
+
+
+def in_order_of(name: str, values: Any, columns: Names) -> Any:
+    """`read_array`, with the columns of a data frame in the order of those names."""
+    array, names = read_array(name, values), checks.column_names(values)
+    is_bare = names is None or len(names) == 1
+    return array if is_bare else by_name(name, array, (None, names), (None, columns))
+
+
+def check_rows(name: str, array: Any, rows: int, max_ndim: int) -> None:
+    if not 1 <= array.ndim <= max_ndim or 0 in array.shape[1:]:
+        wanted = "(rows,)" if max_ndim == 1 else "(rows,) or (rows, targets)"
+        raise ValueError(f"{name} must have shape {wanted}, not {array.shape}")
+    if array.shape[0] != rows:
+        raise ValueError(f"{name} has {array.shape[0]} rows, but X has {rows}")
+
+
+def read_response(
+    y: Any, sample_weight: Any, loss: losses.Loss, rows: int, dtype: Any
+) -> tuple[Response, Any]:
+    """y as the loss encodes it, and weights of shape (rows,) or (rows, targets) that sum to 1."""
+    if y is None:
+        raise TypeError("y is required, and is None")
+    if is_survival(y) and not isinstance(loss, losses.Cox):
+        raise ValueError(f"y comes from jr.survival, so it needs loss='cox', not {loss}")
+    names, y, weights = checks.column_names(y), _dense("y", y), None
+    if sample_weight is not None:
+        weights = in_order_of("sample_weight", sample_weight, names)
+        check_rows("sample_weight", weights, rows, max_ndim=2)
+        checks.require("sample_weight", weights, weights >= 0, "≥ 0")
+        y, weights = _without_gaps(y, weights)
+    try:
+        response = loss._read(y, names, dtype)
+    except ValueError as error:
+        if "missing values" not in str(error) or not checks.missing("y", y)[1].any():
+            raise
+        raise ValueError(f"{error}. {_REMEDY}") from None
+    y = response.y
+    check_rows("y", y, rows, max_ndim=2)
+    _check_domain(y, loss, names)
+    if weights is not None and weights.ndim == 2:
+        _check_by_target(weights, y, loss)
+    if response.trials is not None:
+        weights = response.trials if weights is None else weights * response.trials
+    weights = np.full(rows, 1 / rows) if weights is None else _normalized(weights, names, dtype)
+    if response.classes and checks.is_traced(y):
+        y, is_readable = loss._read_traced(y, weights)  # type: ignore[attr-defined]
+        weights = jnp.where(is_readable, weights, jnp.nan).astype(dtype)
+    return response._replace(y=y), weights
+
+
+def _dense(name: str, values: Any) -> Any:
+    if scipy.sparse.issparse(values):
+        require_room(f"a dense {name}", math.prod(values.shape), values.dtype, "give fewer targets")
+        return values.toarray()
+    return values.todense() if isinstance(values, JAXSparse) else values
+
+
+def _without_gaps(y: Any, weights: Any) -> tuple[Any, Any]:
+    """y, with its column's weightiest entry in place of each missing one of weight 0."""
+    is_traced = checks.is_traced((y, weights))
+    if is_survival(y) or (not is_traced and weights.all()):
+        return y, weights
+    array, is_gap = (y, y != y) if checks.is_traced(y) else checks.missing("y", y)
+    has_gaps = checks.is_traced(is_gap) or is_gap.any()
+    if not has_gaps or array.shape[: weights.ndim] != weights.shape:
+        return y, weights
+    xp: Any = jnp if is_traced else np
+    counts = lead(weights, array)
+    donors = xp.where(is_gap, -1, counts).argmax(axis=0, keepdims=True)
+    if is_traced:  # an error cannot be raised, so a gap that counts makes the fit fail
+        array = checks.numeric("y", y)
+        is_lost = (is_gap & (counts > 0)).reshape(*weights.shape, -1).any(axis=-1)
+        weights = jnp.where(is_lost, jnp.nan, weights)
+    elif np.ma.isMaskedArray(y) or isinstance(y, list | tuple):
+        array = np.where(is_gap, np.array(None), array) if (is_gap & (counts > 0)).any() else array
+    is_filled = is_gap if is_traced else is_gap & (counts == 0)
+    return xp.where(is_filled, xp.take_along_axis(array, donors, axis=0), array), weights
+
+
+def _check_by_target(weights: Any, y: Any, loss: losses.Loss) -> None:
+    if y.ndim == 1 or loss._is_joint or loss._couples_rows:
+        raise ValueError(
+            f"sample_weight must have shape (rows,), not {weights.shape}, since each row has one "
+            "loss; only separate targets can have weights of their own"
+        )
+    if weights.shape != y.shape:
+        raise ValueError(
+            f"sample_weight must have shape {y.shape[:1]}, or {y.shape} as y has, "
+            f"not {weights.shape}"
+        )
+
+
+def _normalized(weights: Any, names: Names, dtype: Any) -> Any:
+    if namespace(weights) is jnp:  # NaN makes a negative weight fail, not mislead
+        weights = jnp.where(weights >= 0, weights.astype(dtype), jnp.nan)
+        return weights / weights.sum(axis=0)
+    if not (is_used := weights.any(axis=0)).all():
+        j = int(is_used.argmin())
+        place = f" in column {names[j] if names else j!r}" * (weights.ndim == 2)
+        raise ValueError(f"sample_weight must have a positive entry{place}, but all are 0")
+    weights = weights.astype(np.float64) / weights.max(axis=0)
+    if weights.ndim == 2 and (weights == weights[:, :1]).all():  # which the quickest backends take
+        weights = weights[:, 0]
+    return weights / weights.sum(axis=0)
+
+
+def _check_domain(y: Any, loss: losses.Loss, names: Names) -> None:
+    if names is None or y.ndim == 1:
+        return loss._check(y)
+    for j, name in enumerate(names):
+        try:
+            loss._check(y[:, j])
+        except ValueError as error:
+            raise ValueError(f"in column {name!r}, {error}") from None
+    return None

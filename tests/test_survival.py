@@ -1,0 +1,242 @@
+"""Cox models, against R's survival and glmnet, and against the definitions by brute force."""
+
+import io
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from scipy.special import logsumexp
+from sklearn.model_selection import StratifiedKFold
+from support import close, expected, frame, needs_reference
+
+import jaxreg as jr
+from jaxreg._native.library import core
+
+TIES = ["efron", "breslow"]
+
+
+def simulate(n=90, p=5, seed=0, late=True):
+    """Tied times, two strata, some late entries, and weights with zeros."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, p)) + 3
+    start = rng.integers(0, 6, n) * (rng.random(n) < 0.4 * late)
+    time = start + np.ceil(6 * rng.exponential(np.exp(X[:, 1] / 2 - X[:, 0] / 2)))
+    y = jr.survival(time, rng.random(n) < 0.7, start, rng.choice(["a", "b"], n))
+    return X, y, rng.integers(0, 4, n).astype(float)
+
+
+X, Y, WEIGHTS = simulate()
+FOLDS = np.arange(len(X)) % 3
+
+
+def terms(y, weights, ties):
+    """For each logarithm of the partial likelihood: its time, its weight, and each row's share."""
+    for stratum, t in {(row["stratum"], row["time"]) for row in y[y["event"] & (weights > 0)]}:
+        at_risk = (y["stratum"] == stratum) & (y["start"] < t) & (t <= y["time"]) & (weights > 0)
+        ends = at_risk & y["event"] & (y["time"] == t)
+        for k in range(d := ends.sum()):
+            shares = weights * (at_risk - (ties == "efron") * ends * k / d)
+            yield (stratum, t), weights[ends].sum() / d, shares, ends
+
+
+def likelihood(y, z, weights, ties):
+    """Minus the log partial likelihood, its gradient in z, and its infimum."""
+    value, slope, least = -(weights * y["event"]) @ z, -weights * y["event"], 0
+    for _, weight, shares, ends in terms(y, weights, ties):
+        total = logsumexp(z, b=shares)
+        value, least = value + weight * total, least + weight * np.log(shares[ends].sum())
+        slope = slope + weight * shares * np.exp(np.where(shares > 0, z - total, 0))
+    return value, slope, least
+
+
+def lasso_violation(X, y, coef, lam, weights, ties, offset=0):
+    pull = X.T @ likelihood(y, X @ coef + offset, weights, ties)[1] / weights.sum()
+    return np.where(coef != 0, abs(pull + lam * np.sign(coef)), abs(pull) - lam).max() / lam
+
+
+def concordance(y, z, weights):
+    i, j = y[:, None], y
+    lives = (j["time"] > i["time"]) | ((j["time"] == i["time"]) & ~j["event"])
+    pairs = i["event"] & (i["stratum"] == j["stratum"]) & (j["start"] < i["time"]) & lives
+    return np.average(np.sign(z[:, None] - z) + 1, weights=pairs * np.outer(weights, weights)) / 2
+
+
+@needs_reference
+@pytest.mark.parametrize("ties", TIES)
+@pytest.mark.parametrize("name", ["gbsg", "heart", "veteran"])
+def test_published_data_agree_with_r(name, ties):
+    table, known = frame(f"survival/{name}.csv"), expected(f"survival/{name}.json")
+    *start, time, event = (table[column] for column in known["response"])
+    y = jr.survival(time, event, *start, strata=table.get(known.get("strata")))
+    X, loss, coxph = table[known["features"]], jr.losses.Cox(ties), known[ties]["coxph"]
+    fit = jr.fit(X, y, loss)
+    close(fit.coef, coxph["coef"], 1e-6)
+    assert fit.intercept == 0
+    assert -len(X) * fit.value == pytest.approx(coxph["loglik"], rel=1e-10)
+    assert -loss(y, fit.linear_predictor(X)).sum() == pytest.approx(coxph["loglik"], rel=1e-10)
+    assert jr.concordance(y, fit.predict(X)) == pytest.approx(coxph["concordance"], abs=1e-9)
+    path = jr.path(X, y, loss, lams=known[ties]["glmnet"]["lams"], standardize=True)
+    close(path.coef, known[ties]["glmnet"]["coef"], 2e-4)
+
+
+@pytest.mark.parametrize("ties", TIES)
+@pytest.mark.parametrize(
+    ("shape", "is_sparse"),
+    [((90, 5), False), ((40, 150), False), ((1100, 40), False), ((300, 200), True)],
+)
+def test_every_fit_of_a_sweep_is_optimal(shape, is_sparse, ties):
+    X, y, weights = simulate(*shape)
+    X, offset = X * (X > 3.5) if is_sparse else X, np.cos(np.arange(len(X)))
+    draws = [np.flatnonzero(np.arange(len(X)) % 5 != k) for k in range(4)]
+    options = {"sample_weight": weights, "offset": offset, "resamples": draws, "lam_ratio": 0.02}
+    path = jr.path(
+        scipy.sparse.csr_array(X) if is_sparse else X, y, jr.losses.Cox(ties), lams=20, **options
+    )
+    assert not path.coef[0].any()
+    assert lasso_violation(X, y, path.coef[0], path.lams[0], weights, ties, offset) > -1e-9
+    for draw, coef in zip(draws, path.resamples.coef, strict=True):
+        own = weights * np.isin(np.arange(len(X)), draw)
+        for k in (5, 19):
+            assert lasso_violation(X, y, coef[k], path.lams[k], own, ties, offset) < 1e-6
+
+
+@pytest.mark.parametrize("ties", TIES)
+def test_the_loss_and_its_gradient_in_jax(ties, x64):
+    z, loss = 20 * X[:, 0], jr.losses.Cox(ties)
+    value, slope = jax.jit(jax.value_and_grad(lambda z: loss(Y, z).sum()))(z)
+    wanted = likelihood(Y, z, np.ones(len(z)), ties)
+    close(value, wanted[0], 1e-12)
+    close(slope, wanted[1], 1e-12)
+
+
+def test_groups_bounds_and_concave_penalties_are_stationary():
+    def pull(fit):
+        return X.T @ likelihood(Y, X @ fit.coef, np.ones(len(X)), "efron")[1] / len(X)
+
+    fit = jr.fit(X, Y, "cox", 0.15 * jr.group_lasso([0, 0, 1, 1, 1], weights=[1, 1]))
+    close(pull(fit)[:2], -0.15 * fit.coef[:2] / np.linalg.norm(fit.coef[:2]))
+    assert not fit.coef[2:].any()
+    fit = jr.fit(X, Y, "cox", 0.1 * jr.l2() + jr.nonnegative())
+    close(np.minimum(pull(fit), 0), -0.1 * fit.coef)
+    fit = jr.fit(X, Y, "cox", 0.1 * jr.mcp())
+    used = fit.coef[fit.coef != 0]
+    np.testing.assert_allclose(
+        pull(fit)[fit.coef != 0], -np.sign(used) * np.maximum(0.1 - abs(used) / 3, 0), atol=1e-8
+    )
+
+
+def test_under_breslows_rule_weights_are_repeats():
+    rows, loss = np.repeat(np.arange(len(X)), WEIGHTS.astype(int)), jr.losses.Cox("breslow")
+    close(jr.fit(X, Y, loss, sample_weight=WEIGHTS).coef, jr.fit(X[rows], Y[rows], loss).coef)
+
+
+def test_what_the_strata_absorb_has_no_effect():
+    plain = jr.fit(X, Y, "cox").coef
+    close(jr.fit(np.c_[X + 1e6, Y["stratum"] == "a", np.ones(90)], Y, "cox").coef[:5], plain)
+    close(jr.fit(X, Y, "cox", offset=900 * (Y["stratum"] == "a"), fit_intercept=False).coef, plain)
+    close(jr.fit(np.float32(X), Y, "cox").coef, plain, 1e-4)
+
+
+def test_a_monotone_likelihood_has_no_minimizer():
+    y = jr.survival(np.argsort(np.argsort(X[:, 0])), np.ones(90))
+    spared = np.c_[X, ~Y["event"] & (FOLDS == 0)]
+    for X_, y_ in ((spared, Y), (np.c_[X[:, 1], y["time"] > 40], y)):
+        with pytest.warns(jr.ConvergenceWarning, match="no minimizer"):
+            assert not jr.fit(X_, y_, "cox").converged
+        assert jr.fit(X_, y_, "cox", 1e-6 * jr.l2()).converged
+    with pytest.warns(jr.ConvergenceWarning):
+        assert not jr.fit(X, y, "cox").converged
+
+
+@pytest.mark.parametrize("ties", TIES)
+def test_held_out_scores(ties):
+    def deviance(z, weights):
+        value, _, least = likelihood(Y, z, weights, ties)
+        return 2 * (value - least)
+
+    arguments, offset = (X, Y, jr.losses.Cox(ties), jr.l1(), [1, 0.05]), X[:, 4] > 3
+    options = {"sample_weight": WEIGHTS, "offset": offset}
+    cv = jr.cross_validate(*arguments, FOLDS, **options)
+    ranked = jr.cross_validate(*arguments, FOLDS, score="concordance", **options)
+    for fold, k in np.ndindex(3, 2):
+        train, test = WEIGHTS * (fold != FOLDS), WEIGHTS * (fold == FOLDS)
+        z = X @ jr.path(*arguments, sample_weight=train, offset=offset).coef[k] + offset
+        gain = deviance(z, WEIGHTS) - deviance(z, train)
+        assert cv.scores[fold, k] == pytest.approx(gain / test.sum(), rel=1e-7)
+        assert ranked.scores[fold, k] == pytest.approx(concordance(Y, z, test), rel=1e-12)
+    assert ranked.lam_min == ranked.lams[ranked.mean.argmax()]
+
+
+@pytest.mark.parametrize("ties", TIES)
+def test_survival_curves(ties):
+    fit = jr.fit(X, Y, jr.losses.Cox(ties), 0.02 * jr.l1(), sample_weight=WEIGHTS)
+    risks, times, strata = fit.predict(X), np.array([0, 1, 4.5, 1e3]), ["b", "a", "b"]
+    wanted = np.zeros((3, 4))
+    for (stratum, t), weight, shares, _ in terms(Y, WEIGHTS, ties):
+        wanted += (
+            np.outer(risks[:3] * (np.array(strata) == stratum), t <= times)
+            * weight
+            / (shares @ risks)
+        )
+    curves = jr.survival_curves(fit, X, Y, X[:3], times=times, strata=strata, sample_weight=WEIGHTS)
+    close(curves.hazard, wanted, 1e-12)
+    close(curves.survival, np.exp(-wanted), 1e-12)
+    assert jr.survival_curves(fit, X, Y).survival.shape == (90, len(set(Y["time"][Y["event"]])))
+    for strata, message in ((None, "give strata"), ("c", "lacks: 'c'"), (["a"] * 2, "each of 3")):
+        with pytest.raises(ValueError, match=message):
+            jr.survival_curves(fit, X, Y, X[:3], strata=strata)
+
+
+def test_results_are_stored_and_resumed(tmp_path):
+    frame, loss = pd.DataFrame(X, columns=list("abcde")), jr.losses.Cox("breslow")
+    options = {"lams": 8, "folds": StratifiedKFold(3), "checkpoint": tmp_path}
+    cv = jr.cross_validate(frame, Y, loss, **options)
+    jr.save(file := io.BytesIO(), cv)
+    for copy in (
+        jr.load(io.BytesIO(file.getvalue())),
+        pickle.loads(pickle.dumps(cv)),
+        jr.cross_validate(frame, Y, loss, **options),
+    ):
+        assert copy.best.loss.ties == "breslow"
+        np.testing.assert_array_equal(copy.best.predict(frame), cv.best.predict(frame))
+    with pytest.raises(ValueError, match="other loss"):
+        jr.cross_validate(frame, Y, "cox", **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jr.survival([1, 2], [1, 2]), "event must be 1.*row 1 is 2"),
+        (lambda: jr.survival([1, np.nan], [1, 1]), "time must be free of NaN"),
+        (lambda: jr.survival([1, 2], [1, 1], [0, 2]), "start must be before time.*row 1"),
+        (lambda: jr.survival([1, 2], [1, 1], strata=["a"]), r"strata must have shape \(2,\)"),
+        (lambda: jr.survival([1, 2], [1, 1], strata=["a", None]), "strata must be free of missing"),
+        (lambda: jr.losses.Cox("exact"), "ties must be"),
+        (lambda: jr.fit(X, Y), "needs loss='cox'"),
+        (lambda: jr.fit(X, X[:, :2], "cox"), "needs a y from jr.survival"),
+        (lambda: jr.fit(X, Y[1:], "cox"), "y has 89 rows"),
+        (lambda: jr.fit(X, Y, "cox", sample_weight=~Y["event"]), "no event"),
+        (lambda: jr.cross_validate(X, Y, "cox", folds=Y["event"]), "no event in the training rows"),
+        (lambda: jr.cross_validate(X, Y, "cox", score="r2"), "concordance"),
+        (lambda: jr.cross_validate(X, Y, "cox", folds=90, score="concordance"), "fewer folds"),
+        (lambda: jr.fit(X, Y, "cox", jr.l1_ball(1.0)), "only the native engine"),
+        (lambda: jax.jit(lambda X: jr.fit(X, Y, "cox").coef)(X), "only the native engine"),
+        (lambda: jr.fit(X, Y, "cox", jr.l2(), kernel="rbf"), "with a kernel, loss must be"),
+        (lambda: jr.loo(X, Y, "cox"), "use cross_validate"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    "sets",
+    [([0], [2], [0], [0]), ([0], [1], [1], [0]), ([-1], [0], [0], [0]), ([0], [0], [1], [3])],
+)
+def test_the_core_checks_its_risk_sets(sets):
+    with pytest.raises(ValueError, match="wrong shape or values"):
+        core().Cox(*map(np.array, sets), True)
