@@ -232,9 +232,9 @@ def test_a_network_with_dropout_and_batch_statistics_trains_and_resumes(build):
 
     whole, resumed = train(epochs=30), train(train())
     coef, intercept = normal_equations(A[:256], y[:256], 0)
-    assert monitor(whole.params, whole.state) == pytest.approx(whole.history.monitor.min(), 1e-4)
+    close(monitor(whole.params, whole.state), whole.history.monitor.min(), 1e-4)
     assert whole.history.monitor.min() < 1.25 * np.mean((A[256:] @ coef + intercept - y[256:]) ** 2)
-    assert whole.aux["mean"] == pytest.approx(y[:256].mean(), abs=0.3)
+    assert abs(whole.aux["mean"] - y[:256].mean()) < 0.3
     jax.tree.map(np.testing.assert_array_equal, resumed.params, whole.params)
 
 
