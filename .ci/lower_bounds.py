@@ -6,7 +6,8 @@ from pathlib import Path
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
-needs = project["dependencies"] + extras["plot"] + extras["sklearn"] + extras["xarray"]
+optional = [need for name in ("formula", "plot", "sklearn", "xarray") for need in extras[name]]
+needs = project["dependencies"] + optional
 if unbounded := [need for need in needs if ">=" not in need]:
     sys.exit(f"pyproject.toml gives no lower bound for {unbounded}")
 print(*(need.replace(">=", "==") for need in needs))

@@ -1,6 +1,7 @@
 """What a pandas index means: names of columns are matched, and rows pair up by position."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import narwhals.stable.v2 as nw
@@ -10,6 +11,47 @@ from jaxreg._core.boundary import warn
 from jaxreg._core.checks import column_names, listing
 
 Names: TypeAlias = tuple[Any, ...] | None
+
+
+class Columns(tuple[Any, ...]):
+    """The names of a linear model's coefficients, and what each was made from.
+
+    Attributes:
+        terms: for each coefficient, its column of the data frame, or its term of the formula.
+        sources: for each term that is a function of one column, such as a spline, that column.
+        references: for each categorical term that dropped a level, that level's place among all
+            its levels. The level has no coefficient, and counts as 0.
+    """
+
+    terms: tuple[Any, ...]
+    sources: Mapping[Any, Any]
+    references: Mapping[Any, int]
+
+    def __new__(
+        cls,
+        names: Iterable[Any],
+        terms: Iterable[Any] | None = None,
+        sources: Mapping[Any, Any] | None = None,
+        references: Mapping[Any, int] | None = None,
+    ) -> "Columns":
+        self = super().__new__(cls, names)
+        self.terms = tuple(self if terms is None else terms)
+        self.sources, self.references = sources or {}, references or {}
+        return self
+
+    @functools.cached_property
+    def _places(self) -> dict[Any, list[int]]:
+        found: dict[Any, list[int]] = {}
+        for labels in ([self.sources.get(term, term) for term in self.terms], self.terms, self):
+            places: dict[Any, list[int]] = {}
+            for place, label in enumerate(labels):
+                places.setdefault(label, []).append(place)
+            found |= places
+        return found
+
+    def find(self, name: Any) -> list[int]:
+        """The places of the coefficient of that name; else of the term; else of the column."""
+        return self._places.get(name, [])
 
 
 def index_of(values: Any) -> Any:

@@ -15,7 +15,7 @@ from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import Boundary
-from jaxreg._core.labels import Names, compare_indexes, index_of
+from jaxreg._core.labels import Columns, Names, compare_indexes, index_of
 from jaxreg._core.processes import SharedRows, from_each, own_rows
 from jaxreg._data.response import check_rows, in_order_of, read_response
 from jaxreg.losses._classification import Classifier
@@ -60,9 +60,10 @@ class Dataset:
         return math.prod(self.outputs)
 
     @property
-    def coef_names(self) -> tuple[Names, Names]:
+    def coef_names(self) -> tuple[Columns | None, Names]:
         """The names along the axes of the coefficients."""
-        return self.feature_names, self.classes if self.loss._is_joint else self.target_names
+        columns = None if self.feature_names is None else Columns(self.feature_names)
+        return columns, self.classes if self.loss._is_joint else self.target_names
 
     @property
     def entry_weights(self) -> Any:
