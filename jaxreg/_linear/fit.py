@@ -10,6 +10,7 @@ from jaxreg import losses
 from jaxreg._backend import Cells, Job
 from jaxreg._core import checks
 from jaxreg._core.arrays import namespace
+from jaxreg._core.exporting import unless_exported
 from jaxreg._core.labels import axis_names, by_name
 from jaxreg._core.resources import Resources, require_room
 from jaxreg._core.workers import Workers
@@ -26,7 +27,7 @@ from jaxreg._linear.problem import (
     step_limit,
 )
 from jaxreg._linear.results import Fit
-from jaxreg._linear.ridge_backend import solve_each_at
+from jaxreg._linear.ridge_backend import is_least_squares, solve_each_at
 from jaxreg._linear.traced import called_back, ridge_start
 from jaxreg._newton.lane_problem import differentiable
 from jaxreg._newton.lanes import Model, build_lanes
@@ -87,7 +88,7 @@ def fit(
             and a larger memory-mapped X is read in blocks.
         method: the engine. ``"coordinates"`` is the native one, wherever it can serve, and
             ``"products"`` is JAX's. ``"auto"`` picks the first on a CPU, and the second on an
-            accelerator or under a JAX transformation.
+            accelerator or under a JAX transformation. An exported program always has the second.
 
     >>> X, y = 2 * np.eye(4), [4, -2, 0.2, 0]
     >>> fit = jr.fit(X, y, penalty=0.5 * jr.l1(), fit_intercept=False)
@@ -117,7 +118,7 @@ def fit(
         require_room("the history", 2 * log_length, boundary.dtype, "lower max_steps")
     start = None if start is None else _read_start(start, data)
     in_jax, lams = boundary.traced or solver is not None, np.ones(1)
-    if not in_jax and (kernel is not None or _is_least_squares(data)):
+    if not in_jax and (kernel is not None or is_least_squares(data)):
         ridge, each = _as_ridge(data, penalty)
         penalty, lams = (penalty, lams) if each is None else (ridge, boundary.cast(each)[None])
     with Workers() as workers:
@@ -131,10 +132,6 @@ def fit(
             cells = Cells(*(values if values is None else values[0] for values in cells))
     boundary.report("fit", cells.status, cells.residual, job.tol)
     return boundary.export(Fit(**result_fields(data, cells, basis), history=log))
-
-
-def _is_least_squares(data: Dataset) -> bool:
-    return type(data.loss) is losses.Squared and data.is_dense and data.target_weights is None
 
 
 def _as_ridge(data: Dataset, penalty: Penalty) -> tuple[Penalty, Any]:
@@ -206,34 +203,32 @@ def _solve_in_jax(job: Job, solver: Solver | None, log_length: int) -> tuple[Cel
     weights = namespace(weights).broadcast_to(weights.T, shape) if n_targets else weights[None]
     lanes = build_lanes(model, data, penalty, weights, np.arange(n_targets) if n_targets else None)
     is_plain = solver is None and data.is_dense and data.loss._is_built_in
-    log = None
-    if is_plain and job.resources.by_coordinates and is_native(job):
-        cells = called_back(_on_host(job), data, penalty, job.tol, job.start, n_targets)
-        level = cells.level + jax.lax.stop_gradient(model.centre) @ cells.coef
-        cells = jax.tree.map(lambda v: v.T if n_targets else v[None], cells._replace(level=level))
-        cells = differentiable(model, lanes, cells, job.tol)
+    start, (ridge, each) = job.start, _as_ridge(data, penalty)
+    is_ridge = is_plain and is_least_squares(data) and is_plain_ridge(ridge)
+    if is_ridge:
+        lam = sum((term.strength for term in ridge._terms), jnp.zeros((), boundary.dtype))
+        lam = lam if each is None else lam * each
+        arrays = boundary.as_floats((data.X, data.y - data.offset, data.weights, lam))
+        start = ridge_start(*arrays, model.fit_intercept, model.standardize)
+    method = boundary.cast(Method.of(penalty, job.max_steps, solver, log_length))
+    problem = model, lanes, method, job.tol, start_of(model, lanes, start, bool(n_targets))
+    if is_plain and not is_ridge and job.resources.by_coordinates and is_native(job):
+        native = called_back(_on_host(job), job, model.centre)
+        cells = unless_exported(native, jax.tree_util.Partial(_cells_in_jax, *problem))
+        cells, log = differentiable(model, lanes, cells, job.tol), None
     else:
-        start, (ridge, each) = job.start, _as_ridge(data, penalty)
-        if (
-            is_plain
-            and model.is_quadratic
-            and is_plain_ridge(ridge)
-            and data.target_weights is None
-        ):
-            lam = sum((term.strength for term in ridge._terms), jnp.zeros((), boundary.dtype))
-            lam = lam if each is None else lam * each
-            arrays = boundary.as_floats((data.X, data.y - data.offset, data.weights, lam))
-            start = ridge_start(*arrays, model.fit_intercept, model.standardize)
-        method = boundary.cast(Method.of(penalty, job.max_steps, solver, log_length))
-        solve = solve_traced if boundary.traced else solve_lanes
-        first = start_of(model, lanes, start, bool(n_targets))
-        cells, log = solve(model, lanes, method, job.tol, first)
+        cells, log = (solve_traced if boundary.traced else solve_lanes)(*problem)
     if not boundary.traced:
         cells, log = jax.tree.map(np.array, (cells, log))
     cells, log = jax.tree.map(lambda v: v.T if n_targets else v[0], (cells, log))
     if log is not None and not boundary.traced:
         log = log._first(cells.steps.max())
     return as_returned(data, cells, model.centre, job.resolved[0], 0), log
+
+
+def _cells_in_jax(*problem: Any) -> Cells:
+    with jax.default_matmul_precision("highest"):  # an exported program may run on any device
+        return solve_lanes(*problem)[0]
 
 
 def _on_host(job: Job) -> Any:

@@ -66,7 +66,9 @@ def _traced(data: Dataset, lams: Any, fit_intercept: bool, tol: Any) -> Cells:
         X, Y, weights, lams = data.boundary.as_floats((data.X, Y, data.entry_weights, lams))
 
         def solve(Y: Any, weights: Any) -> Cells:
-            cells: Cells = traced_ridge(X, Y, weights, lams, np.bool_(fit_intercept), tol)
+            cells: Cells = traced_ridge(
+                X, Y, weights, lams, np.bool_(fit_intercept), np.False_, tol
+            )
             return cells
 
         if weights.ndim == 2:  # each target has a decomposition of its own

@@ -7,13 +7,26 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg import losses
 from jaxreg._backend import Backend, Cells, Job, Paths, Task, pieces
 from jaxreg._core.arrays import namespace
 from jaxreg._core.status import Status
+from jaxreg._data.dataset import Dataset
 from jaxreg._linear.spectrum import centred_rows, solve_by_rows, status_of
+from jaxreg._penalties.elementwise import is_plain_ridge
 
 MOST_TARGETS = 512
 _compiled_by_rows = jax.jit(solve_by_rows)
+
+
+def is_ridge(job: Job) -> bool:
+    """Whether a job is least squares on dense data under λ·½‖w‖², for each target on its own."""
+    is_separate = bool(job.n_targets) or not job.data.outputs
+    return is_least_squares(job.data) and is_separate and all(map(is_plain_ridge, job.penalties))
+
+
+def is_least_squares(data: Dataset) -> bool:
+    return type(data.loss) is losses.Squared and data.is_dense and data.target_weights is None
 
 
 def solve_each_at(backend: Backend, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:

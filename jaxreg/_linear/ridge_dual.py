@@ -29,6 +29,7 @@ from jaxreg._linear.spectrum import centred_rows, coefficients, eigen, gains_of,
 
 _UNEVEN = 1e6  # a held-out row whose weight is this far below the largest would lose digits in Q
 _EIGEN_COST = 6  # of a decomposition, in products of two matrices of its size
+_LOOSE = 1e-6  # a tolerance whose square the products of a fold's matrices can still resolve
 _FEWEST_FITS = 16  # with a kernel; fewer are quicker one by one
 
 
@@ -48,7 +49,7 @@ class _Dual(NamedTuple):
 
         It holds for a fold too, which is the same problem with other targets.
         """
-        return (self.defect[:, None, None] * gains_of(self.values, lams)).sum(axis=0) / lams
+        return namespace(lams).tensordot(self.defect, gains_of(self.values, lams), 1) / lams
 
 
 class DualRidgeBackend(RidgeBackend):
@@ -125,10 +126,11 @@ class DualRidgeBackend(RidgeBackend):
     def _centred(self, rows: np.ndarray, weights: Any, targets: range) -> tuple[Any, Any]:
         """Some rows of some targets less their means, and those means."""
         Y = self._placed(self._targets(rows, targets))
-        mean = Mean.of(Y, weights).times(self._flags[0])
-        Y -= mean.pivot
-        Y -= mean.rest
-        return Y, mean.pivot + mean.rest
+        pivot = self._flags[0] * Y[weights.argmax()]  # as in `Mean`, but in place
+        Y -= pivot
+        rest = self._flags[0] * (weights @ Y)
+        Y -= rest
+        return Y, pivot + rest
 
     def _refit(self, split: int, targets: range, lams: Any, dual: _Dual) -> Iterator[Paths]:
         job, (centre, rest) = self.job, dual.mean
@@ -137,10 +139,9 @@ class DualRidgeBackend(RidgeBackend):
             projected, gains = dual.Z.T @ Y, gains_of(dual.values, own)
             value = own / 2 * summed(gains, projected**2)
             coef = coefficients(dual.V, gains, projected)
-            level = level - summed(gains * (rest @ dual.V)[:, None, None], projected)
-            intercept = level - summed(gains * (centre @ dual.V)[:, None, None], projected)
+            level = level - rest @ coef
             gap = (sqrt(dual.gap(own) * value) + sqrt(self._rounding(coef, own, dual))) ** 2
-            residual = relative(gap, value, dual.weights @ Y**2, intercept, job.tol)
+            residual = relative(gap, value, dual.weights @ Y**2, level - centre @ coef, job.tol)
             cells = self._cells(value, residual)._replace(coef=coef, level=level)
             yield Paths.of_targets(job, split, part, cells, centre)
 
@@ -155,7 +156,7 @@ class DualRidgeBackend(RidgeBackend):
         if len(targets) >= len(rows) and is_small and len(test):
             mean = self._flags[0] * weights  # centred targets have no part along it
             each = (_without(block @ Z.T, mean).astype(job.tol.dtype) for block in maps())
-            operator = _Operator.of(xp.concatenate(list(each)))
+            operator = _Operator.of(xp.concatenate(list(each)), float(job.tol))
         gap = xp.maximum(dual.gap(lams), epsilon(lams))
         most = MOST_TARGETS if operator else len(targets)  # or else each part forms the maps again
         for part in pieces(targets, job.fitting(2 * (size + len(rows)), most)):
@@ -188,8 +189,8 @@ class DualRidgeBackend(RidgeBackend):
             left = dual.mean.remove(self._X[test]) @ dual.V
         for block in pieces(range(len(lams)), self.job.fitting(4 * left.size, len(lams))):
             self.job.workers.check()
-            gains = gains_of(dual.values, lams[block.start : block.stop])
-            maps, xp = left * gains[..., 0].T[:, None], namespace(left)
+            gains = 1 / (dual.values + lams[block.start : block.stop])
+            maps, xp = left * gains[:, None], namespace(left)
             yield -xp.linalg.inv(xp.tensordot(maps, left.T, 1)) @ maps if is_left_out else maps
 
 
@@ -200,22 +201,22 @@ def _without(matrices: Any, direction: Any) -> Any:
 class _Operator(NamedTuple):
     """A matrix for each λ, from training targets to predictions, as ``mix`` times a ``basis``.
 
-    The matrices vary smoothly with λ, so to float32's precision a few of them span the rest.
+    The matrices vary smoothly with λ, so a few of them span the rest to within a loose ``tol``.
     """
 
     mix: Any  # (λ, basis), or None where the basis is the matrices themselves
     basis: Any  # (basis, held-out rows, training rows)
 
     @classmethod
-    def of(cls, matrices: Any) -> "_Operator":
-        if matrices.dtype == np.float64:
+    def of(cls, matrices: Any, tol: float) -> "_Operator":
+        if tol < _LOOSE:
             return cls(None, matrices)
         xp, flat = namespace(matrices), matrices.reshape(len(matrices), -1)
         parts = (each.astype(float) for each in xp.array_split(flat, 16, axis=1))
         products: Any = sum(each @ each.T for each in parts)
         sizes = xp.maximum(sqrt(products.diagonal()), xp.finfo(flat.dtype).tiny)[:, None]
         values, vectors = xp.linalg.eigh(products / sizes / sizes.T)
-        vectors = vectors[:, values > (4 * epsilon(flat)) ** 2]
+        vectors = vectors[:, values > tol**2]
         basis = xp.tensordot((vectors / sizes).T.astype(flat.dtype), matrices, 1)
         return cls((sizes * vectors).astype(flat.dtype), basis)
 

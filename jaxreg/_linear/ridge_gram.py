@@ -11,7 +11,7 @@ from jaxreg._core.arrays import divide, epsilon, namespace, sqrt
 from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.system import HeldOut, System, unless_cancelled
 from jaxreg._linear.ridge_backend import MOST_TARGETS, RidgeBackend, of_targets
-from jaxreg._linear.spectrum import Spectrum, gains_of, summed
+from jaxreg._linear.spectrum import Spectrum, coefficients, gains_of, summed
 
 _CACHED = 2**20  # coefficients formed at once: new pages would cost as much as the products
 
@@ -51,13 +51,15 @@ class GramRidgeBackend(RidgeBackend):
         for part in pieces(targets, job.fitting(2 * size, most)):
             system, own = whole.of_targets(slice(part.start, part.stop)), of_targets(lams, part)
             projected, gains = V.T @ system.train.yx.T, gains_of(spectrum.values, own)
-            level = system.level - summed(gains * (system.rest @ V)[:, None, None], projected)
-            intercept = level - summed(gains * (system.centre @ V)[:, None, None], projected)
             total = system.train.yy
-            cells = self._cells(*spectrum.certify(own, projected, total, intercept, job.tol))
             error = errors and system.test and errors.of(system.test, gains, projected, total)
+            coef, level, intercept = None, None, 0
             if error is None or np.isnan(np.asarray(error)).any():
-                cells = cells._replace(coef=spectrum.coef(own, projected), level=level)
+                coef = coefficients(V, gains, projected)
+                level = system.level - system.rest @ coef
+                intercept = level - system.centre @ coef
+            value, residual = spectrum.certify(own, projected, total, intercept, job.tol)
+            cells = self._cells(value, residual)._replace(coef=coef, level=level)
             yield Paths.of_targets(job, split, part, cells, system.centre, error)
 
 

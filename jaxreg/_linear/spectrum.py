@@ -19,7 +19,8 @@ from jaxreg._designs.system import column_scale
 
 def gains_of(values: Any, lams: Any) -> Any:
     """1/(values + λ), of shape (rank, λ, 1 or targets)."""
-    return divide(1, values[:, None, None] + lams)
+    sums = values[:, None, None] + lams
+    return 1 / sums if namespace(sums) is np and lams.all() else divide(1, sums)  # fewer passes
 
 
 def summed(gains: Any, factors: Any) -> Any:

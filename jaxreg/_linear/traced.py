@@ -9,37 +9,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg._backend import Cells
+from jaxreg._backend import Cells, Job
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.callbacks import on_host
 from jaxreg._core.status import Status
 from jaxreg._data.dataset import Dataset
 from jaxreg._designs.moments import Mean
-from jaxreg._linear.spectrum import solve_by_rows
+from jaxreg._linear.spectrum import centred_rows, solve_by_rows
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._solvers.implicit import as_root, is_solution, with_derivative
 
 
 @jax.jit
 def traced_ridge(
-    X: Array, Y: Array, weights: Array, lams: Array, fit_intercept: Array, tol: Array
+    X: Array,
+    Y: Array,
+    weights: Array,
+    lams: Array,
+    fit_intercept: Array,
+    standardize: Array,
+    tol: Array,
 ) -> Cells:
     """`solve_by_rows`, with implicit derivatives whose linear systems its spectrum solves."""
     frozen = jax.lax.stop_gradient((X, Y, weights, lams[:, None]))
-    cells, spectrum = solve_by_rows(*frozen, fit_intercept, False, tol)
+    cells, spectrum = solve_by_rows(*frozen, fit_intercept, standardize, tol)
+    scale = centred_rows(X, weights, fit_intercept, standardize)[2][:, None]
     x, y = (Mean.of(values, weights).times(fit_intercept) for values in (X, Y))
     X, Y = x.remove(X), y.remove(Y)
 
     def at(lam: Array, cells: Cells) -> Cells:
         def gradient(W: Array) -> Any:
-            return X.T @ (weights[:, None] * (X @ W - Y)) + lam * W
+            return X.T @ (weights[:, None] * (X @ W - Y)) + lam * scale**2 * W
 
         def solve(_: object, B: Array) -> Any:
             solved = is_solution(cells.status, cells.residual)
-            return jnp.where(solved, spectrum.invert(B, lam), jnp.nan)
+            return jnp.where(solved, spectrum.invert(B / scale, lam) / scale, jnp.nan)
 
         W = as_root(gradient, cells.coef, solve, solve)
-        value = (weights @ (X @ W - Y) ** 2 + lam * jnp.sum(W**2, axis=0)) / 2
+        value = (weights @ (X @ W - Y) ** 2 + lam * jnp.sum((scale * W) ** 2, axis=0)) / 2
         level = with_derivative(cells.level, jnp.add(*y) - jnp.add(*x) @ W)
         return cells._replace(coef=W, level=level, value=with_derivative(cells.value, value))
 
@@ -57,14 +64,13 @@ def ridge_start(
 
 
 def called_back(
-    solve: Callable[[Dataset, Penalty, Any, Any], Cells],
-    data: Dataset,
-    penalty: Penalty,
-    tol: Any,
-    start: Any,
-    n_targets: int,
-) -> Cells:
-    """solve(data, penalty, tol, start), on the host, from within a compiled program."""
+    solve: Callable[[Dataset, Penalty, Any, Any], Cells], job: Job, centre: Array
+) -> Any:
+    """A pytree whose call runs solve(data, penalty, tol, start) on the host, from a program.
+
+    Its cells are laid out as lanes, with their level at ``centre``.
+    """
+    data, n_targets = job.data, job.n_targets
     dtype, outputs, each = data.boundary.dtype, data.outputs, (n_targets,) * bool(n_targets)
     failed = Cells(
         np.full((data.X.shape[1], *outputs), np.nan, dtype),
@@ -88,5 +94,10 @@ def called_back(
 
     names = "X", "y", "offset", "loss", "weights", "target_weights"
     arrays = data.boundary.as_floats({name: getattr(data, name) for name in names})
-    cells: Cells = on_host(run, failed, *jax.lax.stop_gradient((arrays, penalty, tol, start)))
-    return cells
+
+    def call(centre: Array, *arguments: Any) -> Any:
+        cells = on_host(run, failed, *arguments)
+        cells = cells._replace(level=cells.level + centre @ cells.coef)
+        return jax.tree.map(lambda values: values.T if n_targets else values[None], cells)
+
+    return jax.tree_util.Partial(call, centre, arrays, job.penalties[0], job.tol, job.start)

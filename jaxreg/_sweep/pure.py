@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jaxreg import losses
 from jaxreg._backend import Cells, Job
 from jaxreg._linear.assembly import as_returned
+from jaxreg._linear.ridge_backend import is_ridge
+from jaxreg._linear.ridge_sweep import ridge_sweep
 from jaxreg._newton.sweep import sweep
 from jaxreg._sweep.plan import Plan
 from jaxreg._sweep.scores import Score
@@ -19,9 +21,10 @@ def solve_purely(job: Job, plan: Plan, score: Score | None) -> tuple[Cells, Any]
     lams = job.data.boundary.as_floats(jnp.asarray(plan.given))
     order = jnp.argsort(-plan.strengths(lams), stable=True)
     in_loop = score and (pure_score(score, job.data.loss) or jax.tree_util.Partial(_predictor))
+    solve = ridge_sweep if is_ridge(job) else sweep
 
     def at(point: int) -> tuple[Cells, Any]:
-        cells, centre, scores = sweep(job, point, lams[order], in_loop)
+        cells, centre, scores = solve(job, point, lams[order], in_loop)
         if score and not pure_score(score, job.data.loss):
             scores = _of_predictors(job, score, scores)
         cells = as_returned(job.data, cells, centre, job.resolved[point], 2)
