@@ -25,7 +25,9 @@ from jaxreg._penalties.custom import custom_constraint, custom_penalty
 from jaxreg._penalties.elementwise import box, elastic_net, l1, l2, nonnegative
 from jaxreg._penalties.groups import group_lasso, multi_task, sparse_group_lasso
 from jaxreg._penalties.k_sparse import k_sparse
+from jaxreg._penalties.maps import compose, linear_constraint
 from jaxreg._penalties.nuclear import nuclear_norm
+from jaxreg._penalties.ordered import monotone, total_variation
 from jaxreg._penalties.penalty import Penalty, on
 from jaxreg._penalties.simplex import simplex
 from jaxreg._penalties.slope import slope
@@ -38,6 +40,7 @@ from jaxreg._solvers.optax_solver import Optax
 from jaxreg._solvers.problem import Problem
 from jaxreg._solvers.sgd import SGD
 from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.splitting.primal_dual import PrimalDual
 from jaxreg._solvers.svrg import SVRG
 from jaxreg._solvers.transformations import proximal_adagrad, proximal_adam, proximal_sgd
 from jaxreg._solvers.watch import History
@@ -66,6 +69,7 @@ __all__ = [
     "Optax",
     "Path",
     "Penalty",
+    "PrimalDual",
     "Problem",
     "ProjectedGradient",
     "ProximalGradient",
@@ -80,6 +84,7 @@ __all__ = [
     "best_subset",
     "bias_variance",
     "box",
+    "compose",
     "concordance",
     "cross_validate",
     "custom_constraint",
@@ -95,6 +100,7 @@ __all__ = [
     "l1_ball",
     "l2",
     "l2_ball",
+    "linear_constraint",
     "load",
     "loo",
     "losses",
@@ -102,6 +108,7 @@ __all__ = [
     "minimize",
     "minimize_cv",
     "minimize_path",
+    "monotone",
     "multi_task",
     "nonnegative",
     "nuclear_norm",
@@ -124,5 +131,6 @@ __all__ = [
     "survival",
     "survival_curves",
     "tikhonov",
+    "total_variation",
     "tune",
 ]

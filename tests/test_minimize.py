@@ -221,7 +221,7 @@ def test_new_numbers_do_not_recompile():
         ({"penalty": jr.l1(), "solver": jr.GradientDescent()}, "ProximalGradient"),
         ({"penalty": jr.nonnegative(), "solver": jr.LBFGS()}, "ProjectedGradient"),
         ({"penalty": jr.l1(), "solver": jr.ProjectedGradient()}, "needs a constraint"),
-        ({"penalty": jr.l1_ball(1) + jr.l2_ball(radius=1)}, "no exact prox"),
+        ({"penalty": jr.l1_ball(1) + jr.k_sparse(1)}, "no exact prox"),
         ({"penalty": 0.1}, "penalty must be"),
         ({"solver": "sgd"}, "solver must be"),
         ({"tol": -1}, "tol"),

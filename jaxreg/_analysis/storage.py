@@ -20,12 +20,13 @@ from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.results import Fit, Path
 from jaxreg._solvers.loop import History
-from jaxreg._sweep.selection import CrossValidation
+from jaxreg._sweep.selection import CrossValidation, DroppedPath
 
 _ADDED_FIELDS = ("_has_offset", "monitor")
 _RESULTS = Fit, BestSubset, Path, CrossValidation
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (*_RESULTS, History, Basis, Kernel, *losses._NAMED.values())
+    kind.__name__: kind
+    for kind in (*_RESULTS, DroppedPath, History, Basis, Kernel, *losses._NAMED.values())
 }
 
 

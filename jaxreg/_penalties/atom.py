@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreg._core.arrays import lead, namespace
-from jaxreg._core.checks import is_traced, listing, numeric
+from jaxreg._core.checks import count, is_traced, listing, numeric
 from jaxreg._core.labels import Names, axis_names, by_name
 from jaxreg._core.module import Module, PyTree, static
 from jaxreg._penalties.separable import Separable
@@ -100,6 +100,7 @@ class Atom(Module):
     is_smooth: ClassVar[bool] = False
     is_quadratic: ClassVar[bool] = False
     is_convex: ClassVar[bool] = True
+    keeps_units: ClassVar[bool] = False  # a set that holds in the data's units, not standardized
 
     def in_order_of(self, names: tuple[Names, Names]) -> "Atom":
         """With whatever names columns put in the order of a linear model's coefficients."""
@@ -124,6 +125,11 @@ class Elementwise(Atom):
         """What a `Block` must accept for the two proxes to chain exactly."""
         raise NotImplementedError
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether it treats all the entries of a leaf alike."""
+        return all(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(self))
+
     def add_to(self, form: Separable, strength: Array, spread: Spread) -> Separable:
         raise NotImplementedError
 
@@ -133,6 +139,9 @@ class Block(Atom):
 
     # The elementwise traits f for which prox(f + block) = prox(block) ∘ prox(f).
     follows: ClassVar[frozenset[str]] = frozenset({"l2"})
+    # Or else, whether prox(f + block) = prox(f) ∘ prox(block) for every uniform, convex f.
+    leads: ClassVar[bool] = False
+    is_finite: ClassVar[bool] = False  # known to be so everywhere
     # Whether `metric` leaves enough of per-entry steps for Adam and Adagrad to be themselves.
     is_adaptive: ClassVar[bool] = False
 
@@ -163,6 +172,8 @@ class Block(Atom):
 class Norm(Block):
     """A norm of each leaf, summed over the leaves."""
 
+    is_finite = True
+
     def norm(self, leaf: Array) -> Array:
         raise NotImplementedError
 
@@ -182,6 +193,14 @@ class Norm(Block):
     def conjugate(self, dual: PyTree, strength: Array) -> tuple[Array, float]:
         size = jnp.max(jnp.stack([self.dual_norm(leaf) for leaf in jax.tree.leaves(dual)]))
         return jnp.where(size <= strength, 1, strength / size), 0.0
+
+
+def read_axes(axis: Any) -> tuple[int, ...]:
+    """Check an argument that is one axis or several."""
+    axes = tuple(count("axis", each, -64) for each in np.atleast_1d(axis))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis must not repeat an axis, but is {axes}")
+    return axes
 
 
 def least(tree: PyTree) -> Array:
@@ -228,6 +247,23 @@ class NamedTerm(Term):
     def in_order_of(self, names: tuple[Names, Names]) -> Term:
         values = by_name(self.field, vars(self.atom)[self.field], self.names, names[:1] * 2)
         return Term(self.strength, self.atom._replace(**{self.field: values}), self.masks)
+
+
+class Mapped(Block):
+    """A penalty on a linear map of the parameters. It has the traits of that penalty."""
+
+    @property
+    def core(self) -> Term:
+        """The term that acts on the `image`."""
+        raise NotImplementedError
+
+    def image(self, params: PyTree) -> PyTree:
+        raise NotImplementedError
+
+    is_constraint = property(lambda self: self.core.atom.is_constraint)
+    is_smooth = property(lambda self: self.core.atom.is_smooth)
+    is_quadratic = property(lambda self: self.core.atom.is_quadratic)
+    keeps_units = property(lambda self: self.core.atom.keeps_units)
 
 
 def keep(tree: PyTree, chosen: tuple[bool, ...]) -> PyTree:

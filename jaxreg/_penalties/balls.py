@@ -1,13 +1,17 @@
 """The L2 and L1 balls."""
 
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg._core.arrays import divide, epsilon, magnitude, norm, repeat_while, rescaling, sqrt
 from jaxreg._core.checks import number
-from jaxreg._penalties.bounded import MAX_ROOT_STEPS, Ball
+from jaxreg._core.module import PyTree
+from jaxreg._penalties.atom import read_axes
+from jaxreg._penalties.bounded import MAX_ROOT_STEPS, Ball, Bounded
+from jaxreg._penalties.groups import GroupsByAxis
 from jaxreg._penalties.penalty import Penalty, single
 from jaxreg._penalties.simplex import onto_simplex
 
@@ -58,6 +62,48 @@ class L2Ball(Ball):
         return jnp.where(jnp.any(x != 0), strength, at_origin)
 
 
+class _Slices(GroupsByAxis):
+    name = "l2_ball"
+
+
+class L2Balls(Bounded):
+    """A ball for each slice along some axes."""
+
+    name = "l2_ball"
+    follows = _Slices.follows
+    ball: L2Ball
+    slices: _Slices
+
+    @property
+    def limit(self) -> Array:
+        return self.ball.limit
+
+    def times(self, factor: Array) -> Self:
+        return self._replace(ball=self.ball.times(factor))
+
+    def size(self, x: PyTree) -> Array:
+        return jnp.stack([self.slices.dual_norm(leaf) for leaf in jax.tree.leaves(x)]).max()
+
+    def value(self, params: PyTree, strength: Array) -> Array:
+        holds = self.size(params) <= self.limit * (1 + epsilon(strength) ** (2 / 3))
+        return jnp.where(holds, 0, jnp.inf).astype(strength.dtype)
+
+    def prox(self, params: PyTree, steps: PyTree, strength: Array) -> PyTree:
+        def project(leaf: Array) -> Array:
+            norms, limit = self.slices.spread(self.slices.norms(leaf)[0], leaf), self.limit
+            is_inside, factors = (norms <= limit) & (limit > 0), rescaling(norms)
+            reach = jnp.where(is_inside, 0, jnp.where(limit >= 0, limit, jnp.nan))
+            return jnp.where(is_inside, leaf, reach * divide(factors * leaf, factors * norms))
+
+        return jax.tree.map(project, params)
+
+    def metric(self, steps: PyTree) -> PyTree:
+        return self.slices.metric(steps)
+
+    def __repr__(self) -> str:
+        return f"{repr(self.ball)[:-1]}, axis={self.slices.axis})"
+
+
 class L1Ball(Ball):
     name = "l1_ball"
     radius: Any
@@ -82,17 +128,25 @@ class L1Ball(Ball):
         return self.dual_size(gradient)
 
 
-def l2_ball(*, radius: Any = None, squared_radius: Any = None) -> Penalty:
+def l2_ball(*, radius: Any = None, squared_radius: Any = None, axis: Any = None) -> Penalty:
     """The constraint ‖w‖ ≤ radius, or ‖w‖² ≤ squared_radius. Give exactly one; 0 and ∞ work.
+
+    With ``axis``, each norm along that axis or those axes of each leaf is bounded by itself, as in
+    ``np.linalg.norm``. That is the max-norm constraint on a network's units.
 
     >>> jr.l2_ball(squared_radius=1).prox(np.array([3.0, 4.0]))
     array([0.6, 0.8])
+    >>> jr.l2_ball(radius=1, axis=0).prox(np.array([[3.0, 0.3], [4.0, 0.4]]))
+    array([[0.6, 0.3],
+           [0.8, 0.4]])
     """
     if (radius is None) == (squared_radius is None):
         raise TypeError("l2_ball takes exactly one of radius and squared_radius")
     if radius is None:
-        return single(L2Ball(None, number("squared_radius", squared_radius, finite=False)))
-    return single(L2Ball(number("radius", radius, finite=False), None))
+        ball = L2Ball(None, number("squared_radius", squared_radius, finite=False))
+    else:
+        ball = L2Ball(number("radius", radius, finite=False), None)
+    return single(ball if axis is None else L2Balls(ball, _Slices(None, read_axes(axis))))
 
 
 def l1_ball(radius: Any) -> Penalty:

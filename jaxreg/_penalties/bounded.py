@@ -84,8 +84,23 @@ class Ball(Bounded):
         return jnp.where(binds, self.equivalent_strength(x, flat(gradient)), 0)
 
 
+def with_bound_times(penalty: Composite, factor: Array) -> Composite:
+    """``penalty``, with the bound of its `Bounded` set scaled, as a sweep of constraints does."""
+    blocks = tuple(
+        block._replace(atom=block.atom.times(factor)) if isinstance(block.atom, Bounded) else block
+        for block in penalty.blocks
+    )
+    splits = tuple(
+        split if split.map else split._replace(penalty=with_bound_times(split.penalty, factor))
+        for split in penalty.splits
+    )
+    return penalty._replace(blocks=blocks, splits=splits)
+
+
 def multiplier(penalty: Composite, x: Array, gradient: Array) -> Array | None:
-    """The λ equivalent to the penalty's ball: None without one, a vector for several."""
+    """The λ equivalent to the penalty's ball: a vector for several. None if it is not known."""
+    if penalty.splits:
+        return None
     pull = penalty.separable.violation(x, gradient)
     found = [
         block.atom.multiplier(block.part(x), block.part(pull))

@@ -2,17 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreg._core.arrays import Layout, namespace
+from jaxreg._core.arrays import Layout, epsilon, flat, namespace, scatter
 from jaxreg._core.module import Module, PyTree, static
-from jaxreg._penalties.atom import Block, Elementwise, Norm, PerEntry, Term, keep, merge
+from jaxreg._penalties.atom import Atom, Block, Elementwise, Mapped, PerEntry, Term, keep, merge
 from jaxreg._penalties.separable import Separable
 
 _CAUTION = 64  # a long step on a nonconvex block may jump away from a local minimum
@@ -54,22 +54,64 @@ class Ridge(Block):
         return 0.5 * strength * jnp.sum(jnp.stack(jax.tree.leaves(terms)))
 
 
+class Split(Module):
+    """penalty(D·x), for a term that has no exact prox together with the rest of a sum."""
+
+    penalty: "Composite"  # over the packed image
+    map: Mapped | None  # None where D only picks the chosen leaves
+    layout: Layout
+    chosen: tuple[bool, ...] = static()
+    keeps_units: bool = static()
+    scale: Array | None = None  # x is the coefficients times this
+
+    def image(self, x: Array) -> Array:
+        """D·x, plus the constant that a user's function may add."""
+        part = keep(self.layout.unpack(x if self.scale is None else x / self.scale), self.chosen)
+        return flat(self.map.image(part) if self.map else part)
+
+    def indicator(self, x: Array) -> Array:
+        """∞ outside its set, else 0. A solver meets it to a tolerance, so there is some slack."""
+        x = lax.stop_gradient(x)
+        image, reach = self.image(x), jnp.abs(x).max()
+        moves = (jnp.abs(self.image(x + reach * scatter(x, seed)) - image) for seed in (1, 2, 3))
+        slack = epsilon(x) ** 0.5 * sum(moves, jnp.abs(image))
+        holds = jnp.all(jnp.abs(self.penalty.project(image) - image) <= slack)
+        return jnp.where(holds, 0, jnp.inf).astype(x.dtype)
+
+
+class Piece(NamedTuple):
+    """A term penalty(image(x)) of a sum, as a primal-dual method sees it. It has an exact prox."""
+
+    penalty: "Composite"
+    image: Callable[[Array], Array]
+    is_mapped: bool = False  # whether the image does more than pick entries
+    put: Callable[[Array, Array], Array] | None = None  # put(z, x) is x, with z as its image
+    curvature: ArrayLike = 0  # where the piece is a loss: like the diagonal of a Hessian in x
+
+
 class Composite(Module):
-    """separable + blocks, which have an exact prox, + smooth terms, which join the loss."""
+    """A sum in three parts.
+
+    ``separable`` and ``blocks`` have an exact prox, ``smooth`` terms join the loss, and ``splits``
+    need a primal-dual method.
+    """
 
     separable: Separable
     blocks: tuple[Placed, ...]
     smooth: tuple[Placed, ...]
+    splits: tuple[Split, ...]
     is_lone_block: bool = static()  # one block over all leaves, and nothing else
+    has_prox_part: bool = static()  # whether any term went to ``separable`` or ``blocks``
+    has_set: bool = static()  # whether any of those is a constraint
     conflict: str | None = static()  # why there is no exact prox
 
     @property
     def is_elementwise(self) -> bool:
-        return not (self.blocks or self.smooth)
+        return not (self.blocks or self.smooth or self.splits)
 
     @property
     def selects(self) -> bool:
-        return not self.smooth and all(
+        return not (self.smooth or self.splits) and all(
             block.atom.selects(len(block.layout.shapes[0])) for block in self.blocks
         )
 
@@ -97,14 +139,38 @@ class Composite(Module):
             separable=self.separable.times(strength),
             blocks=scaled(self.blocks),
             smooth=scaled(self.smooth),
+            splits=tuple(s._replace(penalty=s.penalty.times(strength)) for s in self.splits),
         )
+
+    def on_scaled(self, scale: Array) -> Self:
+        """The penalty on x = coefficients·scale. Sets that keep their units are moved to suit."""
+
+        def stretch(bound: Array) -> Array:
+            is_open = jnp.isinf(bound)
+            return jnp.where(is_open, bound, jnp.where(is_open, 0, bound) * scale)
+
+        form = self.separable
+        return self._replace(
+            separable=form._replace(lower=stretch(form.lower), upper=stretch(form.upper)),
+            splits=tuple(s._replace(scale=scale) if s.keeps_units else s for s in self.splits),
+        )
+
+    def pieces(self) -> tuple[Piece, ...]:
+        """All but the smooth terms."""
+        rest = self._replace(smooth=(), splits=(), conflict=None)
+        own = [Piece(rest, lambda x: x, put=lambda z, _: z)] * self.has_prox_part
+        return *own, *(Piece(s.penalty, s.image, s.map is not None) for s in self.splits)
 
     def smooth_value(self, x: Array) -> Array:
         return sum((term.value(x) for term in self.smooth), jnp.zeros((), x.dtype))
 
     def value(self, x: Array) -> Array:
-        """The value of the part that `prox` handles."""
-        return sum((block.value(x) for block in self.blocks), self.separable.value(x))
+        """The value of all but the smooth terms. The sets among the splits count 0."""
+        values = (block.value(x) for block in self.blocks)
+        return sum((*values, *self._split_costs(x)), self.separable.value(x))
+
+    def _split_costs(self, x: Array) -> list[Array]:
+        return [split.penalty.cost(split.image(x)) for split in self.splits]
 
     def ridge_value(self, x: Array) -> Array:
         """`value`, where that is an L2 term alone. Its gradient takes far fewer operations."""
@@ -113,7 +179,7 @@ class Composite(Module):
     def cost(self, x: Array) -> Array:
         """`value`, with the constraints left out."""
         costs = (block.value(x) for block in self.blocks if not block.atom.is_constraint)
-        return sum(costs, jnp.sum(self.separable.entries(x)))
+        return sum((*costs, *self._split_costs(x)), jnp.sum(self.separable.entries(x)))
 
     def safe_steps(self, steps: Array) -> Array:
         """Like `metric`, but short enough that a stationary point is a fixed point of `prox`."""
@@ -130,18 +196,22 @@ class Composite(Module):
         """The prox for one step size, or for per-entry steps that came from `metric`."""
         if self.conflict:
             raise ValueError(self.conflict)
+        for block in self.blocks:
+            if block.atom.leads:
+                x = block.prox(x, jnp.broadcast_to(steps, x.shape))
         x = self.separable.prox(x, steps)
-        for block in self.blocks:  # an L2 term only changes the metric that a block sees
-            x = block.prox(x, jnp.divide(steps, 1 + steps * self.separable.l2))
+        for block in self.blocks:
+            if not block.atom.leads:  # an L2 term only changes the metric that the block sees
+                x = block.prox(x, jnp.divide(steps, 1 + steps * self.separable.l2))
         return x
 
     def project(self, x: Array) -> Array:
-        """A feasible point near x."""
+        """A point near x that meets all the constraints but those among the splits."""
         x = jnp.clip(x, self.separable.lower, self.separable.upper)
         for block in self.blocks:
             if block.atom.is_constraint:
                 x = block.prox(x, jnp.ones_like(x))
-            elif not isinstance(block.atom, Norm):  # a user's own may be infinite somewhere
+            elif not block.atom.is_finite:  # a user's own may be infinite somewhere
                 x = jnp.where(block.value(x) < jnp.inf, x, block.prox(x, jnp.ones_like(x)))
         return x
 
@@ -160,12 +230,19 @@ class Composite(Module):
         return violation
 
 
-def resolve(terms: Sequence[Term], params: PyTree) -> Composite:
-    """Sort ``terms`` into a `Composite` over the packed form of ``params``."""
+_Active = tuple[Term, tuple[bool, ...]]  # a term, and whether it acts on each leaf
+
+
+def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> Composite:
+    """Sort ``terms`` into a `Composite` over the packed form of ``params``.
+
+    If ``is_scaled``, its prox is exact after `Composite.on_scaled` too, for any scale.
+    """
     xp, layout = namespace(*jax.tree.leaves((terms, params))), Layout.of(params)
     params = jax.tree.map(xp.asarray, params)
     x = layout.pack(params)
     active = [(term, chosen) for term in terms if any(chosen := term.selection(params))]
+    held, split, conflict = _divide(active, is_scaled)
 
     def strength_of(term: Term) -> Any:
         # A traced strength was never checked. NaN makes a negative one fail, not mislead.
@@ -178,47 +255,117 @@ def resolve(terms: Sequence[Term], params: PyTree) -> Composite:
         part = jax.tree.map(xp.ones_like, part) if numbers is None else numbers.over(part)
         return layout.pack(merge(part, layout.unpack(xp.full_like(x, filler)), chosen))
 
+    def split_off(term: Term, chosen: tuple[bool, ...]) -> Split:
+        atom, image, core = term.atom, keep(params, chosen), Term(term.strength, term.atom)
+        mapped = atom if isinstance(atom, Mapped) else None
+        if mapped:
+            shapes = jax.eval_shape(lambda mapped, part: mapped.image(part), mapped, image)
+            image = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, x.dtype), shapes)
+            core = mapped.core._replace(strength=term.strength)
+        return Split(resolve([core], image), mapped, layout, chosen, atom.keeps_units)
+
     placed = [
         Placed(term.atom, strength_of(term), layout, chosen)
-        for term, chosen in active
+        for term, chosen in held
         if isinstance(term.atom, Block)
     ]
     blocks = [block for block in placed if not block.atom.is_smooth]
     smooth = [block for block in placed if block.atom.is_smooth]
-    loners = [  # no two of these have an exact prox together
-        (term.atom, chosen)
-        for term, chosen in active
-        if not term.atom.is_smooth and (isinstance(term.atom, Block) or not term.atom.is_convex)
-    ]
-    clashes = [(a[0], b[0]) for a, b in itertools.combinations(loners, 2) if _meet(a[1], b[1])]
-    form = Separable.zero(x)
-    for term, chosen in active:
+    form, merged = Separable.zero(x), []
+    for term, chosen in held:
         if not isinstance(atom := term.atom, Elementwise):
             continue
         add = functools.partial(atom.add_to, spread=functools.partial(spread, chosen))
-        unfit = [block.atom for block in blocks if not _chains(atom, chosen, block)]
-        if unfit and atom.is_smooth:
+        if atom.is_smooth and (
+            split or not all(_chains(atom, chosen, each.atom, each.chosen) for each in blocks)
+        ):
             weights = keep(layout.unpack(add(Separable.zero(x), xp.ones((), x.dtype)).l2), chosen)
             smooth.append(Placed(Ridge(weights), strength_of(term), layout, chosen))
         else:
             form = add(form, strength_of(term))
-            clashes += [(atom, block) for block in unfit]
-    conflict = None
-    if clashes:
-        conflict = (
-            f"the sum of {clashes[0][0].name} and {clashes[0][1].name} has no exact prox; drop "
-            "one of them, or put them on different leaves with jr.on"
+            merged.append(atom)
+    with_prox = [*merged, *(block.atom for block in blocks)]
+    return Composite(
+        form,
+        tuple(blocks),
+        tuple(smooth),
+        tuple(itertools.starmap(split_off, split)),
+        is_lone_block=len(active) == len(blocks) == 1 and all(blocks[0].chosen),
+        has_prox_part=bool(with_prox),
+        has_set=any(atom.is_constraint for atom in with_prox),
+        conflict=conflict,
+    )
+
+
+def needs_splitting(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> bool:
+    """Whether `resolve` gives splits. It reads only the structure of ``params``."""
+    active = [(term, chosen) for term in terms if any(chosen := term.selection(params))]
+    return bool(_divide(active, is_scaled)[1])
+
+
+def _divide(
+    active: list[_Active], is_scaled: bool
+) -> tuple[list[_Active], list[_Active], str | None]:
+    """The terms that have an exact prox together or are smooth, the others, and why those differ.
+
+    What has the prox is met exactly, so elementwise terms get it first, and then constraints.
+    """
+
+    def rank(each: _Active) -> tuple[bool, bool]:
+        return isinstance(each[0].atom, Block), not each[0].atom.is_constraint
+
+    def clash(term: Term, chosen: tuple[bool, ...], rivals: list[_Active]) -> str | None:
+        atom = term.atom
+        if isinstance(atom, Mapped):
+            return f"{atom.name} has no exact prox"
+        if is_scaled and isinstance(atom, Block) and atom.keeps_units:
+            return f"{atom.name} has no exact prox on standardized columns"
+        for rival, theirs in rivals:
+            if not _share_prox(rival.atom, theirs, atom, chosen, is_scaled):
+                return f"the sum of {rival.atom.name} and {atom.name} has no exact prox"
+        return None
+
+    rough = sorted((each for each in active if not each[0].atom.is_smooth), key=rank)
+    kept, split, reasons = list[_Active](), list[_Active](), []
+    for each in rough:
+        reason = clash(*each, kept)
+        (split if reason else kept).append(each)
+        reasons += [reason] if reason else []
+    if not split:
+        return active, [], None
+    if nonconvex := [term.atom.name for term, _ in rough if not term.atom.is_convex]:
+        raise ValueError(
+            f"{reasons[0]}, and no solver can do without one, since {nonconvex[0]} is not convex; "
+            "drop a term, or put them on different leaves with jr.on"
         )
-    is_lone_block = len(active) == len(blocks) == 1 and all(blocks[0].chosen)
-    return Composite(form, tuple(blocks), tuple(smooth), is_lone_block, conflict)
+    conflict = f"{reasons[0]}; jr.minimize and jr.fit solve it, with the solver jr.PrimalDual()"
+    return [each for each in active if all(each is not s for s in split)], split, conflict
+
+
+def _share_prox(
+    first: Atom, chosen: tuple[bool, ...], second: Atom, others: tuple[bool, ...], is_scaled: bool
+) -> bool:
+    """Whether two atoms that are not smooth have an exact prox together. A block comes second."""
+    if not _meet(chosen, others):
+        return True
+    if not isinstance(second, Block):
+        return first.is_convex or second.is_convex
+    if not (isinstance(first, Elementwise) and first.is_convex):
+        return False
+    return _chains(first, chosen, second, others) and not (is_scaled and first.trait == "box")
 
 
 def _meet(chosen: tuple[bool, ...], others: tuple[bool, ...]) -> bool:
     return any(a and b for a, b in zip(chosen, others, strict=True))
 
 
-def _chains(atom: Elementwise, chosen: tuple[bool, ...], block: Placed) -> bool:
-    """Whether prox(atom + block) = prox(block) ∘ prox(atom)."""
-    covers = all(a for a, b in zip(chosen, block.chosen, strict=True) if b)
-    trait = "weighted l2" if atom.trait == "l2" and not covers else atom.trait
-    return not _meet(chosen, block.chosen) or trait in block.atom.follows
+def _chains(
+    atom: Elementwise, chosen: tuple[bool, ...], block: Block, others: tuple[bool, ...]
+) -> bool:
+    """Whether the prox of atom + block is that of one after that of the other."""
+    if not _meet(chosen, others):
+        return True
+    if block.leads:
+        return atom.is_uniform
+    covers = all(a for a, b in zip(chosen, others, strict=True) if b)
+    return ("weighted l2" if atom.trait == "l2" and not covers else atom.trait) in block.follows

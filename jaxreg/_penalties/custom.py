@@ -40,7 +40,7 @@ class CustomProx(Custom):
 
 class CustomSet(Custom):
     name = "custom_constraint"
-    is_smooth, is_constraint = False, True
+    is_smooth, is_constraint, keeps_units = False, True, True
     is_convex: bool = static()  # type: ignore[misc]
 
     def value(self, params: PyTree, strength: Array) -> Array:

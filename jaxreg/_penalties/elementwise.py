@@ -50,7 +50,7 @@ class L2(Elementwise):
 
 class Box(Elementwise):
     name = "box"
-    is_constraint = True
+    is_constraint = keeps_units = True
     lower: PerEntry
     upper: PerEntry
 

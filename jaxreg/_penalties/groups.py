@@ -12,7 +12,7 @@ from jaxreg._core import checks
 from jaxreg._core.arrays import divide, lead, rescaling, sqrt
 from jaxreg._core.labels import axis_names, by_name
 from jaxreg._core.module import PyTree, static
-from jaxreg._penalties.atom import Norm
+from jaxreg._penalties.atom import Norm, read_axes
 from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.penalty import Penalty, over_features, single
 
@@ -51,21 +51,21 @@ class Groups(Norm):
             )
         return np.ones(groups, np.float32) if self.weights is None else self.weights
 
-    def _norms(self, leaf: Array) -> tuple[Array, Array]:
+    def norms(self, leaf: Array) -> tuple[Array, Array]:
         """Each group's norm and weight."""
         factors = rescaling(-self.reduce("min", -jnp.abs(lax.stop_gradient(leaf))))
         norms = sqrt(self.reduce("sum", jnp.square(self.spread(factors, leaf) * leaf))) / factors
         return norms, jnp.asarray(self._weights(norms.shape), norms.dtype)
 
     def norm(self, leaf: Array) -> Array:
-        return jnp.sum(jnp.multiply(*self._norms(leaf)))
+        return jnp.sum(jnp.multiply(*self.norms(leaf)))
 
     def dual_norm(self, leaf: Array) -> Array:
-        norms, weights = self._norms(leaf)
+        norms, weights = self.norms(leaf)
         return jnp.max(jnp.where(norms == 0, 0, norms / weights))
 
     def shrink(self, leaf: Array, steps: Array, strength: Array) -> Array:
-        norms, weights = (self.spread(values, leaf) for values in self._norms(leaf))
+        norms, weights = (self.spread(values, leaf) for values in self.norms(leaf))
         threshold = steps * strength * weights
         is_zero = (norms <= threshold) & (threshold != 0)
         factors = rescaling(norms)  # XLA may multiply by 1/norm, which vanishes for the largest
@@ -110,7 +110,7 @@ class GroupsByAxis(Groups):
     def _axes(self, ndim: int) -> tuple[int, ...]:
         if any(not -ndim <= axis < ndim for axis in self.axis):
             raise ValueError(
-                f"group_lasso has axis={self.axis}, but some parameters have {ndim} axes; choose "
+                f"{self.name} has axis={self.axis}, but some parameters have {ndim} axes; choose "
                 "the leaves with jr.on"
             )
         return tuple(axis % ndim for axis in self.axis)
@@ -161,9 +161,8 @@ def group_lasso(groups: Any = None, *, axis: Any = None, weights: Any = None) ->
     if (groups is None) == (axis is None):
         raise TypeError("group_lasso takes exactly one of groups and axis")
     if groups is None:
-        axes = tuple(checks.count("axis", each, -64) for each in np.atleast_1d(axis))
-        atom = GroupsByAxis(_checked(weights), axes)
-        return single(atom) if 0 in axes else over_features(atom, "weights", weights)
+        atom = GroupsByAxis(_checked(weights), read_axes(axis))
+        return single(atom) if 0 in atom.axis else over_features(atom, "weights", weights)
     if checks.is_traced(groups):
         raise TypeError("groups must be concrete; make the penalty outside jit, and pass it in")
     _, ids, codes = checks.labels("groups", groups)

@@ -132,12 +132,15 @@ def restore(result: PyTree, params: PyTree) -> PyTree:
 @jax.jit
 def _value(penalty: Penalty, params: PyTree) -> Array:
     composite, x = resolve(penalty._terms, params), Layout.of(params).pack(params)
-    return composite.value(x) + composite.smooth_value(x)
+    value = composite.value(x) + composite.smooth_value(x)
+    return sum((split.indicator(x) for split in composite.splits), value)
 
 
 @jax.jit
 def _prox(penalty: Penalty, params: PyTree, step: Array) -> PyTree:
     composite, layout = resolve(penalty._terms, params), Layout.of(params)
+    if composite.conflict:
+        raise ValueError(composite.conflict)
     if composite.smooth and is_smooth(penalty):
         return layout.unpack(smooth_prox(composite, layout.pack(params), step))
     if composite.smooth:

@@ -103,6 +103,14 @@ class Separable(Module):
         blocked = ((x <= self.lower) & (slope > 0)) | ((x >= self.upper) & (slope < 0))
         return jnp.where(blocked, 0, slope)
 
+    def subgradients(self, x: Array) -> tuple[Array, Array]:
+        """The least and the greatest at a feasible x, for a sum with no taper."""
+        least = self.l2 * x + jnp.where(x > 0, self.l1, -self.l1)
+        most = self.l2 * x + jnp.where(x < 0, -self.l1, self.l1)
+        return jnp.where(x <= self.lower, -jnp.inf, least), jnp.where(
+            x >= self.upper, jnp.inf, most
+        )
+
     def face(self, x: Array) -> tuple[Array, Array]:
         """The box around x in which the penalty is quadratic: a point, at a kink or a bound."""
         knots = [jnp.zeros_like(x)]

@@ -14,6 +14,7 @@ from jaxreg._penalties.penalty import Penalty, single
 
 class Simplex(Bounded):
     name = "simplex"
+    keeps_units = True
     follows = frozenset({"l2", "weighted l2"})
     total: Any
 

@@ -2,14 +2,14 @@
 
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import magnitude, repeat_while
+from jaxreg._core.arrays import magnitude
 from jaxreg._penalties.atom import Norm
 from jaxreg._penalties.penalty import Penalty, single
+from jaxreg._penalties.taut_string import taut_string
 
 
 class Slope(Norm):
@@ -35,7 +35,7 @@ class Slope(Norm):
 
     def shrink(self, leaf: Array, steps: Array, strength: Array) -> Array:
         (sizes, order), factor = self._sorted(leaf), steps.ravel()[0] * strength
-        pooled = _falling(sizes - factor * self.weights)
+        pooled = taut_string(sizes - factor * self.weights, 0, jnp.inf, 0)  # non-increasing
         sizes = jnp.zeros_like(sizes).at[order].set(pooled, unique_indices=True).reshape(leaf.shape)
         shrunk = jnp.where(sizes <= 0, 0, jnp.sign(leaf) * sizes)
         return jnp.where((leaf == 0) & (factor * self.weights[-1] == 0), leaf, shrunk)
@@ -46,25 +46,6 @@ class Slope(Norm):
     def restrict(self, features: Array, n_features: int) -> Self:
         outputs = len(self.weights) // n_features
         return self._replace(weights=self.weights[: len(features) * outputs])
-
-
-def _falling(values: Array) -> Array:
-    """The nearest non-increasing sequence, by pooling all adjacent violators at once."""
-
-    def means(values: Array, starts: Array) -> Array:
-        pools = jnp.cumsum(starts) - 1
-        both = jnp.stack([values, jnp.ones_like(values)], axis=1)
-        totals, counts = jax.ops.segment_sum(both, pools, len(values), True)[pools].T
-        return totals / counts
-
-    def merge(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        levels = means(lax.stop_gradient(values), state[0])
-        rises = jnp.diff(levels, prepend=jnp.inf) > 0
-        return state[0] & ~rises, rises.any()
-
-    start = jnp.ones(values.shape, bool), jnp.array(True)
-    (starts, _), _ = repeat_while(lambda state: state[1], merge, start, len(values))
-    return means(values, starts)
 
 
 def slope(weights: Any) -> Penalty:

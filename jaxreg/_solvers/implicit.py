@@ -59,7 +59,7 @@ def as_minimizer(problem: PackedProblem, x: Array, solved: Array, tol: Array) ->
     They are NaN unless x is ``solved`` and the linear system behind them is too.
     """
     gradient = jax.grad(problem.smooth)
-    steps = frozen(lambda: problem.composite.safe_steps(_balance(jax.linearize(gradient, x)[1], x)))
+    steps = frozen(lambda: problem.composite.safe_steps(balance(jax.linearize(gradient, x)[1], x)))
     unit = jnp.sqrt(steps)  # in these units, the prox's Jacobian D and the Hessian H are symmetric
     eps = epsilon(x)
     goal = jnp.clip(tol**2, 2 * eps, 1e-8 + 2 * eps)
@@ -90,7 +90,7 @@ def as_minimizer(problem: PackedProblem, x: Array, solved: Array, tol: Array) ->
     return as_root(condition, x, solver(False), solver(True))
 
 
-def _balance(hessian: Linear, x: Array) -> Array:
+def balance(hessian: Linear, x: Array) -> Array:
     """Per-entry steps under which the Hessian's rows have about unit length (Ruiz's scaling)."""
 
     def improve(turn: Array, unit: Array) -> Array:

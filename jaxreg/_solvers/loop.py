@@ -37,6 +37,10 @@ class Measure(Module):
         """It may raise a residual that is about to pass."""
         return residual
 
+    def status(self, status: Array, residual: Array) -> Array:
+        """It may know better why a solve ended so."""
+        return status
+
     def minimizer(self, point: Point, solved: Array, tol: Array) -> Array:
         """``point.x``, with the derivatives of a solution; they are NaN unless it is ``solved``."""
         return as_minimizer(self.problem, point.x, solved, tol)
@@ -204,7 +208,9 @@ def run(
     values = problem.objective(first), problem.objective(point)
     status = ending(verdict if end.best else state.residual, tol, *values, end)
     status = jnp.where(is_stuck & (status == Status.MAX_STEPS), jnp.int32(Status.STALLED), status)
-    return Outcome(point, answer.state, state.residual, status, state.log, end)
+    return Outcome(
+        point, answer.state, state.residual, measure.status(status, verdict), state.log, end
+    )
 
 
 def answer_of(end: Progress) -> Progress:

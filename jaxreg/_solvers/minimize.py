@@ -166,6 +166,11 @@ def optimality_residual(
 @jax.jit
 def _residual(loss: LossFunction, params: PyTree, data: PyTree, penalty: Penalty) -> Array:
     problem, x = PackedProblem.of(Model(loss), params, data, penalty), flat(params)
+    if problem.composite.splits:
+        raise ValueError(
+            "optimality_residual cannot judge a sum with no exact prox from params alone, since "
+            "that takes its multipliers; jr.minimize gives the residual of its own solution"
+        )
     measure, point = Audited(problem, x), problem.at(x)
     value, calibration = problem.objective(point), measure.calibrate(point)
     residual = measure.residual(point, calibration)

@@ -12,6 +12,7 @@ from jaxreg._core.arrays import flat
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import Module, PyTree, as_pytree, static
 from jaxreg._penalties.bounded import multiplier
+from jaxreg._penalties.composite import needs_splitting
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._solvers.audit import Audited
 from jaxreg._solvers.entry import LossFunction, Solution, enter, require_finite
@@ -20,6 +21,8 @@ from jaxreg._solvers.implicit import frozen, is_solution, with_derivative
 from jaxreg._solvers.loop import Measure, Outcome, Progress, run, set_out
 from jaxreg._solvers.problem import Model, PackedProblem, Problem
 from jaxreg._solvers.solver import Solver, as_key, checked_count, checked_solver, step_budget
+from jaxreg._solvers.splitting.certificate import Saddle
+from jaxreg._solvers.splitting.primal_dual import PrimalDual
 from jaxreg._solvers.stationarity import Stationarity
 from jaxreg._solvers.watch import Watch
 
@@ -46,6 +49,8 @@ class Task(Module):
         """The convergence test that suits the problem, with its rule for derivatives."""
         if self.key is not None:
             return Measure(problem)
+        if problem.composite.splits:
+            return Saddle(problem, flat(self.params))
         return (Audited if self.is_audited else Stationarity)(problem, flat(self.params))
 
 
@@ -69,7 +74,10 @@ def read_task(
     boundary, params, data = enter(params, data)
     require_finite("params", params)
     require_finite("data", data)
-    solver = checked_solver(ProximalGradient() if solver is None else solver, problem.penalty)
+    if solver is None:
+        is_split = needs_splitting(problem.penalty._terms, params)
+        solver = PrimalDual() if is_split else ProximalGradient()
+    solver = checked_solver(solver, problem.penalty)
     if monitor is not None and not callable(monitor):
         raise TypeError(f"monitor must be a function monitor(params), not {monitor!r}")
     if patience is not None and monitor is None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg._backend import Backend, Job
 from jaxreg._core.arrays import lead
-from jaxreg._core.processes import over_rows
+from jaxreg._core.processes import of_each_part, over_rows
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
 from jaxreg._linear.engines import choose_backend
@@ -60,7 +60,8 @@ def _disparity(job: Job, point: int, is_sparse: bool) -> float:
             rows = used[:: -(-len(used) // _SAMPLE)]
             spreads = np.ptp(over_rows(X, rows, lambda X, rows: X[rows]).astype(float), axis=0)
         else:
-            spreads = (X.max(axis=0) - X.min(axis=0)).toarray().ravel()
+            ends = of_each_part(X, lambda X: [X.max(axis=0).toarray(), X.min(axis=0).toarray()])
+            spreads = np.ptp(np.reshape(ends, (-1, X.shape[1])), axis=0)
         weights = (form.l1 if is_sparse else np.sqrt(form.l2)).reshape(len(spreads), -1).max(axis=1)
         spreads = spreads / weights if weights.any() else spreads
         spreads = np.sort(spreads[(spreads > 0) & (spreads < np.inf)])

@@ -1,0 +1,1 @@
+"""`PrimalDual`: sums of penalties that have no exact prox together."""

@@ -1,0 +1,145 @@
+"""The proof that a point and its multipliers solve a split problem, or that nothing does.
+
+It reads only x and y. From them come z and ŷ, with ŷᵢ exactly a subgradient of hᵢ at zᵢ, and three
+errors are left:
+
+    stationarity      ∇f(x) + Σ Dᵢᵀŷᵢ
+    feasibility       Dᵢx − zᵢ
+    complementarity   hᵢ(Dᵢx) − hᵢ(zᵢ) − ŷᵢ·(Dᵢx − zᵢ), where a constraint counts 0
+
+The first two are taken in natural units, in which the Hessian's diagonal and the rows of D are
+near 1. The third is the pieces' share of the duality gap, and is compared with the objective.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg._core.arrays import apply_if, divide, epsilon
+from jaxreg._core.status import Status
+from jaxreg._solvers.loop import Measure
+from jaxreg._solvers.problem import Point
+from jaxreg._solvers.splitting.krylov import conjugate_gradients
+from jaxreg._solvers.splitting.lagrangian import (
+    Duals,
+    Lagrangian,
+    inner,
+    largest,
+    minus,
+    natural_size,
+    times,
+)
+from jaxreg._solvers.splitting.saddle import as_saddle_point
+from jaxreg._solvers.splitting.system import System
+from jaxreg._solvers.stationarity import ORIGIN
+
+_MOST_PRODUCTS = 500
+
+
+class _Errors(NamedTuple):
+    residual: Array  # infinite where the constraints are proved to contradict each other
+    is_final: Array  # whether only rounding is left, or that proof is
+    gradient: Array
+    objective: Array  # the sum of its terms' sizes
+
+
+class Saddle(Measure):
+    """The largest of the three errors, each as a share of its scale."""
+
+    start: Array
+
+    def calibrate(self, point: Point) -> Array:
+        return Lagrangian.of(self.problem, point.x).primal_steps(point.x)
+
+    def residual(self, point: Point, calibration: Array) -> Array:
+        # Where no step can help, the least residual ends the steps, and the audit tells the truth.
+        errors, eps = _errors(self, point, calibration), epsilon(point.x)
+        return jnp.where(errors.is_final, eps, jnp.maximum(errors.residual, eps))
+
+    def audit(self, point: Point, calibration: Array, residual: Array, tol: Array) -> Array:
+        """Add the loss's share of the gap: along a narrow valley, a small gradient hides it."""
+        x, eps, errors = point.x, epsilon(point.x), _errors(self, point, calibration)
+
+        def in_full(residual: Array) -> Array:
+            lagrangian = Lagrangian.of(self.problem, x)
+            images, steps = lagrangian.images(x), lagrangian.natural_steps(calibration)
+            _, weigh = jax.linearize(
+                lambda offsets: lagrangian.respond(images, offsets, steps)[0],
+                times(steps, point.multipliers),
+            )
+            hessian, least = lagrangian.expand(x)[2], jnp.asarray(16 * eps, x.dtype)
+            system = System(lagrangian, hessian, weigh, calibration, steps, least)
+            cap = min(20 + 4 * x.size, _MOST_PRODUCTS)
+            move, _ = conjugate_gradients(system, calibration.__mul__, errors.gradient, 1e-6, cap)
+            share = divide(jnp.sum(move * errors.gradient) / 2, errors.objective)
+            return jnp.maximum(jnp.fmax(errors.residual, jnp.minimum(share, 1)), residual)
+
+        return apply_if(residual <= jnp.maximum(tol, eps), in_full, residual)
+
+    def status(self, status: Array, residual: Array) -> Array:
+        is_refuted = (status == Status.STALLED) & (residual == jnp.inf)
+        return jnp.where(is_refuted, jnp.int32(Status.INFEASIBLE), status)
+
+    def minimizer(self, point: Point, solved: Array, tol: Array) -> Array:
+        return as_saddle_point(self.problem, point.x, point.multipliers, solved)
+
+
+@jax.jit  # so that it is traced once
+def _errors(measure: Saddle, point: Point, primal_steps: Array) -> _Errors:
+    if point.multipliers is None:
+        raise ValueError(measure.problem.composite.conflict)
+    x, eps, unit = point.x, epsilon(point.x), jnp.sqrt(primal_steps)
+    lagrangian = Lagrangian.of(measure.problem, x)
+    images, steps = lagrangian.images(x), lagrangian.natural_steps(primal_steps)
+    offsets, units = times(steps, point.multipliers), tuple(map(jnp.sqrt, steps))
+    multipliers, points = lagrangian.respond(images, offsets, steps)
+    misses = minus(images, points)
+    gradient = point.gradient + lagrangian.backward(multipliers)
+
+    size = (
+        natural_size(x, point.gradient, primal_steps) + ORIGIN * jnp.abs(measure.start / unit).max()
+    )
+    pull = largest(times(multipliers, units), x).max(initial=0)
+    stationarity = jnp.abs(gradient * unit).max()
+    feasibility = largest(jax.tree.map(jnp.divide, misses, units), x).max(initial=0)
+    gap, objective = jnp.zeros_like(size), jnp.abs(point.value) + eps * size**2
+    for piece, image, z, y, miss in zip(
+        lagrangian.pieces, images, points, multipliers, misses, strict=True
+    ):
+        cost, own = piece.penalty.cost(z), piece.penalty.cost(image)
+        # A user's penalty may be infinite just outside its domain, as a constraint is.
+        gap += jnp.abs(jnp.where(own < jnp.inf, own - cost, 0) - jnp.sum(y * miss))
+        objective += jnp.abs(cost) + piece.penalty.has_set * jnp.abs(jnp.sum(y * z))
+    # One large entry, such as an intercept, must not set the scale of all the others.
+    scale = jnp.minimum(size, jnp.sqrt(objective) + 1e-4 * size)
+    worst = jnp.maximum(stationarity - 8 * eps * (size + pull), feasibility - 8 * eps * size)
+    residual = jnp.minimum(jnp.maximum(divide(worst, scale), divide(gap, objective)), 1)
+    is_final = (stationarity <= 16 * eps * (size + pull)) & (feasibility <= 16 * eps * size)
+    is_empty = _is_infeasible(lagrangian, images, offsets, steps, unit, size)
+    return _Errors(jnp.where(is_empty, jnp.inf, residual), is_final | is_empty, gradient, objective)
+
+
+def _is_infeasible(
+    lagrangian: Lagrangian, images: Duals, offsets: Duals, steps: Duals, unit: Array, size: Array
+) -> Array:
+    """Farkas's certificate: normals nᵢ of the sets at points zᵢ, with ΣDᵢᵀnᵢ = 0 < Σnᵢ·(Dᵢx − zᵢ).
+
+    That last sum is then the same for every x, but is at most 0 for one that is feasible. The
+    first must vanish to within rounding, so the proof holds for a D that is as close as that.
+    """
+    sets = [piece for piece in lagrangian.pieces if piece.penalty.has_set]
+    if len(sets) + any(piece.is_mapped for piece in sets) < 2:
+        return jnp.array(False)
+    normals, misses = [], []
+    for piece, image, offset, step in zip(lagrangian.pieces, images, offsets, steps, strict=True):
+        z = piece.penalty.times(0).prox(image + offset, step) if piece.penalty.has_set else image
+        normals.append(piece.penalty.has_set * (image + offset - z) / step)
+        misses.append(image - z)
+    eps, lengths = epsilon(unit), times(tuple(normals), tuple(map(jnp.sqrt, steps)))
+    strength = largest(lengths, unit).max()
+    imbalance = jnp.abs(lagrangian.backward(tuple(normals)) * unit).max()
+    total = sum(jnp.abs(each).sum() for each in lengths)
+    is_apart = inner(tuple(normals), tuple(misses), unit) > eps**0.5 * size * total
+    return jnp.logical_and(imbalance <= eps**0.85 * strength, is_apart)

@@ -1,0 +1,120 @@
+"""The augmented Lagrangian of f(x) + Σᵢ hᵢ(Dᵢx), with the variables zᵢ = Dᵢx minimized out:
+
+    L(x, y) = f(x) + Σᵢ min_z [hᵢ(z) + ‖Dᵢx + tᵢyᵢ − z‖²/(2tᵢ) − tᵢ‖yᵢ‖²/2].
+
+The minimizer is zᵢ = prox(Dᵢx + tᵢyᵢ, tᵢ), and ŷᵢ = yᵢ + (Dᵢx − zᵢ)/tᵢ is a subgradient of hᵢ at
+zᵢ. The gradient in x is ∇f + Σ Dᵢᵀŷᵢ. For any steps t, the saddle points of L are solutions.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg._core.arrays import clip, divide, inverse_curvature
+from jaxreg._penalties.composite import Piece
+from jaxreg._solvers.implicit import balance
+from jaxreg._solvers.problem import PackedProblem
+from jaxreg._solvers.splitting.krylov import Linear
+
+Duals = tuple[Array, ...]
+"""An array for each piece, shaped like its image."""
+
+_PROBES, _PERIOD = 8, 1009
+
+
+@dataclasses.dataclass(frozen=True)
+class Lagrangian:
+    smooth: Callable[[Array], Array]
+    pieces: tuple[Piece, ...]
+    forward: Callable[[Array], Duals]  # v ↦ each Dᵢ·v
+    backward: Callable[[Duals], Array]  # y ↦ Σ Dᵢᵀ·yᵢ
+
+    @classmethod
+    def of(cls, problem: PackedProblem, like: Array) -> Self:
+        pieces = () if problem.is_smooth else problem.composite.pieces()
+        _, forward = jax.linearize(
+            lambda x: tuple(p.image(x) for p in pieces), jnp.zeros_like(like)
+        )
+        transposed = jax.linear_transpose(forward, like)
+        return cls(problem.smooth, pieces, forward, lambda duals: transposed(duals)[0])
+
+    def images(self, x: Array) -> Duals:
+        return tuple(piece.image(x) for piece in self.pieces)
+
+    def expand(self, x: Array) -> tuple[Array, Array, Linear]:
+        """f(x), its gradient, and products with its Hessian."""
+
+        def slope(x: Array) -> tuple[Array, Array]:
+            return jax.value_and_grad(self.smooth)(x)[::-1]
+
+        # In reverse mode, since a loss with a custom_vjp has no other.
+        gradient, product, value = jax.vjp(slope, x, has_aux=True)
+        return value, gradient, lambda v: product(v)[0]
+
+    def respond(self, images: Duals, offsets: Duals, steps: Duals) -> tuple[Duals, Duals]:
+        """The multipliers ŷ and the points z, at images + offsets.
+
+        With short steps, that sum rounds away the offsets' digits, so ŷ does without it.
+        """
+        multipliers, points = [], []
+        for piece, image, offset, step in zip(self.pieces, images, offsets, steps, strict=True):
+            z = piece.penalty.prox(image + offset, step)
+            y = (image - z + offset) / step
+            if not piece.penalty.blocks:
+                y = clip(y, *piece.penalty.separable.subgradients(z))
+            multipliers.append(y)
+            points.append(z)
+        return tuple(multipliers), tuple(points)
+
+    def primal_steps(self, x: Array) -> Array:
+        """About the inverse of the Hessian's diagonal. Their roots are the natural units of x."""
+        value, gradient, hessian = self.expand(x)
+        hinted = sum((piece.curvature for piece in self.pieces), jnp.zeros_like(x))
+        # A loss with no curvature has the units in which a step changes x, or the loss, by itself.
+        reach = divide(jnp.abs(x).max(), jnp.abs(gradient).max())
+        reach = jnp.where(reach > 0, reach, divide(jnp.abs(value), jnp.sum(gradient**2)))
+        is_flat = ~(hessian(probes(x)[0]).any() | jnp.any(hinted))
+        return balance(lambda v: hessian(v) + (hinted + is_flat * divide(1, reach)) * v, x)
+
+    def natural_steps(self, primal_steps: Array) -> Duals:
+        """The steps t at which each row of each D weighs about as much as the loss does."""
+        images = jax.vmap(self.forward)(jnp.sqrt(primal_steps) * probes(primal_steps))
+        rows = (inverse_curvature(divide(1, jnp.mean(image**2, axis=0))) for image in images)
+        return tuple(p.penalty.metric(t) for p, t in zip(self.pieces, rows, strict=True))
+
+
+def probes(like: Array) -> Array:
+    """A few fixed, patternless arrays with entries near 1 in size. No two entries cancel in all."""
+    noise = np.cos(
+        np.arange(1, _PROBES + 1)[:, None] * np.arange(1, min(like.size, _PERIOD) + 1) ** 2
+    )
+    table = jnp.asarray(0.875 * np.sign(noise) + noise / 4, like.dtype)
+    return jnp.tile(table, -(-like.size // _PERIOD))[:, : like.size].reshape(-1, *like.shape)
+
+
+def times(first: Duals, second: Duals) -> Duals:
+    return tuple(a * b for a, b in zip(first, second, strict=True))
+
+
+def minus(first: Duals, second: Duals) -> Duals:
+    return tuple(a - b for a, b in zip(first, second, strict=True))
+
+
+def largest(arrays: Duals, like: Array) -> Array:
+    """Each array's largest size, as a vector."""
+    return jnp.array([jnp.abs(each).max(initial=0) for each in arrays], like.dtype)
+
+
+def inner(first: Duals, second: Duals, like: Array) -> Array:
+    return sum(map(jnp.sum, times(first, second)), jnp.zeros((), like.dtype))
+
+
+def natural_size(x: Array, gradient: Array, primal_steps: Array) -> Array:
+    """The largest entry of x or of the gradient, in natural units."""
+    unit = jnp.sqrt(primal_steps)
+    return jnp.maximum(jnp.abs(x / unit), jnp.abs(gradient * unit)).max()

@@ -1,0 +1,126 @@
+"""The method of multipliers, with semismooth Newton steps (Li, Sun and Toh, 2018):
+
+    x ← argminₓ L(x, y),    y ← ŷ,
+
+for the augmented Lagrangian L of `lagrangian.py`. Each piece's steps t shrink while it is slow to
+settle, so the convergence is superlinear however ill conditioned D is.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg._core.arrays import divide, epsilon
+from jaxreg._penalties.penalty import Penalty
+from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.splitting.lagrangian import (
+    Duals,
+    Lagrangian,
+    largest,
+    minus,
+    natural_size,
+    probes,
+    times,
+)
+from jaxreg._solvers.splitting.subproblem import Curvature, Iterate, Subproblem
+from jaxreg._solvers.splitting.system import LARGEST_DENSE
+
+
+class _State(NamedTuple):
+    x: Array  # the parameters are this, put through the prox of the terms that have one
+    multipliers: Duals
+    primal_steps: Array
+    stiffness: Array  # for each piece: its natural steps over its steps
+    violations: Array  # for each piece: how far Dx was from z, in natural units
+    curvature: Curvature | None
+
+
+class PrimalDual(Solver):
+    """For any convex sum of penalties, with or without an exact prox. It is chosen where needed.
+
+    Each step minimizes an augmented Lagrangian by Newton's method, and then updates the Lagrange
+    multipliers. So steps are few and costly, and the loss needs a second derivative.
+
+    >>> loss = lambda w, target: jnp.sum((w - target) ** 2) / 2
+    >>> penalty = jr.l1() + jr.linear_constraint([1, 1, 1], 0, 0)
+    >>> solution = jr.minimize(loss, np.zeros(3), np.array([4.0, 1.0, -2.0]), penalty=penalty)
+    >>> print(solution.params.round(6), solution.converged)
+    [ 2.  0. -2.] True
+    """
+
+    packs_params = True
+
+    def default_steps(self) -> int:
+        return 200
+
+    def check_penalty(self, penalty: Penalty) -> None:
+        for term in penalty._terms:
+            if not term.atom.is_convex:
+                raise ValueError(
+                    f"PrimalDual needs a convex penalty, and {term.atom.name} is not; use "
+                    "solver=jr.ProximalGradient()"
+                )
+
+    def init(self, problem: Any, params: Array) -> _State:
+        lagrangian = Lagrangian.of(problem, params)
+        curvature = None
+        if params.size <= LARGEST_DENSE:
+            curvature = Curvature(jnp.zeros((params.size,) * 2, params.dtype), jnp.array(True))
+        multipliers = tuple(map(jnp.zeros_like, lagrangian.images(params)))
+        steps = lagrangian.primal_steps(params)
+        stiffness = _first_stiffness(lagrangian, params, problem.grad(params), steps)
+        return _State(params, multipliers, steps, stiffness, 0 * stiffness, curvature)
+
+    def warm_start(self, problem: Any, params: Array, state: _State) -> _State:
+        lagrangian = Lagrangian.of(problem, params)
+        first = _first_stiffness(lagrangian, params, problem.grad(params), state.primal_steps)
+        stiffness = jnp.maximum(state.stiffness / 1000, first)
+        return state._replace(stiffness=stiffness, violations=0 * state.violations)
+
+    def multipliers(self, state: _State) -> Duals:
+        return state.multipliers
+
+    def step(self, problem: Any, params: Array, state: _State) -> tuple[Array, _State]:
+        lagrangian = Lagrangian.of(problem, params)
+        natural = lagrangian.natural_steps(state.primal_steps)
+        steps = tuple(t / state.stiffness[k] for k, t in enumerate(natural))
+        fixed = lagrangian.images(state.x), state.multipliers, steps, state.primal_steps
+        end, count = Subproblem(lagrangian, *fixed).solve(state.x, state.curvature)
+        changes = minus(end.multipliers, state.multipliers)
+        violations = (
+            largest(times(changes, tuple(map(jnp.sqrt, natural))), params) / state.stiffness
+        )
+        stiffness = _stiffened(lagrangian, state, violations, end, count)
+        params = end.x
+        for piece, z in zip(lagrangian.pieces, end.points, strict=True):
+            params = piece.put(z, params) if piece.put else params
+        return params, _State(
+            end.x, end.multipliers, state.primal_steps, stiffness, violations, end.curvature
+        )
+
+
+def _first_stiffness(lagrangian: Lagrangian, x: Array, gradient: Array, steps: Array) -> Array:
+    """Low enough that a weak penalty starts as a ridge, and not with kinks for Newton to find."""
+    size, found = natural_size(x, gradient, steps), []
+    for piece, step in zip(lagrangian.pieces, lagrangian.natural_steps(steps), strict=True):
+        cost = piece.penalty.cost(size * jnp.sqrt(step) * probes(step)[0])
+        share = 10 * divide(cost, step.size * size**2)
+        found.append(jnp.where(share > 0, jnp.clip(share, epsilon(x), 1), 1))
+    return jnp.array(found, x.dtype)
+
+
+def _stiffened(
+    lagrangian: Lagrangian, old: _State, violations: Array, end: Iterate, count: Array
+) -> Array:
+    """Raise the stiffness of each piece that is slow to settle, as far as rounding allows."""
+    eps, shares = epsilon(end.x), divide(violations, end.size)
+    is_slow = (violations > 0.02 * old.violations) & (shares > eps) & end.is_solved
+    stiffness = old.stiffness * jnp.where(is_slow, jnp.where(count <= 8, 10, 3), 1)
+    # A block's multipliers carry its prox's rounding, times the stiffness. Exact ones are limited
+    # only by the conditioning of the Newton steps.
+    are_exact = jnp.array([not piece.penalty.blocks for piece in lagrangian.pieces], bool)
+    most = jnp.where(are_exact, eps**-0.95, jnp.maximum(shares.max(initial=0) / (4 * eps), 8))
+    # Where a violation stays large, the multipliers must be free to grow until they prove why.
+    most = jnp.where(shares > eps**0.5, eps**-2, most)
+    return jnp.minimum(stiffness, most).astype(end.x.dtype)
