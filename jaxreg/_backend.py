@@ -37,6 +37,7 @@ class Job:
     workers: Workers
     n_lams: int = 1
     start: Any = None  # coefficients to start a lone fit from
+    starts: Any = None  # or a guess for each grid point, which a backend may use
     sweeps_bound: bool = False  # whether λ scales a set's bound rather than the strengths
     wants_squared_error: bool = False  # the score, which the held-out rows' moments can give
     is_checkpointed: bool = False
@@ -110,6 +111,14 @@ class Paths(NamedTuple):
     centre: np.ndarray | None = None  # of X; without one, ``cells.level`` is the intercept
     squared_error: np.ndarray | None = None  # of the held-out rows
     predictor: np.ndarray | None = None  # the held-out rows' z, less their offset
+
+    @property
+    def intercept(self) -> np.ndarray:
+        """In float64, since large column means cancel here."""
+        level = np.asarray(self.cells.level, float)
+        if self.centre is not None:
+            level = level - np.einsum("lj...,j->l...", self.cells.coef, np.float64(self.centre))
+        return level
 
     def columns(self, job: Job) -> slice:
         """Its part of y's last axis."""

@@ -32,7 +32,7 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
     is_quadratic = type(data.loss) is losses.Squared and data.is_dense
     is_quadratic &= data.target_weights is None  # or no two targets would share a decomposition
     is_tall = features <= max(rows, 64)
-    problems = len(job.splits) * len(job.targets) * job.n_lams
+    problems = len(job.splits) * len(job.targets) * len(job.penalties) * job.n_lams
 
     def on_rows() -> Backend:
         if is_held and is_native(job):

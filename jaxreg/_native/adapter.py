@@ -96,9 +96,10 @@ def serves(data: Dataset, penalty: Composite) -> bool:
     has_callback = not (isinstance(data.loss, losses._Kinked) or data.loss._couples_rows)
     form = penalty.separable
     is_small = form.l1.size <= _MOST_UNPENALIZED or bool(penalty.blocks) or is_traced(form)
+    n_free = 0 if is_small else np.sum((form.l1 + form.l2 == 0) & (form.lower < form.upper))
     return (
         (data.loss._is_built_in or has_callback)
-        and (is_small or int(np.sum(form.l1 + form.l2 == 0)) <= _MOST_UNPENALIZED)
+        and int(n_free) <= _MOST_UNPENALIZED
         and not penalty.smooth
         and all(isinstance(block.atom, Groups) for block in penalty.blocks)
     )

@@ -105,6 +105,7 @@ class RowsBackend(Backend):
         least = data.loss._least(y.T) if data.loss._is_built_in else None
         column = target if job.n_targets else None
         weights = np.array([np.atleast_2d(job.splits[s].weights(data, column).T) for s in splits])
+        start = job.start if job.starts is None else job.starts[point]
         return core().solve_rows(
             self._design,
             self._loss,
@@ -114,7 +115,7 @@ class RowsBackend(Backend):
             None if least is None else np.ascontiguousarray(least.T),
             weights,
             form_of(job.resolved[point], column),
-            None if job.start is None else np.ravel(job.start[own]),
+            None if start is None else np.ravel(start[own]),
             intercepts_of(data, weights[0, 0], self._has_intercept),
             self._has_intercept,
             bool(job.standardize),

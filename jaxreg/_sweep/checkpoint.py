@@ -19,6 +19,7 @@ from jaxreg._data.folds import Split
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._penalties.custom import Custom, CustomProx, CustomSet
 from jaxreg._penalties.penalty import Penalty
+from jaxreg._sweep.plan import Options
 from jaxreg._sweep.scores import Score
 from jaxreg._sweep.tables import Tables
 
@@ -49,7 +50,8 @@ class Checkpoint:
         found, _ = read_archive(file, "checkpoint")
         self.is_of_first_release = "probes" not in found
         marks = marks_of(self.is_of_first_release)
-        if changed := [name for name in marks if found.get(name) != marks[name]]:
+        names = [name for name in found | marks if name != "probes"]
+        if changed := [name for name in names if found.get(name) != marks.get(name)]:
             raise ValueError(
                 f"the checkpoint {folder} is of a sweep with other {', '.join(changed)}; "
                 "give checkpoint a new folder"
@@ -115,7 +117,7 @@ class Checkpoint:
 
 
 def fingerprints(
-    job: Job, lams: Any, max_steps: int, score: Score | None, kernel: Any, probes_all: bool
+    job: Job, lams: Any, max_steps: int, score: Score | None, options: Options, probes_all: bool
 ) -> dict[str, str]:
     """A digest of each argument that bears on the answer.
 
@@ -124,6 +126,7 @@ def fingerprints(
     of classes and their fields, so tests/released holds folders that must still resume.
     """
     data, X, penalties = job.data, job.data.own_rows[0], job.penalties
+    kernel = options.kernel
     X = X if data.is_dense else X.tocsr()
     rows = np.linspace(0, len(data.y) - 1, _PROBED_ROWS).astype(int)
     y, coef = data.y[rows], np.empty((X.shape[1], *data.outputs), data.offset.dtype)
@@ -154,6 +157,10 @@ def fingerprints(
         "fit_intercept or standardize": (bool(job.fit_intercept), bool(job.standardize)),
         "tol or max_steps": (job.tol, max_steps),
     }
+    # These came later, so they are left out where they are not used.
+    arguments_by_name |= {"keep": True} if options.keep else {}
+    if options.relax is not None:
+        arguments_by_name["relax"] = np.ravel(options.relax).astype(float)
     return {name: digest(value) for name, value in arguments_by_name.items()}
 
 

@@ -16,7 +16,7 @@ from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split, everything
 from jaxreg._linear.problem import independent_targets, match_columns, read_lams
 from jaxreg._penalties.bounded import Bounded
-from jaxreg._penalties.elementwise import l1, l2
+from jaxreg._penalties.elementwise import Box, l1, l2
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.lams import most_bounds
 from jaxreg._sweep.splits import count_resamples, read_resamples
@@ -42,6 +42,8 @@ class Options:
     kernel: Any
     checkpoint: Any
     resources: Resources
+    relax: Any
+    keep: bool
     keep_path: bool
 
     @classmethod
@@ -50,8 +52,9 @@ class Options:
 
 
 class Plan(NamedTuple):
-    grid: dict[str, list[Any]]
-    penalties: list[Penalty]  # one for each grid point, the last axis varying fastest
+    grid: dict[str, list[Any]]  # with "relax" first, if there are mixes
+    mixes: list[float]  # the values of γ, for relaxed fits
+    penalties: list[Penalty]  # one for each point of the other axes, the last varying fastest
     kept: list[Split]  # all the rows, and then the resamples
     given: Any  # the values of λ, or None for an automatic grid
     n_lams: int
@@ -68,6 +71,25 @@ class Plan(NamedTuple):
     @property
     def axes(self) -> tuple[str, ...]:
         return *self.grid, "lam"
+
+    @property
+    def n_mixes(self) -> int:
+        """How often each λ comes along a path: once for each γ."""
+        return len(self.mixes) or 1
+
+    def arranged(self, table: Any, axis: int) -> Any:
+        """``table``, whose grid point and λ are on ``axis`` and the next, with `axes` for them."""
+        before, after = table.shape[:axis], table.shape[axis + 2 :]
+        if not self.mixes:
+            return table.reshape(*before, *self.shape, self.n_lams, *after)
+        table = table.reshape(*before, *self.shape[1:], self.n_lams, self.n_mixes, *after)
+        return np.moveaxis(table, axis + len(self.shape), axis)
+
+    def place(self, cell: tuple[Any, ...]) -> tuple[Any, Any]:
+        """The grid point and the place along the path, from an index for each of `axes`."""
+        mix, *point, lam = cell if self.mixes else (0, *cell)
+        shape = self.shape[bool(self.mixes) :]
+        return np.ravel_multi_index(point, shape) if point else 0, lam * self.n_mixes + mix
 
     def strengths(self, lams: Any) -> Any:
         """Numbers in the order of ``lams``' regularizing: a larger bound regularizes less."""
@@ -86,8 +108,8 @@ def known_part(data: Dataset) -> Dataset:
     return dataclasses.replace(data, **unknown)
 
 
-def read_plan(what: str, data: Dataset, options: Options, n_folds: int) -> Plan:
-    boundary = data.boundary
+def read_plan(what: str, data: Dataset, options: Options, folds: list[Split]) -> Plan:
+    boundary, n_folds = data.boundary, len(folds)
     n_points = _count_points(options.penalty, options.grid)
     each = 4 * data.X.shape[1] * boundary.dtype.itemsize + _POINT  # a resolved penalty
     require_room(f"{n_points:,} grid points", n_points * each, np.uint8, "ask for a coarser grid")
@@ -97,6 +119,10 @@ def read_plan(what: str, data: Dataset, options: Options, n_folds: int) -> Plan:
         grid = collections.OrderedDict(grid)  # JAX would sort the keys of a plain one
     if options.resamples is not None and not options.keep_path:
         raise ValueError("resamples are refits of the path, so they need keep_path=True")
+    mixes = _read_mixes(data, options)
+    if options.keep:
+        _check_kept(data, folds)
+    n_points *= len(mixes) or 1
     unmade = _penalties(data, options.penalty, grid, l1 if options.kernel is None else l2)
     penalties = [next(unmade)]  # the first tells the size of the result
     n_targets, sweeps_bound = _shared_traits(data, penalties)
@@ -114,8 +140,10 @@ def read_plan(what: str, data: Dataset, options: Options, n_folds: int) -> Plan:
         n_cells = (n_kept + n_folds) * n_points * n_lams * max(n_targets, 1)
         n_fits = n_kept * n_points * n_lams if options.keep_path else 2
         entries = n_fits * n_coef * data.n_outputs + 5 * n_cells
+        entries += bool(options.keep) * n_points * n_lams * data.offset.size
         remedy = "ask for fewer λ, targets, grid points or resamples in one call"
         remedy += ", or pass keep_path=False" if n_folds and options.keep_path else ""
+        remedy += ", or pass keep=False" if options.keep else ""
         require_room(f"the result of {what}", entries, boundary.dtype, remedy)
         return int(n_cells)
 
@@ -125,7 +153,42 @@ def read_plan(what: str, data: Dataset, options: Options, n_folds: int) -> Plan:
     n_lams = min(n_lams, *(most_bounds(data, p) for p in penalties)) if is_capped else n_lams
     kept = [everything(data), *read_resamples(known_part(data), options.resamples)]
     traits = n_targets, sweeps_bound, n_coef, count_cells(len(kept))
-    return Plan(grid, penalties, kept, given, n_lams, ratio, *traits)
+    if mixes:
+        _check_relaxable(penalties)
+        grid = {"relax": mixes, **grid}
+    return Plan(grid, mixes, penalties, kept, given, n_lams, ratio, *traits)
+
+
+def _read_mixes(data: Dataset, options: Options) -> list[float]:
+    if options.relax is None:
+        return []
+    if isinstance(options.relax, bool | np.bool_):
+        raise TypeError("relax must be values of γ, such as [0, 0.5, 1], or None")
+    mixes = np.asarray(read_lams("relax", options.relax), float).reshape(-1)
+    checks.require("relax", mixes, mixes <= 1, "between 0 and 1", "entry")
+    if "relax" in (options.grid or {}):
+        raise ValueError("with relax, grid cannot have an axis named 'relax' too")
+    if options.kernel is not None or data.is_shared:
+        raise ValueError("relax cannot be used with a kernel, or on the rows of several processes")
+    return list(mixes.tolist())
+
+
+def _check_relaxable(penalties: list[Penalty]) -> None:
+    atoms = [term.atom for penalty in penalties for term in penalty._terms]
+    for atom in atoms:
+        if atom.is_constraint and not isinstance(atom, Box):
+            raise ValueError(
+                f"relax cannot be used with {atom.name}: a refit keeps no constraint but bounds"
+            )
+
+
+def _check_kept(data: Dataset, folds: list[Split]) -> None:
+    counts = np.bincount(np.concatenate([fold.test for fold in folds]), minlength=len(data.y))
+    if counts.max() > 1:
+        raise ValueError(
+            f"keep=True needs each row to be held out once at most, but row {counts.argmax()} is "
+            f"held out {counts.max()} times; cross-validate once for each repeat"
+        )
 
 
 def _check_traceable(what: str, options: Options, grid: dict[str, list[Any]]) -> None:
@@ -137,6 +200,8 @@ def _check_traceable(what: str, options: Options, grid: dict[str, list[Any]]) ->
     needs = {
         "lams to be the values of λ, not a count": isinstance(options.lams, numbers.Integral),
         "a grid of numbers": not numbers_only,
+        "relax=None": options.relax is not None,
+        "keep=False": options.keep,
         "kernel=None": options.kernel is not None,
         "checkpoint=None": options.checkpoint is not None,
         "devices=None; shard its arguments instead": len(options.resources.devices) > 1,

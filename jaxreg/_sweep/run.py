@@ -19,6 +19,7 @@ from jaxreg._penalties.elementwise import is_plain_ridge
 from jaxreg._sweep.choice import Choice, choose
 from jaxreg._sweep.plan import Options, Plan, read_plan
 from jaxreg._sweep.pure import pure_score, solve_purely
+from jaxreg._sweep.relaxed import report_missing_refits, without_missing_refits
 from jaxreg._sweep.schedule import Schedule
 from jaxreg._sweep.scores import Score, fold_weights
 from jaxreg._sweep.selection import DroppedPath, assemble, warn_if_cut_short
@@ -28,7 +29,7 @@ def run_sweep(
     what: str, data: Dataset, options: Options, folds: list[Split], score: Score | None
 ) -> Any:
     """Solve every split × grid point × λ × target: a `Path`, or with folds a `CrossValidation`."""
-    plan, boundary = read_plan(what, data, options, len(folds)), data.boundary
+    plan, boundary = read_plan(what, data, options, folds), data.boundary
     is_pure = boundary.traced or _stays_on_device(data, plan, options, score)
     with contextlib.ExitStack() as stack:
         progress = False if is_pure else options.progress
@@ -40,31 +41,41 @@ def run_sweep(
         if is_pure:
             stack.enter_context(job.computing())
             lams = namespace(plan.given).broadcast_to(plan.given, (len(job.penalties), plan.n_lams))
-            tables, basis, schedule = solve_purely(job, plan, score), None, None
+            tables, held_out, basis, schedule = solve_purely(job, plan, score), None, None, None
         else:
             schedule = Schedule(job, plan, options, score)
-            tables, lams, basis = schedule.solve(options.keep_path), schedule.lams, schedule.basis
-        cells, scores = jax.tree.map(lambda v: v.reshape(len(v), *plan.shape, *v.shape[2:]), tables)
-        lams, first_fold = lams.reshape(*plan.shape, -1).copy(), len(plan.kept)
+            filled = schedule.solve(options.keep_path, options.keep)
+            tables, held_out = (filled.cells, filled.scores), filled.held_out
+            lams, basis = schedule.lams, schedule.basis
+        cells, scores = jax.tree.map(lambda v: plan.arranged(v, 1), tables)
+        lams, held_out = jax.tree.map(lambda v: plan.arranged(v, 0), (lams.copy(), held_out))
+
+        def report(status: Any, residual: Any) -> None:
+            status = report_missing_refits(status) if plan.mixes else status
+            boundary.report(what, status, residual, job.tol)
+
         if score is None:
-            boundary.report(what, cells.status, cells.residual, job.tol)
+            report(cells.status, cells.residual)
             return _path(data, plan, cells, lams, basis)._exported(boundary)
 
-        weights = fold_weights(data, folds, bool(job.n_targets))
+        weights, first_fold = fold_weights(data, folds, bool(job.n_targets)), len(plan.kept)
         scores, status, residual = (v[first_fold:] for v in (scores, cells.status, cells.residual))
         choice = choose(scores, weights, plan.strengths(lams), score.sign)
+        if plan.mixes:
+            known = np.concatenate([cells.status[: bool(options.keep_path)], status])
+            sound = choose(without_missing_refits(scores, known), weights, lams, score.sign)
+            choice = choice._replace(best=sound.best, best_1se=sound.best_1se)
         path: Any = DroppedPath(lams, plan.grid, plan.axes)
         if options.keep_path or schedule is None:
             whole = _path(data, plan, cells, lams, basis)
             fits = [whole._each_target_at(cell) for cell in (choice.best, choice.best_1se)]
             path = whole if options.keep_path else path
-            boundary.report(what, cells.status, cells.residual, job.tol)
+            report(cells.status, cells.residual)
         else:
             refit = _refit(schedule, plan, choice)
             fits = [Fit(**result_fields(data, _at(refit, i), basis)) for i in (1, 0)]
-            statuses = np.append(status, refit.status)
-            boundary.report(what, statuses, np.append(residual, refit.residual), job.tol)
-        cv = assemble(path, choice, fits, (scores, status, residual), score, boundary)
+            report(np.append(status, refit.status), np.append(residual, refit.residual))
+        cv = assemble(path, choice, fits, (scores, status, residual, held_out), score, boundary)
     if plan.given is None and not plan.sweeps_bound:
         warn_if_cut_short(cv, score.sign)
     return cv
@@ -81,6 +92,7 @@ def _stays_on_device(data: Dataset, plan: Plan, options: Options, score: Score |
         and len(resources.devices) <= 1
         and plan.given is not None
         and options.keep_path
+        and not (options.keep or plan.mixes)
         and (score is None or pure_score(score, data.loss) is not None)
         and options.kernel is None
         and options.checkpoint is None
@@ -98,6 +110,7 @@ def _job(
 ) -> Job:
     boundary, penalties = data.boundary, data.boundary.cast(plan.penalties)
     # An engine's score is taken as it is, but for R², which starts from the squared error.
+    score = None if options.keep else score  # the predictors themselves must come to the host
     on_device = score is not None and options.resources.by_products and score.name != "r2"
     return Job(
         data=data,
@@ -135,6 +148,6 @@ def _path(data: Dataset, plan: Plan, cells: Cells, lams: Any, basis: Any) -> Pat
 
 def _refit(schedule: Schedule, plan: Plan, choice: Choice) -> Cells:
     """The fits at ``lam_1se`` and at ``lam_min``, which is the order of a path."""
-    indices = np.reshape([choice.best_1se[-1], choice.best[-1]], (2, -1))
-    points = np.ravel_multi_index(choice.best[:-1], plan.shape) if plan.shape else 0
+    (points, best), (_, best_1se) = plan.place(choice.best), plan.place(choice.best_1se)
+    indices = np.reshape([best_1se, best], (2, -1))
     return schedule.refit(np.broadcast_to(points, indices.shape[1]), indices)

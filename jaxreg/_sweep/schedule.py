@@ -15,6 +15,7 @@ from jaxreg._newton.backend import NewtonBackend
 from jaxreg._sweep.checkpoint import Checkpoint, fingerprints
 from jaxreg._sweep.lams import automatic_lams
 from jaxreg._sweep.plan import Options, Plan
+from jaxreg._sweep.relaxed import RelaxedBackend
 from jaxreg._sweep.scores import Score
 from jaxreg._sweep.tables import ChosenFits, Tables
 
@@ -28,9 +29,12 @@ class Schedule:
         if options.checkpoint is not None:
             asked = (plan.n_lams, plan.ratio) if plan.given is None else plan.given
             steps = step_limit(options.max_steps, data.loss)
-            marks = functools.partial(fingerprints, job, asked, steps, score, options.kernel)
+            marks = functools.partial(fingerprints, job, asked, steps, score, options)
             self._checkpoint = checkpoint = Checkpoint(options.checkpoint, marks, data.is_shared)
-        self._backend = judge = choose_backend(job, options.kernel)
+        judge = (
+            RelaxedBackend(job, plan.mixes) if plan.mixes else choose_backend(job, options.kernel)
+        )
+        self._backend = judge
         self.basis = self._backend.basis
         # With a kink λmax depends on the solver, and the first release had only the JAX engine.
         is_kinked = isinstance(data.loss, losses._Kinked) and options.kernel is None
@@ -48,23 +52,24 @@ class Schedule:
             return np.stack([lams_at(point) for point in range(len(job.penalties))])
 
         self.lams = checkpoint.lams(choose_lams) if checkpoint else choose_lams()
+        self.lams = self.lams.repeat(plan.n_mixes, axis=1)
         self._orders = np.argsort(-plan.strengths(self.lams), axis=1, kind="stable")
 
-    def solve(self, keep_path: bool) -> tuple[Cells, np.ndarray]:
+    def solve(self, keep_path: bool, keep: bool) -> Tables:
         """Cells and scores, with the axes (split, grid point, λ, ...).
 
         Without ``keep_path`` only the folds are solved, and the first split's entries are blank.
         """
         job, backend, checkpoint = self._job, self._backend, self._checkpoint
         n_kept, first = (len(self._plan.kept), 0) if keep_path else (0, 1)
-        tables = Tables(job, n_kept, self._orders, self._score, self._plan.n_coef)
+        tables = Tables(job, n_kept, self._orders, self._score, self._plan.n_coef, keep)
         tasks = [Task(range(max(s.start, first), s.stop), t) for s, t in backend.tasks()]
         chunks = list(itertools.product(range(len(self.lams)), (t for t in tasks if t.splits)))
         if checkpoint:
             n_cells = sum(len(s) * len(t) for _, (s, t) in chunks)
             chunks = checkpoint.resume(tables, chunks)
             job.workers.advance(
-                job.n_lams * (n_cells - sum(len(s) * len(t) for _, (s, t) in chunks))
+                self.lams.shape[1] * (n_cells - sum(len(s) * len(t) for _, (s, t) in chunks))
             )
 
         def work(item: tuple[tuple[int, Task], slice]) -> None:
@@ -75,7 +80,7 @@ class Schedule:
                 checkpoint.keep(tables, point, task)
 
         backend.run(work, itertools.product(chunks, backend.segments))
-        return tables.cells, tables.scores
+        return tables
 
     def refit(self, points: np.ndarray, indices: np.ndarray) -> Cells:
         """The fits on all the rows, at each target's grid point and at its ``indices`` of λ.

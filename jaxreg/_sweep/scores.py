@@ -111,7 +111,7 @@ class Score:
         for lams in pieces(range(count), job.fitting(6 * offset.size, most)):
             part = slice(lams.start, lams.stop)
             if paths.predictor is None:
-                z = _product(job, test, paths.centre, coef[part]) + level[part, None]
+                z = product(job, test, paths.centre, coef[part]) + level[part, None]
             else:
                 z = paths.predictor[part] if used.all() else paths.predictor[part][:, used]
             parts.append(self.of_rows(data, bool(job.n_targets), y, z + offset, weights))
@@ -214,12 +214,12 @@ def _cox_deviance(job: Job, paths: Paths) -> np.ndarray:
     assert isinstance(data.loss, losses.Cox)
     weights, parts = [data.weights * v for v in (split.repeats, split.test_repeats)], []
     for lams in pieces(range(len(coef)), job.fitting(3 * len(data.y), len(coef))):
-        z = _product(job, np.arange(len(data.y)), paths.centre, coef[lams.start : lams.stop])
+        z = product(job, np.arange(len(data.y)), paths.centre, coef[lams.start : lams.stop])
         parts.append(held_out_deviance(data.loss, data.y, weights[0], weights[1], z + data.offset))
     return np.concatenate(parts)
 
 
-def _product(job: Job, rows: np.ndarray, centre: Any, coef: np.ndarray) -> np.ndarray:
+def product(job: Job, rows: np.ndarray, centre: Any, coef: np.ndarray) -> np.ndarray:
     """(X[rows] − centre)·coef, of shape (λ, rows, ...)."""
     X, columns = job.data.X, np.moveaxis(coef, 1, 0)
     used = np.flatnonzero(coef.any(axis=(0, *range(2, coef.ndim))))

@@ -10,7 +10,7 @@ from jaxreg._core.arrays import namespace
 from jaxreg._core.boundary import Boundary, warn
 from jaxreg._core.module import Module, static
 from jaxreg._core.result import Certified
-from jaxreg._linear.results import Fit, Path
+from jaxreg._linear.results import Fit, Path, predicted_mean
 from jaxreg._sweep.choice import Choice
 from jaxreg._sweep.scores import Score
 
@@ -50,11 +50,22 @@ class CrossValidation(Certified):
         status, residual: of each fold's fit, shaped like ``scores``.
         lam_min: the λ with the best mean score.
         lam_1se: the most regularizing λ within one standard error of it, at the same grid point.
-        best_params: the best grid point, by name.
+        best_params: the best grid point, by name. For relaxed fits it has ``"relax"``, the best γ.
         best, best_1se: the fits on all the rows at those two λ.
         path: the `Path` on all the rows. With ``keep_path=False`` it has only ``lams``, ``grid``
             and ``axes``.
         score: the score's name.
+        held_out: with ``keep=True``, (grid axes..., λ, rows): each row's linear predictor, offset
+            included, from the fold that held it out; NaN if none did. Classes or outputs are on a
+            last axis. Without ``keep=True`` it is None.
+
+    >>> cv = jr.cross_validate(X, y, lams=[2.0, 0.1], folds=5, keep=True)
+    >>> print(cv.held_out.shape, cv.predict(X[:2]).round(1))
+    (2, 442) [202.7  73.8]
+    >>> cv.to_frame()[["lam", "nonzero", "chosen"]]
+       lam  nonzero    chosen
+    0  2.0        2
+    1  0.1        7  min, 1se
     """
 
     mean: Any
@@ -67,11 +78,90 @@ class CrossValidation(Certified):
     best_1se: Fit
     path: Path
     score: str = static()
+    held_out: Any = None
 
     @property
     def lams(self) -> Any:
         """The λ grid, ``path.lams``."""
         return self.path.lams
+
+    def predict(self, X: Any, offset: Any = None, *, lam: str = "min") -> Any:
+        """`Fit.predict` of ``best``, or with ``lam="1se"`` of ``best_1se``."""
+        return self._fit(lam).predict(X, offset)
+
+    def predict_proba(self, X: Any, offset: Any = None, *, lam: str = "min") -> Any:
+        """`Fit.predict_proba` of ``best``, or with ``lam="1se"`` of ``best_1se``."""
+        return self._fit(lam).predict_proba(X, offset)
+
+    def linear_predictor(self, X: Any, offset: Any = None, *, lam: str = "min") -> Any:
+        """`Fit.linear_predictor` of ``best``, or with ``lam="1se"`` of ``best_1se``."""
+        return self._fit(lam).linear_predictor(X, offset)
+
+    def held_out_mean(self, lam: str = "min") -> Any:
+        """Each row's held-out prediction on the scale of y, at ``lam_min`` or at ``lam_1se``.
+
+        For a classifier these are probabilities, where the loss has them; of two classes, the
+        second's.
+        """
+        loss, cell = self._fit(lam).loss, self._cell(lam)
+        if self.held_out is None:
+            raise ValueError("held-out predictions need cross_validate(..., keep=True)")
+        z = self.held_out[*cell[:-1], :, cell[-1]].T if self._by_target else self.held_out[cell]
+        return predicted_mean(loss, z)
+
+    @property
+    def _by_target(self) -> bool:
+        return bool(np.ndim(self.lam_min))
+
+    def _fit(self, lam: str) -> Fit:
+        if not (isinstance(lam, str) and lam in ("min", "1se")):
+            raise ValueError(f"lam must be 'min' or '1se', not {lam!r}; for others use cv.path.at")
+        return self.best if lam == "min" else self.best_1se
+
+    def _cell(self, lam: str) -> tuple[Any, ...]:
+        """The index into ``mean`` of ``lam_min`` or of ``lam_1se``."""
+
+        def index(values: Any, best: Any) -> Any:
+            if self._by_target:
+                return np.array([_position(values, each) for each in best])
+            return _position(values, best)
+
+        point = tuple(index(values, self.best_params[k]) for k, values in self.path.grid.items())
+        chosen = np.asarray(getattr(self, f"lam_{lam}"))
+        place = np.abs(np.asarray(self.lams)[point] - chosen[..., None]).argmin(axis=-1)
+        return *point, place, *(np.arange(chosen.size),) * self._by_target
+
+    def to_frame(self) -> Any:
+        """The scores as a pandas data frame, with a row for each grid point, λ and target.
+
+        After those come the columns ``mean``, ``se``, ``nonzero`` (the count of coefficients, if
+        the path was kept), ``converged`` (whether every fold's fit did, and that on all the rows)
+        and ``chosen``, which marks ``lam_min`` and ``lam_1se``.
+        """
+        import pandas as pd
+
+        shape, path = np.shape(self.mean), self.path
+        index = np.indices(shape).reshape(len(shape), -1)
+        columns: dict[str, Any] = {
+            name: pd.Series(list(values)).to_numpy()[places]
+            for (name, values), places in zip(path.grid.items(), index, strict=False)
+        }
+        columns["lam"] = np.asarray(self.lams)[*index[: len(path.axes)]]
+        if self._by_target:
+            names = self.best.target_names or range(shape[-1])
+            columns["target"] = pd.Series(list(names)).to_numpy()[index[-1]]
+        found = {"mean": self.mean, "se": self.se}
+        converged = np.all(self.converged, axis=0)
+        if not isinstance(path, DroppedPath):
+            axes = range(len(path.axes), np.ndim(path.coef) - self._by_target)
+            found["nonzero"] = np.count_nonzero(np.asarray(path.coef), axis=tuple(axes))
+            converged = converged & path.converged
+        marks = np.zeros(shape, int)
+        marks[self._cell("min")] += 1
+        marks[self._cell("1se")] += 2
+        found |= {"converged": converged, "chosen": np.array(["", "min", "1se", "min, 1se"])[marks]}
+        every = [*columns.items(), *((k, np.ravel(np.asarray(v))) for k, v in found.items())]
+        return pd.concat([pd.Series(values, name=name) for name, values in every], axis=1)
 
     def to_xarray(self) -> Any:
         """The path's ``xarray.Dataset``, with the scores and each fold's certificate added."""
@@ -85,6 +175,10 @@ class CrossValidation(Certified):
             "lam_min": (("target",)[: np.ndim(self.lam_min)], self.lam_min),
             "lam_1se": (("target",)[: np.ndim(self.lam_min)], self.lam_1se),
         }
+        if self.held_out is not None:
+            outputs = ("class" if self.best._classes else "output") * self.best.loss._is_joint
+            dims = *self.path.axes, "row", outputs or "target"
+            variables["held_out"] = dims[: np.ndim(self.held_out)], self.held_out
         arrays = {name: (dims, np.asarray(values)) for name, (dims, values) in variables.items()}
         return self._path_to_xarray().assign(arrays).assign_attrs(score=self.score)
 
@@ -102,26 +196,37 @@ class CrossValidation(Certified):
     def _summary(self) -> dict[str, Any]:
         lams = np.asarray(self.lams)
         rows = {"loss": self.best.loss, "score": f"{self.score}, over {len(self.scores)} folds"}
-        rows |= {"lams": f"{lams.flat[0]:.4g} to {lams.flat[-1]:.4g}", **self.best_params}
-        for name, fit in (("lam_min", self.best), ("lam_1se", self.best_1se)):
-            rows[name] = lam = np.asarray(getattr(self, name))
-            if lam.ndim == 0:
-                point = tuple(list(self.path.grid[k]).index(v) for k, v in self.best_params.items())
-                cell = (*point, int(np.argmin(np.abs(lams[point] - lam))))
-                score = f"{float(self.mean[cell]):.6g} ± {float(self.se[cell]):.2g}"
-                rows[name] = f"{lam:.6g}: score {score}, {np.count_nonzero(fit.coef)} non-zero"
+        rows["lams"] = f"{lams.shape[-1]} values, from {lams.max():.4g} to {lams.min():.4g}"
+        for name, values in self.path.grid.items():
+            rows[name] = f"{self.best_params[name]} is the best of {len(values)}"
+        for lam in ("min", "1se"):
+            cell, coef = self._cell(lam), np.asarray(self._fit(lam).coef)
+            chosen, mean = np.asarray(getattr(self, f"lam_{lam}")), np.asarray(self.mean)[cell]
+            if self._by_target:
+                text = f"{chosen.min():.4g} to {chosen.max():.4g} over {len(chosen)} targets: "
+                text += f"mean score {mean.mean():.6g}"
+            else:
+                text = f"{chosen:.6g}: score {mean:.6g} ± {np.asarray(self.se)[cell]:.2g}"
+            rows[f"lam_{lam}"] = f"{text}, {np.count_nonzero(coef)} of {coef.size} non-zero"
+        rows["held_out"] = None if self.held_out is None else f"shape {self.held_out.shape}"
         return rows
+
+
+def _position(values: Any, chosen: Any) -> int:
+    """Where a grid's ``values`` have the ``chosen`` one, which may have been rounded to float32."""
+    kind = np.float32 if getattr(chosen, "dtype", None) == np.float32 else object
+    return [np.array_equal(np.asarray(value, kind), chosen) for value in values].index(True)
 
 
 def assemble(
     path: Path,
     choice: Choice,
     fits: list[Fit],
-    of_folds: tuple[Any, Any, Any],
+    of_folds: tuple[Any, ...],
     score: Score,
     boundary: Boundary,
 ) -> CrossValidation:
-    """From the ``fits`` at the two chosen cells, and the folds' scores, statuses and residuals."""
+    """From the ``fits`` at the two chosen cells, and the arrays that the folds gave."""
     lams = namespace(*choice.best).asarray(path.lams)
 
     def chosen(values: Any, index: Any) -> Any:
@@ -130,7 +235,7 @@ def assemble(
         return np.asarray(values)[index] if np.ndim(index) else values[index]
 
     arrays = {
-        **dict(zip(("scores", "status", "residual"), of_folds, strict=True)),
+        **dict(zip(("scores", "status", "residual", "held_out"), of_folds, strict=True)),
         "mean": choice.mean,
         "se": choice.se,
         "lam_min": lams[choice.best],

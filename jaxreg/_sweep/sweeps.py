@@ -23,6 +23,7 @@ def path(
     *,
     lam_ratio: float | None = None,
     grid: Mapping[str, Any] | None = None,
+    relax: Any = None,
     resamples: Any = None,
     sample_weight: Any = None,
     offset: Any = None,
@@ -51,6 +52,9 @@ def path(
             rows than features; for ridge 1e-7 and 1e-6.
         grid: more axes to sweep, as ``{name: values}``. ``penalty`` is then a function of those
             names, such as ``jr.elastic_net`` for ``{"l1_ratio": [0.5, 1]}``.
+        relax: values of γ in [0, 1], for a leading axis ``"relax"`` of relaxed fits. Each is
+            γ·fit + (1 − γ)·refit, where the refit has no penalty but its bounds, and keeps the
+            fit's zeros. It has converged if both have, and its ``value`` mixes theirs.
         resamples: `Bootstrap`, `Subsample` or arrays of row indices, to refit the path on.
         memory: bytes of working memory for the chunks of work, by default 512 MiB. The input, one
             centred copy of it, and the result come on top. A larger memory-mapped X is not copied.
@@ -65,7 +69,8 @@ def path(
     """
     resources = Resources.of(devices, memory, method, X)
     data = _read(X, y, loss, sample_weight, offset, resources)
-    result: Path = run_sweep("path", data, Options.among(locals() | {"keep_path": True}), [], None)
+    options = Options.among(locals() | {"keep": False, "keep_path": True})
+    result: Path = run_sweep("path", data, options, [], None)
     return result
 
 
@@ -78,11 +83,13 @@ def cross_validate(
     folds: Any = 10,
     *,
     score: Any = None,
+    keep: bool = False,
     keep_path: bool = True,
     groups: Any = None,
     seed: int = 0,
     lam_ratio: float | None = None,
     grid: Mapping[str, Any] | None = None,
+    relax: Any = None,
     resamples: Any = None,
     sample_weight: Any = None,
     offset: Any = None,
@@ -100,7 +107,8 @@ def cross_validate(
     """Fit the `path` on all the rows and on each fold, and choose λ by the held-out score.
 
     Every fold uses the grid of the full data, and standardizes by its own training rows.
-    Arguments that are not listed here are those of `path`.
+    Arguments that are not listed here are those of `path`. The values of ``grid`` and of ``relax``
+    are chosen along with λ.
 
     Args:
         folds: a count (shuffled; stratified for a classifier), an id per row, a scikit-learn
@@ -110,6 +118,8 @@ def cross_validate(
             ``score(y, z)`` of the held-out targets and linear predictor that returns a value per
             row or one number, lower being better; or ``"auc"``, ``"r2"`` or ``"correlation"``,
             higher being better.
+        keep: if True, the result's ``held_out`` has each row's linear predictor from the fold that
+            held it out.
         keep_path: if False, the result has the scores, ``best`` and ``best_1se``, but not the
             path's coefficients, which with many targets are most of the memory.
         groups: passed on to a splitter, such as ``GroupKFold``.

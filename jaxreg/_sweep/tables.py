@@ -1,13 +1,14 @@
 """A sweep's results, while they are being filled in."""
 
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxreg._backend import Cells, Job, Paths, Task
 from jaxreg._linear.assembly import as_returned
-from jaxreg._sweep.scores import Score
+from jaxreg._sweep.scores import Score, product
 
 
 def _blank(job: Job, kept: tuple[int, ...], every: tuple[int, ...], n_coef: int) -> Cells:
@@ -24,45 +25,73 @@ def _blank(job: Job, kept: tuple[int, ...], every: tuple[int, ...], n_coef: int)
     )
 
 
+def _predictor(job: Job, paths: Paths, test: np.ndarray) -> Any:
+    """The linear predictor of the held-out rows, as the fold's own `Fit` would give it."""
+    z, (coef, level), data = paths.predictor, paths.cells[:2], job.data
+    if z is None:
+        z = product(job, test, paths.centre, coef) + level[:, None]
+    if data.loss._is_shift_invariant:  # the solver's intercepts have an arbitrary mean
+        z = z - paths.intercept.mean(axis=tuple(range(1, level.ndim)), keepdims=True)[:, None]
+    return z + data.offset[test, *(paths.columns(job),) * bool(job.n_targets)]
+
+
 class Tables:
     """A sweep's results, with the axes (split, grid point, λ, ...), filled in as paths arrive."""
 
     def __init__(
-        self, job: Job, n_kept: int, orders: np.ndarray, score: Score | None, n_coef: int
+        self,
+        job: Job,
+        n_kept: int,
+        orders: np.ndarray,
+        score: Score | None,
+        n_coef: int,
+        keep: bool,
     ) -> None:
         self._job, self._orders, self._score = job, orders, score
         self._lock = threading.Lock()
         self.cells = _blank(job, (n_kept, *orders.shape), (len(job.splits), *orders.shape), n_coef)
         self.scores = np.full_like(self.cells.value, np.nan)
+        shape = *orders.shape, *job.data.offset.shape  # the folds' predictors share a table
+        self.held_out = np.full(shape, np.nan, self.scores.dtype) if keep else None
 
     def record(self, point: int, segment: slice, paths: Paths) -> None:
         job, cells, columns = self._job, paths.cells, paths.columns(self._job)
-        lams, targets = self._orders[point, segment], (columns,) * bool(job.n_targets)
+        lams = self._orders[point, segment]
+        targets: Any = (columns,) * bool(job.n_targets)
         place: Any = paths.split, point, lams, ..., *targets
         if cells.multiplier is not None:
             self._hold_multipliers(cells.multiplier.shape[1:])
-        if job.splits[paths.split].test is None:
+        if (test := job.splits[paths.split].test) is None:
             cells = as_returned(job.data, cells, paths.centre, job.resolved[point], 1, columns)
         else:
             assert self._score is not None
             self.scores[place] = self._score.of(job, paths)
+            if self.held_out is not None and len(test):
+                self.held_out[point, lams[:, None], test, *targets] = _predictor(job, paths, test)
             cells = cells._replace(coef=None, level=None)
         for table, values in zip(self.cells, cells, strict=True):
             if values is not None:
                 table[place] = values
 
     def part(self, point: int, task: Task) -> dict[str, np.ndarray]:
-        """Views of all that ``task`` fills in at a grid point."""
-        splits, targets = (slice(span.start, span.stop) for span in task)
-        place = (splits, point, ..., *(targets,) * bool(self._job.n_targets))
-        tables = {"scores": self.scores, **self.cells._asdict()}
-        return {name: table[place] for name, table in tables.items() if table is not None}
+        """All that ``task`` fills in at a grid point."""
+        return {name: table[place] for name, table, place in self._places(point, task)}
 
     def restore(self, point: int, task: Task, part: dict[str, np.ndarray]) -> None:
         if "multiplier" in part:
             self._hold_multipliers(part["multiplier"].shape[2:])
-        for name, view in self.part(point, task).items():
-            view[...] = part.get(name, 0) if name == "multiplier" else part[name]
+        for name, table, place in self._places(point, task):
+            table[place] = part.get(name, 0) if name == "multiplier" else part[name]
+
+    def _places(self, point: int, task: Task) -> Iterator[tuple[str, np.ndarray, Any]]:
+        splits, columns = (slice(span.start, span.stop) for span in task)
+        targets = (columns,) * bool(self._job.n_targets)
+        for name, table in {"scores": self.scores, **self.cells._asdict()}.items():
+            if table is not None:
+                yield name, table, (splits, point, ..., *targets)
+        tests = [split.test for split in self._job.splits[splits] if split.test is not None]
+        if self.held_out is not None and tests:
+            yield "held_out", self.held_out[point], (slice(None), np.concatenate(tests), *targets)
 
     def _hold_multipliers(self, shape: tuple[int, ...]) -> None:
         with self._lock:

@@ -1,0 +1,166 @@
+"""Relaxed fits (Meinshausen, 2007), in the simplified form of Hastie and the Tibshiranis (2020):
+
+    γ·fit + (1 − γ)·refit,
+
+where the refit minimizes the loss alone, within the penalty's bounds, over the coefficients that
+the fit has left non-zero.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxreg._backend import Backend, Cells, Job, Paths, Task
+from jaxreg._core.arrays import bucket
+from jaxreg._core.boundary import warn
+from jaxreg._core.status import Status
+from jaxreg._data.dataset import Dataset
+from jaxreg._data.folds import Split, everything
+from jaxreg._linear.engines import choose_backend
+from jaxreg._linear.problem import check_penalty
+from jaxreg._penalties.elementwise import box
+
+
+class RelaxedBackend(Backend):
+    """Any backend's paths, relaxed. Each λ comes once for each γ, in the order of ``mixes``."""
+
+    def __init__(self, job: Job, mixes: list[float]) -> None:
+        super().__init__(job)
+        # A split that holds nothing out is sure to give its coefficients.
+        splits = [Split(split.repeats) for split in job.splits]
+        self._inner = choose_backend(
+            dataclasses.replace(job, splits=splits, wants_squared_error=False, score=None)
+        )
+        self._mixes, self.is_collective = np.array(mixes), self._inner.is_collective
+
+    def computing(self) -> Any:
+        return self._inner.computing()
+
+    def tasks(self) -> list[Task]:
+        return self._inner.tasks()
+
+    def scales(self, point: int) -> tuple[float, float]:
+        return self._inner.scales(point)
+
+    def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
+        for paths in self._inner.solve(task, point, lams[:: len(self._mixes)]):
+            fit = _with_intercept(paths)
+            refit = self._refit(paths, point)
+            yield Paths(paths.split, paths.targets, _blend(fit, refit, self._mixes))
+            self.job.workers.advance((len(self._mixes) - 1) * fit.status.size)
+
+    def _refit(self, paths: Paths, point: int) -> Cells:
+        job, data, coef = self.job, self.job.data, paths.cells.coef
+        split, form = job.splits[paths.split], job.resolved[point].separable
+        if data.loss._is_joint or not data.outputs:
+            own = dataclasses.replace(data, weights=split.weights(data))
+            return self._on_supports(own, coef, form.lower, form.upper)
+        each = []  # with no penalty, nothing couples the targets
+        for k, target in enumerate(range(data.n_outputs)[paths.columns(job)]):
+            arrays = {"y": data.y[:, target], "offset": data.offset[:, target]}
+            own = dataclasses.replace(
+                data, **arrays, weights=split.weights(data, target), target_weights=None
+            )
+            bounds = (v if v.ndim == 1 else v[:, target] for v in (form.lower, form.upper))
+            each.append(self._on_supports(own, coef[..., k], *bounds))
+        cells = Cells(*(np.stack(values, axis=-1) for values in list(zip(*each, strict=True))[:-1]))
+        if job.n_targets:
+            return cells
+        worst = (values.max(axis=-1) for values in (cells.residual, cells.status, cells.steps))
+        return Cells(cells.coef, cells.level, cells.value.sum(axis=-1), *worst)
+
+    def _on_supports(self, data: Dataset, path: np.ndarray, lower: Any, upper: Any) -> Cells:
+        """The refit at each λ of ``path``. Its distinct supports are the grid points of one job."""
+        job, columns = self.job, self._columns(data, path)
+        starts = np.asarray(path[:, columns], float)
+        changes = np.append(True, np.diff(starts != 0, axis=0).any(axis=(*range(1, path.ndim),)))
+        starts = starts[changes]
+        if len(columns) < data.X.shape[1]:
+            data = dataclasses.replace(data, X=data.X[:, columns], is_mapped=False)
+        data = dataclasses.replace(data, feature_names=None, target_names=None)
+        lower, upper = (np.where(starts != 0, bound[columns], 0) for bound in (lower, upper))
+        penalties = data.boundary.cast(list(map(box, lower, upper)))
+        own = Job(
+            data=data,
+            splits=[everything(data)],
+            penalties=penalties,
+            resolved=[check_penalty(data, penalty, False) for penalty in penalties],
+            n_targets=0,
+            fit_intercept=job.fit_intercept,
+            standardize=job.standardize,
+            tol=job.tol,
+            max_steps=job.max_steps,
+            resources=dataclasses.replace(job.resources, devices=()),
+            workers=job.workers,
+            starts=starts,
+        )
+        backend, task = choose_backend(own), Task(range(1), range(1))
+        with backend.computing():
+            found = [
+                _with_intercept(paths)[:-1]
+                for point in range(len(penalties))
+                for paths in backend.solve(task, point, np.ones(1))
+            ]
+        job.workers.advance(-len(found))  # `solve` counts them, as mixes
+        places = np.cumsum(changes) - 1
+        cells = Cells(*(np.concatenate(values)[places] for values in zip(*found, strict=True)))
+        coef = np.zeros(path.shape)
+        coef[:, columns] = cells.coef
+        return cells._replace(coef=coef)
+
+    def _columns(self, data: Dataset, path: np.ndarray) -> np.ndarray:
+        """Those of X that the refits need, and maybe more."""
+        is_used = path.any(axis=(0, *range(2, path.ndim)))
+        count = max(int(is_used.sum()), 1)
+        if data.streams(self.job.resources.memory):  # a copy might not fit
+            count = len(is_used)
+        elif self._inner.uses_xla:  # each shape is compiled
+            count = bucket(count)
+        return np.sort(np.argsort(~is_used, kind="stable")[:count])
+
+
+def _with_intercept(paths: Paths) -> Cells:
+    return paths.cells._replace(coef=np.asarray(paths.cells.coef, float), level=paths.intercept)
+
+
+def _blend(fit: Cells, refit: Cells, mixes: np.ndarray) -> Cells:
+    """Each λ's mixes, one after another. A mix is only as good as the worse of its two fits."""
+
+    def each_mix(combine: Any, a: Any, b: Any) -> Any:
+        mixed = np.stack([a if mix == 1 else combine(a, b, mix) for mix in mixes], axis=1)
+        return mixed.reshape(-1, *a.shape[1:])
+
+    def between(a: Any, b: Any, mix: float) -> Any:
+        return mix * a + (1 - mix) * b
+
+    rules = (
+        *(between,) * 3,
+        lambda a, b, _: np.maximum(a, b),
+        lambda a, b, _: np.where(a == Status.CONVERGED, b, a),
+        lambda a, b, _: a + b,
+    )
+    with np.errstate(invalid="ignore"):  # a refit that diverged
+        return Cells(*map(each_mix, rules, fit, refit))
+
+
+def without_missing_refits(scores: Any, status: Any) -> Any:
+    """The folds' scores, with NaN wherever some split has a refit with no minimizer.
+
+    Such a score only tells where the solver gave up.
+    """
+    return np.where((status == Status.NO_MINIMIZER).any(axis=0), np.nan, scores)
+
+
+def report_missing_refits(status: Any) -> Any:
+    """Warn about the refits that have no minimizer, and give the statuses that remain to report."""
+    is_missing = np.asarray(status) == Status.NO_MINIMIZER
+    if is_missing.any():
+        warn(
+            f"{is_missing.sum()} of {is_missing.size} relaxed fits did not converge, since their "
+            "refit has no minimizer: with no penalty, the selected columns separate the classes or "
+            "the events, and their coefficients grow without bound. Cross-validation passes over "
+            "those fits. To leave them out, end the path sooner with lam_ratio or lams."
+        )
+    return np.where(is_missing, Status.CONVERGED, status)

@@ -1,0 +1,158 @@
+"""Relaxed fits, against refits by NumPy and cvxpy."""
+
+import io
+
+import jax
+import numpy as np
+import pytest
+import scipy.sparse
+from support import QUANTILE, N, close, cvx_fit, log_cosh, normal_equations, problem
+
+import jaxreg as jr
+
+MIXES = [0, 0.25, 1]
+FOLDS = np.arange(N) % 3
+WEIGHTS = np.random.default_rng(0).integers(0, 4, N).astype(float)
+
+
+def least_squares_on(support, X, y, weights=None):
+    coef = np.zeros(X.shape[1])
+    coef[support], intercept = normal_equations(X[:, support], y, 0, weights)
+    return coef, intercept
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "method"),
+    [
+        ((N, 6), np.asarray, "auto"),
+        ((N, 200), np.asarray, "auto"),
+        ((N, 200), scipy.sparse.csr_array, "auto"),
+        pytest.param((N, 6), np.asarray, "products", marks=pytest.mark.compiles_long),
+    ],
+)
+def test_the_mix_of_a_lasso_and_least_squares(shape, kind, method):
+    X, y = problem("squared", 0, *shape)
+    offset, options = X[:, 4] ** 2, {"sample_weight": WEIGHTS, "standardize": True}
+    options |= {"offset": offset, "lams": 8, "lam_ratio": 0.2, "method": method}
+    plain, path = jr.path(kind(X), y, **options), jr.path(kind(X), y, relax=MIXES, **options)
+    assert path.axes == ("relax", "lam")
+    assert path.converged.all()
+    close(path.lams, np.tile(plain.lams, (3, 1)), 1e-12)
+    for k, fit in enumerate(plain):
+        coef, intercept = least_squares_on(fit.coef != 0, X, y - offset, WEIGHTS)
+        for i, mix in enumerate(MIXES):
+            close(path[i, k].coef, mix * fit.coef + (1 - mix) * coef)
+            close(path[i, k].intercept, mix * fit.intercept + (1 - mix) * intercept)
+
+
+@pytest.mark.parametrize(
+    "loss", ["logistic", "poisson", "gamma", "huber", "hinge", "multinomial", QUANTILE, log_cosh]
+)
+def test_a_refit_minimizes_the_loss_on_the_support_within_the_bounds(loss):
+    X, y = problem(loss)
+    penalty = jr.elastic_net(0.9) + jr.box(-0.3, 5)
+    path = jr.path(X, y, loss, penalty, [0.4, 0.08], relax=[1, 0], sample_weight=WEIGHTS)
+    assert path.converged.all()
+    assert (path.coef[0] == 0).any()
+    for k in range(2):
+        zeros = path.coef[0, k] == 0
+
+        def within(w, zeros=zeros):
+            return 0, [w >= np.where(zeros, 0, -0.3), w <= np.where(zeros, 0, 5)]
+
+        value, coef = cvx_fit(X, y, loss, within, WEIGHTS)
+        assert path.value[1, k] == pytest.approx(value, rel=1e-7)
+        assert not path.coef[1, k][zeros].any()
+        if loss not in ("hinge", "multinomial", QUANTILE):  # whose minimizers may not be unique
+            np.testing.assert_allclose(path.coef[1, k], coef, atol=1e-4)
+
+
+@pytest.mark.parametrize("penalty", [jr.l1(), jr.multi_task(), jr.mcp()])
+def test_several_targets(penalty):
+    X, y = problem()
+    Y, weights = np.c_[y, X[:, 5] + np.cos(y)], np.c_[WEIGHTS, WEIGHTS[::-1]]
+    path = jr.path(X, Y, "squared", penalty, [0.6, 0.2], relax=[1, 0], sample_weight=weights)
+    assert path.converged.all()
+    for k, t in np.ndindex(2, 2):
+        coef, intercept = least_squares_on(path.coef[0, k, :, t] != 0, X, Y[:, t], weights[:, t])
+        close(path.coef[1, k, :, t], coef)
+        close(path.intercept[1, k, t], intercept)
+
+
+def test_cross_validation_chooses_the_mix():
+    X, y = problem("squared", 0, N, 200)
+    y += 2 * X[:, 7]
+    lams, ratios = [0.3, 1.0, 0.6], [0.9, 1]
+    options = {"grid": {"l1_ratio": ratios}, "relax": MIXES}
+    cv = jr.cross_validate(X, y, "squared", jr.elastic_net, lams, FOLDS, keep=True, **options)
+    assert cv.path.axes == ("relax", "l1_ratio", "lam")
+    z = np.empty((3, 2, 3, N))
+    for fold, j, k in np.ndindex(3, 2, 3):
+        train, test = fold != FOLDS, fold == FOLDS
+        fit = jr.fit(X[train], y[train], penalty=lams[k] * jr.elastic_net(ratios[j]))
+        coef, intercept = least_squares_on(fit.coef != 0, X[train], y[train])
+        for i, mix in enumerate(MIXES):
+            z[i, j, k, test] = mix * fit.predict(X[test]) + (1 - mix) * (X[test] @ coef + intercept)
+    errors = ((z - y) ** 2).mean(axis=-1)
+    close(cv.held_out, z)
+    close(cv.mean, errors)
+    i, j, k = np.unravel_index(errors.argmin(), errors.shape)
+    assert cv.best_params == {"relax": MIXES[i], "l1_ratio": ratios[j]}
+    assert MIXES[i] < 1
+    close(cv.best.coef, cv.path.coef[i, j, k])
+    lean = jr.cross_validate(
+        X, y, "squared", jr.elastic_net, lams, FOLDS, keep_path=False, **options
+    )
+    close(lean.best.coef, cv.best.coef)
+    close(lean.best_1se.coef, cv.best_1se.coef)
+
+
+def test_a_refit_with_no_minimizer_says_so_and_is_never_chosen():
+    X, y = problem("logistic", 0, N, 200)
+    y = X[:, 0] - X[:, 1] > np.median(X[:, 0] - X[:, 1])
+    with pytest.warns(jr.ConvergenceWarning, match="refit has no minimizer") as caught:
+        cv = jr.cross_validate(X, y, "logistic", lams=8, folds=FOLDS, relax=MIXES, score="auc")
+    assert len(caught) == 1
+    assert cv.path.converged[2].all()
+    assert cv.path.converged[:, 0].all()
+    assert (cv.path.status[:2, -1] == jr.Status.NO_MINIMIZER).all()
+    table = cv.to_frame()
+    assert table["converged"][table["chosen"] != ""].all()
+
+
+def test_it_is_stored_and_resumed(tmp_path):
+    X, y = problem("poisson")
+    options = {"lams": [0.3, 0.1], "folds": FOLDS, "checkpoint": tmp_path, "keep": True}
+    cv = jr.cross_validate(X, y, "poisson", relax=MIXES, **options)
+    next(tmp_path.glob("chunk-*")).unlink()
+    jr.save(file := io.BytesIO(), cv)
+    again = jr.cross_validate(X, y, "poisson", relax=MIXES, **options)
+    for copy in (again, jr.load(io.BytesIO(file.getvalue()))):
+        close(copy.held_out, cv.held_out)
+        close(copy.path.coef, cv.path.coef)
+        assert copy.best_params == cv.best_params
+    for change in ({"relax": None}, {"relax": [0, 0.5, 1]}, {"keep": False}):
+        with pytest.raises(ValueError, match=f"other {next(iter(change))}"):
+            jr.cross_validate(X, y, "poisson", **options | {"relax": MIXES} | change)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"relax": [0, 2]}, "relax must be between 0 and 1"),
+        ({"relax": [-1]}, "relax must be"),
+        ({"relax": []}, "relax must be a number or a sequence"),
+        ({"relax": True}, "values of γ"),
+        ({"relax": 0, "kernel": "rbf"}, "with a kernel"),
+        ({"relax": 0, "penalty": jr.l1_ball(1.0)}, "no constraint but bounds"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jr.path(*problem(), **options)
+
+
+def test_it_cannot_be_traced():
+    X, y = problem()
+    with pytest.raises(TypeError, match="needs relax=None"):
+        jax.jit(lambda X: jr.path(X, y, lams=[1.0], relax=[0]).coef)(X)
