@@ -27,6 +27,7 @@ def design_of(data: Dataset, centred: bool, threads: int) -> Any:
         X = X.tocsc()
         design = core().Sparse(X.shape[0], X.indptr, X.indices, X.data, weights)
     else:
+        X = np.asarray(X)
         is_readable = X.dtype in (np.float32, np.float64) and X.flags.aligned
         design = core().Dense(X if is_readable else X.astype(float), weights, threads)
     if not design.is_finite:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.resources import Resources, require_room
 from jaxreg._data.dataset import Dataset
@@ -103,6 +104,7 @@ def known_part(data: Dataset) -> Dataset:
         unknown |= {"X": np.empty((rows, 0))}
     if checks.is_traced(data.y):
         unknown |= {"y": np.broadcast_to(0.0, data.y.shape), "classes": None}
+        unknown |= {"loss": losses.Squared()}
     if checks.is_traced(data.weights):
         unknown |= {"weights": np.full(rows, 1 / rows), "target_weights": None}
     return dataclasses.replace(data, **unknown)

@@ -144,8 +144,9 @@ def cross_validate(
 def _read(
     X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any, resources: Resources
 ) -> Dataset:
-    read = read_shared_dataset if resources.spans_processes else read_dataset
-    return read(X, y, loss, sample_weight, offset)
+    if resources.spans_processes:
+        return read_shared_dataset(X, y, loss, sample_weight, offset)
+    return read_dataset(X, y, loss, sample_weight, offset, keeps_device=resources.holds(X))
 
 
 def read_concrete(what: str, X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:

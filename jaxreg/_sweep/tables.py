@@ -56,8 +56,7 @@ class Tables:
 
     def record(self, point: int, segment: slice, paths: Paths) -> None:
         job, cells, columns = self._job, paths.cells, paths.columns(self._job)
-        lams = self._orders[point, segment]
-        targets: Any = (columns,) * bool(job.n_targets)
+        lams, targets = self._orders[point, segment], (columns,) * bool(job.n_targets)
         place: Any = paths.split, point, lams, ..., *targets
         if cells.multiplier is not None:
             self._hold_multipliers(cells.multiplier.shape[1:])
@@ -67,7 +66,8 @@ class Tables:
             assert self._score is not None
             self.scores[place] = self._score.of(job, paths)
             if self.held_out is not None and len(test):
-                self.held_out[point, lams[:, None], test, *targets] = _predictor(job, paths, test)
+                rows: Any = point, lams[:, None], test, *targets
+                self.held_out[rows] = _predictor(job, paths, test)
             cells = cells._replace(coef=None, level=None)
         for table, values in zip(self.cells, cells, strict=True):
             if values is not None:
