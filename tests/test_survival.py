@@ -14,6 +14,8 @@ from support import close, expected, frame, needs_reference
 
 import jaxreg as jr
 from jaxreg._native.library import core
+from jaxreg.losses._cox import as_table
+from jaxreg.losses._risk_sets import RiskSets
 
 TIES = ["efron", "breslow"]
 
@@ -190,6 +192,84 @@ def test_survival_curves(ties):
             jr.survival_curves(fit, X, Y, X[:3], strata=strata)
 
 
+@pytest.mark.compiles_long
+def test_a_sweep_with_any_engine_is_optimal_and_scored():
+    """With ``--engine=jax`` this is an install with no core."""
+    units, penalty = np.array([1, 1e3, 1, 1e-2, 1]), jr.l1([1, 1, 0, 1, 1])
+    options = {"lams": 4, "folds": FOLDS, "lam_ratio": 0.1, "sample_weight": WEIGHTS}
+    cv = jr.cross_validate(X * units, Y, "cox", penalty, standardize=True, keep=True, **options)
+    spreads = np.sqrt(np.cov(X.T, fweights=WEIGHTS.astype(int), bias=True).diagonal())
+    for lam, coef in zip(cv.lams, cv.path.coef * units, strict=True):
+        pull = X.T @ likelihood(Y, X @ coef, WEIGHTS, "efron")[1] / WEIGHTS.sum() / spreads
+        limits = lam * np.array([1, 1, 0, 1, 1])
+        assert np.where(coef, abs(pull + limits * np.sign(coef)), abs(pull) - limits).max() < 1e-8
+        assert abs(pull).max() == pytest.approx(lam)
+    assert np.count_nonzero(abs(cv.path.coef[0]) > 1e-9) == 1
+    train, test = WEIGHTS * (FOLDS != 0), WEIGHTS * (FOLDS == 0)
+    fit = jr.fit(X, Y, "cox", cv.lams[2] * penalty, sample_weight=train, standardize=True)
+    z = fit.linear_predictor(X)
+    (whole, _, least), (part, _, less) = (likelihood(Y, z, v, "efron") for v in (WEIGHTS, train))
+    assert cv.scores[0, 2] == pytest.approx(2 * (whole - least - part + less) / test.sum())
+    close(cv.held_out[2, FOLDS == 0], z[FOLDS == 0], 1e-6)
+    assert jr.concordance(Y, z.round(1), test) == pytest.approx(concordance(Y, z.round(1), test))
+    with pytest.warns(jr.ConvergenceWarning, match="no minimizer"):
+        assert not jr.fit(np.c_[X[:, 1:], ~Y["event"] & (FOLDS == 0)], Y, "cox").converged
+
+
+@pytest.mark.compiles_long
+def test_penalties_and_solvers_that_the_core_lacks():
+    options = {"sample_weight": WEIGHTS, "standardize": True}
+    lasso = jr.fit(X, Y, "cox", 0.05 * jr.l1(), sample_weight=WEIGHTS)
+    ball = jr.fit(X, Y, "cox", jr.l1_ball(abs(lasso.coef).sum()), sample_weight=WEIGHTS)
+    close(ball.coef, lasso.coef, 1e-6)
+    assert ball.multiplier == pytest.approx(0.05)
+    penalty = 0.05 * jr.l1() + jr.box(-0.1, 1)
+    fit = jr.fit(X, Y, "cox", penalty, solver=jr.ProximalGradient(), history=True, **options)
+    plain = jr.fit(X, Y, "cox", penalty, **options)
+    close(fit.coef, plain.coef, 1e-6)
+    assert fit.coef.min() == pytest.approx(-0.1)
+    assert fit.history.value[-1] == pytest.approx(plain.value)
+
+
+@pytest.mark.compiles_long
+def test_fits_and_sweeps_are_traced(x64):
+    def size(lam, X):
+        fit = jr.fit(X, Y, "cox", lam * jr.l1(), sample_weight=WEIGHTS, standardize=True)
+        return (fit.coef**2).sum()
+
+    value, (by_lam, by_X) = jax.jit(jax.value_and_grad(size, (0, 1)))(0.03, X)
+    h, move = 1e-4, np.cos(X)
+    assert value == pytest.approx(size(0.03, X))
+    assert by_lam == pytest.approx((size(0.03 + h, X) - size(0.03 - h, X)) / (2 * h), 1e-4)
+    change = size(0.03, X + h * move) - size(0.03, X - h * move)
+    assert (by_X * move).sum() == pytest.approx(change / (2 * h), 1e-4)
+
+    def scores(X):
+        return jr.cross_validate(X, Y, "cox", lams=[0.01, 0.1], folds=FOLDS).scores
+
+    close(jax.jit(scores)(X), scores(X))
+
+
+@pytest.mark.parametrize("ties", TIES)
+def test_the_twins_of_the_cores_sums(ties):
+    table, z = as_table(Y), np.array([X[:, 0].round(), 30 * X[:, 1]])
+    twin, weights = jr.losses.Cox(ties)._likelihood(table), WEIGHTS / WEIGHTS[WEIGHTS > 0].mean()
+    for each, ranked in zip(z, RiskSets.of(table).concordance(weights, z), strict=True):
+        value, _, least = likelihood(Y, each, weights, ties)
+        assert twin.value(each, weights) == pytest.approx(value, 1e-12)
+        assert twin.deviance(each, weights) == pytest.approx(2 * (value - least), 1e-12)
+        assert ranked == pytest.approx(concordance(Y, each, weights), 1e-12)
+
+
+def test_relaxed_fits_and_held_out_predictors():
+    cv = jr.cross_validate(X, Y, "cox", lams=[0.1], folds=FOLDS, relax=[0, 1], keep=True)
+    used = cv.path.coef[1, 0] != 0
+    assert 0 < used.sum() < 5
+    close(cv.path.coef[0, 0, used], jr.fit(X[:, used], Y, "cox").coef)
+    fit = jr.fit(X[FOLDS > 0], Y[FOLDS > 0], "cox", 0.1 * jr.l1())
+    close(cv.held_out[1, 0, FOLDS == 0], X[FOLDS == 0] @ fit.coef)
+
+
 def test_results_are_stored_and_resumed(tmp_path):
     frame, loss = pd.DataFrame(X, columns=list("abcde")), jr.losses.Cox("breslow")
     options = {"lams": 8, "folds": StratifiedKFold(3), "checkpoint": tmp_path}
@@ -222,8 +302,6 @@ def test_results_are_stored_and_resumed(tmp_path):
         (lambda: jr.cross_validate(X, Y, "cox", folds=Y["event"]), "no event in the training rows"),
         (lambda: jr.cross_validate(X, Y, "cox", score="r2"), "concordance"),
         (lambda: jr.cross_validate(X, Y, "cox", folds=90, score="concordance"), "fewer folds"),
-        (lambda: jr.fit(X, Y, "cox", jr.l1_ball(1.0)), "only the native engine"),
-        (lambda: jax.jit(lambda X: jr.fit(X, Y, "cox").coef)(X), "only the native engine"),
         (lambda: jr.fit(X, Y, "cox", jr.l2(), kernel="rbf"), "with a kernel, loss must be"),
         (lambda: jr.loo(X, Y, "cox"), "use cross_validate"),
     ],

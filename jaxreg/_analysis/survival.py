@@ -9,7 +9,7 @@ from jaxreg._core import checks
 from jaxreg._data.response import read_array, read_response
 from jaxreg._linear.results import Fit
 from jaxreg._native.survival import concordances
-from jaxreg.losses._cox import RiskSets
+from jaxreg.losses._risk_sets import RiskSets
 
 
 class SurvivalCurves(NamedTuple):
@@ -85,7 +85,7 @@ def survival_curves(
         new_z = np.asarray(fit.linear_predictor(new, new_offset), float)
     codes, used = _codes(strata, np.unique(y["stratum"]), len(new_z)), weights > 0
     sets = RiskSets.of(table[used])
-    steps = sets.log_hazards(z[used], weights[used], fit.loss.ties == "efron")
+    steps = fit.loss._likelihood(table[used]).log_hazards(z[used], weights[used])
     times = np.unique(sets.times) if times is None else np.atleast_1d(read_array("times", times))
     if times.ndim != 1:
         raise ValueError(f"times must be a sequence of numbers, not of shape {times.shape}")

@@ -8,6 +8,7 @@ from typing import Any
 from jaxreg import losses
 from jaxreg._backend import Backend, Job
 from jaxreg._kernels.backend import KernelBackend
+from jaxreg._linear.cox import CoxBackend
 from jaxreg._linear.ridge_backend import RidgeBackend
 from jaxreg._linear.ridge_dual import DualRidgeBackend, KernelRidgeBackend
 from jaxreg._linear.ridge_gram import GramRidgeBackend
@@ -29,6 +30,8 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
         return KernelRidgeBackend(backend) if KernelRidgeBackend.serves(job) else backend
     data, (rows, features) = job.data, job.data.X.shape
     is_held = not (data.is_shared or data.streams(job.resources.memory))
+    if data.loss._couples_rows and not (is_held and is_native(job)):
+        return CoxBackend(job, choose_backend)
     is_quadratic = type(data.loss) is losses.Squared and data.is_dense
     is_quadratic &= data.target_weights is None  # or no two targets would share a decomposition
     is_tall = features <= max(rows, 64)
@@ -63,7 +66,7 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
 def is_native(job: Job) -> bool:
     """Whether the native engine is wanted for a job's device, has its penalties, and was built."""
     is_here = not job.resources.by_products and len(job.resources.devices) <= 1
-    is_here |= job.data.loss._couples_rows  # which the JAX engine lacks
+    is_here |= job.data.loss._couples_rows  # for which JAX has only first-order steps
     return is_here and all(serves(job.data, each) for each in job.resolved) and core() is not None
 
 

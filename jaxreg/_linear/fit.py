@@ -18,6 +18,7 @@ from jaxreg._data.dataset import Dataset, read_dataset
 from jaxreg._data.folds import everything
 from jaxreg._kernels.backend import refuse_with_kernel
 from jaxreg._linear.assembly import as_returned, result_fields
+from jaxreg._linear.cox import solve_cox
 from jaxreg._linear.engines import choose_backend, is_native
 from jaxreg._linear.problem import (
     TOLERANCES,
@@ -191,6 +192,8 @@ def solve_path(
 
 def _solve_in_jax(job: Job, solver: Solver | None, log_length: int) -> tuple[Cells, History | None]:
     """As a pure program with implicit derivatives, or by one of `minimize`'s solvers."""
+    if job.data.loss._couples_rows:
+        return solve_cox(job, solver, bool(log_length))
     data, boundary, penalty, n_targets = (
         job.data,
         job.data.boundary,

@@ -13,9 +13,9 @@ from jaxreg._native.library import core
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.groups import Groups
 from jaxreg.losses._coupling import convexified
-from jaxreg.losses._cox import RiskSets
 from jaxreg.losses._own import derivatives_on_host, first_intercepts
 from jaxreg.losses._regression import LogLink
+from jaxreg.losses._risk_sets import RiskSets
 
 _MOST_UNPENALIZED = 2400  # the core's proof factors their Hessian
 
@@ -45,8 +45,6 @@ def loss_of(loss: losses.Loss, y: np.ndarray) -> Any:
             )
         return core().Callback(partial(_expand, loss), None)
     if isinstance(loss, losses.Cox):
-        if core() is None:
-            raise ValueError("this needs jaxreg's compiled core, which is missing")
         return core().Cox(*RiskSets.of(y)[:4], loss.ties == "efron")
     if isinstance(loss, losses.NegativeBinomial):
         return core().NegativeBinomial(float(loss.theta))

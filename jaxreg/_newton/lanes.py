@@ -24,13 +24,6 @@ from jaxreg._penalties.composite import Composite, resolve
 from jaxreg._penalties.penalty import Penalty
 from jaxreg.losses._own import first_intercepts
 
-_NATIVE_ONLY = (
-    "only the native engine fits a Cox model. That needs the compiled core, X in memory, the "
-    "default solver, a call outside jit, grad and vmap, and a penalty made of l1, l2, elastic_net, "
-    "mcp, scad, bounds or groups. For anything else, give jr.minimize the mean of "
-    "jr.losses.Cox()(y, X @ coef)"
-)
-
 
 class Model(Module):
     """What all lanes share."""
@@ -51,8 +44,6 @@ class Model(Module):
         resources: Resources | None = None,
         shards: Shards | None = None,
     ) -> "Model":
-        if data.loss._couples_rows:
-            raise ValueError(_NATIVE_ONLY)
         streams = resources is not None and data.streams(resources.memory)
         resources = resources or Resources.of()
         design: Design

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jaxreg import losses
 from jaxreg._backend import Cells, Job
 from jaxreg._linear.assembly import as_returned
+from jaxreg._linear.cox import cox_sweep
 from jaxreg._linear.ridge_backend import is_ridge
 from jaxreg._linear.ridge_sweep import ridge_sweep
+from jaxreg._native.survival import held_out_deviance
 from jaxreg._newton.sweep import sweep
 from jaxreg._sweep.plan import Plan
 from jaxreg._sweep.scores import Score
@@ -24,6 +26,10 @@ def solve_purely(job: Job, plan: Plan, score: Score | None) -> tuple[Cells, Any]
     solve = ridge_sweep if is_ridge(job) else sweep
 
     def at(point: int) -> tuple[Cells, Any]:
+        if job.data.loss._couples_rows:
+            cells, z = cox_sweep(job, point, lams[order])
+            cells = as_returned(job.data, cells, None, job.resolved[point], 2)
+            return cells, score and _of_cox(job, score, z)
         cells, centre, scores = solve(job, point, lams[order], in_loop)
         if score and not pure_score(score, job.data.loss):
             scores = _of_predictors(job, score, scores)
@@ -64,4 +70,21 @@ def _of_predictors(job: Job, score: Score, z: Any) -> Any:
             )
         else:
             scores.append(jnp.full((job.n_lams, *(job.n_targets,) * bool(job.n_targets)), jnp.nan))
+    return jnp.stack(scores).astype(data.boundary.dtype)
+
+
+def _of_cox(job: Job, score: Score, z: Any) -> Any:
+    """From each split's predictors of all the rows."""
+    data, scores = job.data, list[Any]()
+    assert isinstance(data.loss, losses.Cox)
+    for split, each in zip(job.splits, z, strict=True):
+        if (rows := split.test) is None or not len(rows):
+            scores.append(jnp.full(job.n_lams, jnp.nan))
+        elif score == Score("deviance"):
+            train, test = (data.weights * v for v in (split.repeats, split.test_repeats))
+            scores.append(held_out_deviance(data.loss, data.y, train, test, each))
+        else:
+            scores.append(
+                score.of_rows(data, False, data.y[rows], each[:, rows], data.weights[rows])
+            )
     return jnp.stack(scores).astype(data.boundary.dtype)

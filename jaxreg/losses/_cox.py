@@ -5,11 +5,8 @@ with startⱼ < t ≤ timeⱼ. Where d events tie, Efron's rule takes the mean o
 which the tied rows count 1, 1 − 1/d, ..., 1/d times.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core import checks
@@ -17,6 +14,7 @@ from jaxreg._core.arrays import namespace
 from jaxreg._core.labels import Names, compare_indexes, index_of
 from jaxreg._core.module import static
 from jaxreg.losses._base import Loss, Response, read_numbers
+from jaxreg.losses._risk_sets import Incidence, PartialLikelihood, RiskSets
 
 _FIELDS = "time", "event", "start", "stratum"
 
@@ -75,78 +73,6 @@ def as_table(y: Any) -> np.ndarray:
     return np.column_stack([y["time"], y["event"], y["start"], codes])
 
 
-class RiskSets(NamedTuple):
-    """The times of events, numbered by stratum and then by time, and who is at risk at each."""
-
-    first: np.ndarray  # (rows,): a row lives through the times first ≤ t < last
-    last: np.ndarray
-    event: np.ndarray  # (rows,): whether it then has its event, at the time ``last``
-    block: np.ndarray  # (times,): rising numbers. No row is at risk in two blocks
-    times: np.ndarray  # (times,)
-    strata: np.ndarray  # (times,)
-
-    @classmethod
-    def of(cls, table: np.ndarray) -> "RiskSets":
-        time, event, start, strata = table.T
-        clock, ticks = np.unique([start, time], return_inverse=True)
-        entry, end = ticks.reshape(2, -1) + strata.astype(np.int64) * len(clock)
-        keys, event = np.unique(end[event > 0]), event > 0
-        first, after = (np.searchsorted(keys, each, side="right") for each in (entry, end))
-        spans = after - first > 1
-        joins, parts = (np.bincount(v[spans], minlength=len(keys) + 1) for v in (first + 1, after))
-        block = np.cumsum(np.cumsum(joins - parts)[:-1] == 0) - 1
-        return cls(first, after - event, event, block, clock[keys % len(clock)], keys // len(clock))
-
-    def log_denominators(self, z: Any, weights: Any, is_efron: bool) -> Any:
-        """For each row with an event, the logarithm of the risks that it is compared with."""
-        xp, size, times = namespace(z), len(self.times), self.last[self.event]
-        counts, blocks = self.event | (self.first < self.last), np.append(self.block, 0)[self.first]
-        shifts = _maxima(blocks, xp.where(counts, z, -np.inf), size + 1)[blocks]
-        risks = weights * xp.exp(xp.where(counts, z - shifts, 0))
-        survivors = xp.zeros(size, z.dtype)
-        for level, rows, nodes in self._cover():
-            survivors += _totals(nodes, risks[rows], size)[np.arange(size) >> level]
-        order = np.argsort(times, kind="stable")
-        place = np.argsort(order) - np.searchsorted(times[order], times)
-        share = (1 - is_efron * place / np.bincount(times)[times]).astype(z.dtype)
-        tied = _totals(times, risks[self.event], size)
-        return xp.log(survivors[times] + share * tied[times]) + shifts[self.event]
-
-    def log_hazards(self, z: np.ndarray, weights: np.ndarray, is_efron: bool) -> np.ndarray:
-        """The logarithm of the baseline hazard's step at each time."""
-        times, logs = self.last[self.event], self.log_denominators(z, weights, is_efron)
-        steps = np.full(len(self.times), -np.inf)
-        np.logaddexp.at(steps, times, np.log(self.among_ties(weights[self.event])) - logs)
-        return steps
-
-    def among_ties(self, values: Any) -> Any:
-        """For each row with an event, the mean of ``values`` over the events at its time."""
-        times = self.last[self.event]
-        return _totals(times, values, len(self.times))[times] / np.bincount(times)[times]
-
-    def _cover(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Cut each row's times into aligned runs of 2^level, so that no sum needs a subtraction."""
-        first, last = self.first, self.last
-        for level in range(len(self.times).bit_length()):
-            left, right = (np.flatnonzero((first < last) & (v % 2 == 1)) for v in (first, last))
-            yield level, np.r_[left, right], np.r_[first[left], last[right] - 1]
-            first, last = (first + 1) // 2, last // 2
-
-
-def _maxima(index: np.ndarray, values: Any, size: int) -> Any:
-    if namespace(values) is jnp:
-        return jax.ops.segment_max(jax.lax.stop_gradient(values), index, size)
-    largest = np.full(size, -np.inf, values.dtype)
-    np.maximum.at(largest, index, values)
-    return largest
-
-
-def _totals(index: np.ndarray, values: Any, size: int) -> Any:
-    if namespace(values) is np:
-        return np.bincount(index, values, size)
-    return jax.ops.segment_sum(values, index, size)
-
-
 class Cox(Loss):
     """Minus the log partial likelihood of proportional hazards, for a y from `jaxreg.survival`.
 
@@ -170,12 +96,19 @@ class Cox(Loss):
         if checks.is_traced(y):
             raise TypeError("the Cox loss cannot take a traced y; close over the survival data")
         is_table = isinstance(y, np.ndarray) and y.shape[1:] == (len(_FIELDS),)
-        sets, xp = RiskSets.of(y if is_table else as_table(y)), namespace(z)
-        z = xp.asarray(z) * 1.0
-        if z.shape != sets.event.shape:
-            raise ValueError(f"z must have shape {sets.event.shape}, as y has, not {z.shape}")
-        logs = sets.among_ties(sets.log_denominators(z, 1, self.ties == "efron"))
-        return _totals(np.flatnonzero(sets.event), logs - z[sets.event], len(z))
+        likelihood, z = (
+            self._likelihood(y if is_table else as_table(y)),
+            namespace(z).asarray(z) * 1.0,
+        )
+        if z.shape != (len(y),):
+            raise ValueError(f"z must have shape {(len(y),)}, as y has, not {z.shape}")
+        terms, events = likelihood.at(z, np.ones(len(z))), likelihood.events
+        logs = likelihood.over_ties(terms.logs) / likelihood.over_ties(terms.weights)
+        to_rows = Incidence(events, np.arange(len(events)), (len(z), len(events)))
+        return to_rows @ (logs - terms.shifted[events])
+
+    def _likelihood(self, table: np.ndarray) -> PartialLikelihood:
+        return PartialLikelihood.of(RiskSets.of(table), self.ties == "efron")
 
     def mean(self, z: Any) -> Any:
         return namespace(z).exp(z)
