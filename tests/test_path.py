@@ -193,8 +193,8 @@ def test_blas_gets_its_threads_back_after_sweeps_that_overlap_or_fail():
     assert threadpoolctl.threadpool_info() == before
 
 
-def test_a_sweep_refuses_to_be_traced():
-    with pytest.raises(TypeError, match="jr.fit"):
+def test_an_automatic_grid_refuses_to_be_traced():
+    with pytest.raises(TypeError, match="the values of λ"):
         jax.jit(lambda y: jr.path(X, y).coef)(Y)
 
 

@@ -228,7 +228,7 @@ def test_penalties_and_solvers_that_the_core_lacks():
     plain = jr.fit(X, Y, "cox", penalty, **options)
     close(fit.coef, plain.coef, 1e-6)
     assert fit.coef.min() == pytest.approx(-0.1)
-    assert fit.history.value[-1] == pytest.approx(plain.value)
+    assert fit.history.objective[-1] == pytest.approx(plain.value)
 
 
 @pytest.mark.compiles_long

@@ -20,6 +20,7 @@ from jaxreg._core.status import Status
 from jaxreg._designs.centring import build_design
 from jaxreg._designs.design import Design
 from jaxreg._linear.assembly import as_returned
+from jaxreg._penalties.atom import Block
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.elementwise import Box, box, l1, l2
 from jaxreg._penalties.penalty import Penalty
@@ -59,13 +60,13 @@ def _spreads(design: Design, weights: Array) -> Array:
 
 
 @jax.jit
-def _runs_away(loss: _MeanLoss, w: Array, is_free: Array) -> Array:
+def _runs_away(loss: _MeanLoss, w: Array, is_free: Array) -> Any:
     """Whether the loss has lost its curvature along some free direction.
 
     Its gradient then vanishes too, so a first-order method would take that for a minimum.
     """
 
-    def is_flat(_: Array) -> Array:
+    def is_flat(_: Array) -> Any:
         chosen = jax.lax.top_k(jnp.where(is_free, abs(w), -1), min(len(w), _MOST_WATCHED))[1]
 
         def hessian(at: Array) -> Any:
@@ -88,6 +89,10 @@ class _Model:
                 "a Cox model needs all of X in the memory of one process; for a memory-mapped X, "
                 "raise memory to its size"
             )
+        atoms = [term.atom for penalty in job.penalties for term in penalty._terms]
+        for atom in atoms if job.standardize else ():
+            if isinstance(atom, Block) and atom.keeps_units:
+                raise ValueError(f"a Cox model with {atom.name} needs standardize=False")
         assert isinstance(data.loss, losses.Cox)
         self._job, self._solver = job, solver
         design, self.centre = build_design(data, True)

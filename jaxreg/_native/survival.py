@@ -18,7 +18,7 @@ def held_out_deviance(loss: losses.Cox, y: np.ndarray, train: Any, test: Any, z:
     Risk sets of held-out rows alone would be too small (Verweij and van Houwelingen, 1993).
     """
     is_on_host = namespace(train, test, z) is np
-    cox = loss_of(loss, y) if is_on_host and core() else loss._likelihood(y)
+    cox: Any = loss_of(loss, y) if is_on_host and core() else loss._likelihood(y)
 
     def deviances(weights: Any) -> Any:
         if not is_on_host:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg import losses
 from jaxreg._backend import Backend, Job
 from jaxreg._core.arrays import lead
 from jaxreg._core.processes import of_each_part, over_rows
@@ -121,5 +122,8 @@ def _weakest_fit(job: Job, is_of_first_release: bool) -> Any:
         coef = np.concatenate(ends, axis=-1).astype(job.data.boundary.dtype)
     if not job.standardize:
         return coef
+    if job.data.loss._couples_rows:  # which that backend lacks, and the scale does not depend on
+        data = dataclasses.replace(job.data, y=job.data.offset, loss=losses.Squared())
+        job = dataclasses.replace(job, data=data)
     with job.data.boundary.computing():
         return coef * lead(NewtonBackend(job).column_scale(), coef)

@@ -8,6 +8,12 @@ Parameters and fitted attributes are scikit-learn's; the manual lists every diff
 """
 
 from jaxreg.sklearn._elastic_net import ElasticNet, ElasticNetCV, Lasso, LassoCV
+from jaxreg.sklearn._glm import (
+    GammaRegressor,
+    PoissonRegressor,
+    QuantileRegressor,
+    TweedieRegressor,
+)
 from jaxreg.sklearn._logistic import LogisticRegression, LogisticRegressionCV
 from jaxreg.sklearn._regularized import RegularizedClassifier, RegularizedRegressor
 from jaxreg.sklearn._ridge import LinearRegression, Ridge, RidgeCV
@@ -18,6 +24,7 @@ __all__ = [
     "SVC",
     "ElasticNet",
     "ElasticNetCV",
+    "GammaRegressor",
     "Lasso",
     "LassoCV",
     "LinearRegression",
@@ -25,10 +32,13 @@ __all__ = [
     "LogisticRegression",
     "LogisticRegressionCV",
     "Perceptron",
+    "PoissonRegressor",
+    "QuantileRegressor",
     "RegularizedClassifier",
     "RegularizedRegressor",
     "Ridge",
     "RidgeCV",
     "SGDClassifier",
     "SGDRegressor",
+    "TweedieRegressor",
 ]

@@ -1,0 +1,153 @@
+"""Generalized linear models, and quantile regression."""
+
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from sklearn.metrics import d2_tweedie_score
+from sklearn.utils._param_validation import Interval
+
+from jaxreg import losses
+from jaxreg._core.module import static
+from jaxreg._penalties.elementwise import elastic_net, l1
+from jaxreg.sklearn._base import RULES, Regressor, estimator, options
+from jaxreg.sklearn._solve import limits, solve
+
+_NEWTONS = "cd", "cd-gram", "cg", "cholesky"
+
+
+class _Family(losses.Loss):
+    """Half the deviance, less a constant, of a variance μ^power. It serves the rarer models."""
+
+    power: float = static()
+    is_log: bool = static()
+
+    def __call__(self, y: Any, z: Any) -> Any:
+        log_mean = z if self.is_log else jnp.log(z)
+
+        def integral(order: float) -> Any:  # of μ^(order − 1)
+            return jnp.expm1(order * log_mean) / order if order else log_mean
+
+        return integral(2 - self.power) - y * integral(1 - self.power)
+
+
+@estimator
+class _Generalized(Regressor):
+    _has_many_targets: ClassVar[bool] = False
+    _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
+        "link": [options("auto", "identity", "log")],
+        "power": [Interval(Real, None, None, closed="neither")],
+        "solver": [options("auto", "lbfgs", *(f"newton-{name}" for name in _NEWTONS))],
+    }
+    alpha: float = 1.0
+    l1_ratio: float = 0.0
+    fit_intercept: bool = True
+    solver: str = "auto"
+    max_iter: int = 100
+    tol: float = 1e-4
+    warm_start: bool = False
+    verbose: Any = 0
+
+    @property
+    def _is_log(self) -> bool:
+        return bool(self.link == "log" or (self.link == "auto" and self.power > 0))
+
+    @property
+    def _loss(self) -> losses.Loss:
+        power = float(self.power)
+        if self._is_log and 1 < power < 2:
+            return losses.Tweedie(power)
+        usual = {(0, False): losses.Squared, (1, True): losses.Poisson, (2, True): losses.Gamma}
+        kind = usual.get((power, self._is_log))  # type: ignore[arg-type]
+        return kind() if kind else _Family(power, self._is_log)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        rows = self._read(X, y, sample_weight)
+        if (self.power > 0 and rows.y.min() < 0) or (self.power >= 2 and rows.y.min() <= 0):
+            raise ValueError(
+                f"Some value(s) of y are out of the valid range of the loss: {type(self).__name__} "
+                f"with power {self.power:g} needs y {'>' if self.power >= 2 else '≥'} 0"
+            )
+        settings = {"fit_intercept": self.fit_intercept, **limits(self)}
+        penalty = self.alpha * elastic_net(self.l1_ratio)
+        solved = solve(rows, self._loss, penalty, self._warm_coef(), **settings)
+        self.coef_, self.intercept_, self.n_iter_ = *solved[:2], int(solved.steps)
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """The predicted mean."""
+        z = self._linear_predictor(X)
+        return np.exp(z) if self._is_log else z
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """D², the share of the deviance that the model explains."""
+        if not 0 < self.power < 1:
+            mean = self.predict(X)
+            return float(d2_tweedie_score(y, mean, sample_weight=sample_weight, power=self.power))
+        y, up, down = np.asarray(y, float), 2 - self.power, 1 - self.power  # which that one refuses
+        own, null = (
+            np.average(y**up / up / down - y * mean**down / down + mean**up / up, 0, sample_weight)
+            for mean in (self.predict(X), np.average(y, 0, sample_weight))
+        )
+        return float(1 - own / null)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = isinstance(self.power, Real) and float(self.power) > 0
+        return tags
+
+
+@estimator
+class PoissonRegressor(_Generalized):
+    """Minimizes half the mean Poisson deviance + alpha·`jaxreg.elastic_net`, under the log link.
+
+    >>> print(PoissonRegressor(alpha=0.1).fit(X, y).predict(X[:2]).round())
+    [190.  89.]
+    """
+
+    power: ClassVar[float] = 1.0
+    link: ClassVar[str] = "log"
+
+
+@estimator
+class GammaRegressor(_Generalized):
+    """`PoissonRegressor`, with the Gamma deviance."""
+
+    power: ClassVar[float] = 2.0
+    link: ClassVar[str] = "log"
+
+
+@estimator
+class TweedieRegressor(_Generalized):
+    """`PoissonRegressor`, with the deviance of a variance μ^``power``.
+
+    ``link="auto"`` is the identity for a power ≤ 0, and the logarithm for any other.
+    """
+
+    power: float = 0.0
+    link: str = "auto"
+
+
+@estimator
+class QuantileRegressor(Regressor):
+    """Minimizes the mean pinball loss of ``quantile`` + alpha·‖w‖₁."""
+
+    _has_many_targets: ClassVar[bool] = False
+    _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
+        "quantile": [Interval(Real, 0, 1, closed="neither")],
+        "solver": [options("highs", "highs-ds", "highs-ipm", "interior-point", "revised simplex")],
+        "solver_options": [dict, None],
+    }
+    quantile: float = 0.5
+    alpha: float = 1.0
+    fit_intercept: bool = True
+    solver: str = "highs"
+    solver_options: Any = None
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        rows, loss = self._read(X, y, sample_weight), losses.Quantile(self.quantile)
+        settings = {"max_steps": (self.solver_options or {}).get("maxiter")}
+        solved = solve(rows, loss, self.alpha * l1(), fit_intercept=self.fit_intercept, **settings)
+        self.coef_, self.intercept_, self.n_iter_ = *solved[:2], int(solved.steps)
+        return self
