@@ -20,7 +20,7 @@ X, Y = problem()
 CHILD = """
 import sys, time
 import jaxreg as jr
-from jaxreg._sweep.scores import Score
+from jaxreg._linear.scores import Score
 from support import problem
 
 of = Score.of

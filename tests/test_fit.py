@@ -147,9 +147,8 @@ def test_column_names_are_kept_printed_and_checked():
     assert fit.feature_names == tuple(table.columns)
     assert f"<b>  {fit.coef[1]: .6g}" in repr(fit)
     close(fit.predict(table), X @ fit.coef + fit.intercept, 1e-14)
-    with pytest.raises(ValueError, match="out of order: 'c', 'age'"):
-        fit.predict(table[["c", "<b>", "age", "d", "e", 5]])
-    with pytest.raises(ValueError, match="unexpected: 'years'; missing: 'age'"):
+    close(fit.predict(table[["c", "<b>", "age", "d", "e", 5]]), fit.predict(table), 1e-14)
+    with pytest.raises(ValueError, match="lacks columns that the model uses: 'age'.*'years'"):
         fit.predict(table.rename(columns={"age": "years"}))
     with pytest.raises(ValueError, match="X has 5 columns"):
         fit.predict(X[:, 1:])

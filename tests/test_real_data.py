@@ -68,7 +68,7 @@ def test_every_cell_converges(name):
         (
             "untidy/penguins_raw.csv",
             "Body Mass (g)",
-            ["studyName", "Species", "Culmen Length (mm)"],
+            ["Sex", "Comments", "Culmen Length (mm)"],
         ),
         ("untidy/bechdel_movies.csv.gz", "budget", ["imdb", "title", "intgross"]),
         ("untidy/steak_survey.csv", "RespondentID", ["Do you ever smoke cigarettes?"]),
@@ -78,6 +78,6 @@ def test_every_cell_converges(name):
 def test_untidy_frames_get_an_error_that_names_the_columns(file, response, culprits):
     X = frame(file)
     y = X.pop(response or X.columns[-1])
-    with pytest.raises(ValueError, match="X has columns that are not numeric") as caught:
+    with pytest.raises(ValueError, match="Fill in|Convert it") as caught:
         jr.cross_validate(X, y)
     assert all(repr(name) in str(caught.value) for name in culprits)

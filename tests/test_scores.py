@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import r2_score
 
 import jaxreg as jr
-from jaxreg._sweep.scores import Score
+from jaxreg._linear.scores import Score
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 8))

@@ -109,7 +109,7 @@ WHOLE = (STORED / "version-1-path.npz").read_bytes()
         (archive(coef=Y), "not a result of jaxreg"),
         (archive(jaxreg=header(version=1, result=None), a=np.array([None])), "allow_pickle"),
         (archive(jaxreg=header(version=1, result={"array": "a"})), "damaged result"),
-        (archive(jaxreg=header(version=2)), "version 2, newer than 1; upgrade"),
+        (archive(jaxreg=header(version=3)), "version 3, newer than 2; upgrade"),
     ],
     ids=["empty", "text", "cut", "changed", "foreign", "pickle", "partial", "newer"],
 )

@@ -7,6 +7,7 @@ import numpy as np
 from jaxreg._analysis.subset_search import branch_and_bound, swap_search
 from jaxreg._core import checks
 from jaxreg._core.module import static
+from jaxreg._data.frames import encode
 from jaxreg._linear.results import Fit
 from jaxreg._linear.ridge import ridge
 from jaxreg._sweep.sweeps import read_concrete
@@ -37,6 +38,7 @@ def best_subset(
     y: Any,
     k: int,
     *,
+    formula: str | None = None,
     sample_weight: Any = None,
     offset: Any = None,
     fit_intercept: bool = True,
@@ -52,6 +54,7 @@ def best_subset(
     >>> print(best.support, best.proven)
     [2 3 8] True
     """
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
     data = read_concrete("best_subset", X, y, "squared", sample_weight, offset)
     (n, p), k = data.X.shape, checks.count("k", k, 0)
     if data.y.ndim != 1:
@@ -78,7 +81,11 @@ def best_subset(
     fit = ridge(columns, data.y, 0, fit_intercept, sample_weight=data.weights, offset=data.offset)
     coef = np.zeros(p, fit.coef.dtype)
     coef[support] = fit.coef[: len(support)]
-    fields = vars(fit) | {"coef": coef, "feature_names": data.feature_names}
+    fields = vars(fit) | {
+        "coef": coef,
+        "feature_names": data.feature_names,
+        "_encoding": data.encoding,
+    }
     return data.boundary.export(BestSubset(**fields, support=support, proven=proven))
 
 

@@ -10,9 +10,11 @@ from jax import Array
 
 from jaxreg import losses
 from jaxreg._core import checks
+from jaxreg._core.labels import Names
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified
 from jaxreg._data.dataset import is_sparse
+from jaxreg._data.frames import encode, new_rows
 from jaxreg._linear.fit import fit
 from jaxreg._linear.problem import TOLERANCES, read_lams
 from jaxreg._linear.ridge import ridge
@@ -60,6 +62,7 @@ def bias_variance(
     y_test: Any = None,
     *,
     truth: Any = None,
+    formula: str | None = None,
     loss: Any = "squared",
     penalty: Penalty | None = None,
     lams: Any = None,
@@ -77,7 +80,7 @@ def bias_variance(
             features) or one X for all. Or one data set, with y of (rows,), to bootstrap from.
         X_test: (test rows, features).
         y_test, truth: (test rows,): noisy targets, and their noise-free means. Give one or both.
-        loss, fit_intercept, standardize: as in `fit`. The loss must be one for regression.
+        formula, loss, fit_intercept, standardize: as in `fit`. The loss must be one for regression.
         penalty: along ``lams`` it is multiplied by each, and is by default ``jr.l2()``.
         lams: the values of λ. Or give
         sizes: how many of the leading columns each model uses.
@@ -89,7 +92,10 @@ def bias_variance(
     >>> print(split.variance[0] > split.variance[1], split.bias_squared[0] < split.bias_squared[1])
     True True
     """
-    X, y, X_test = (_read(*pair) for pair in (("X", X), ("y", y), ("X_test", X_test)))
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept, dense=True)
+    X_test = new_rows(X_test, X.names, X.encoding)
+    X, y = _read("X", X.values, X.names), _read("y", y)
+    X_test = _read("X_test", X_test.values, X_test.names)
     if y.ndim not in (1, 2) or X.shape[:-1] not in (y.shape, y.shape[-1:]):
         raise ValueError(f"X of shape {X.shape} does not fit y of shape {y.shape}")
     (n, p), first = X.shape[-2:], X.reshape(-1, *X.shape[-2:])[0]
@@ -128,9 +134,9 @@ def bias_variance(
     return split(single, slice(1), split(bagged, slice(1, None), None) if bags else None)
 
 
-def _read(name: str, values: Any) -> Any:
+def _read(name: str, values: Any, names: Names = None) -> Any:
     array = np.asarray(checks.numeric(name, values.toarray() if is_sparse(values) else values))
-    checks.finite(name, array, checks.column_names(values))
+    checks.finite(name, array, names or checks.column_names(values))
     return array
 
 

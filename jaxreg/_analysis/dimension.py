@@ -9,15 +9,20 @@ import scipy.optimize
 from jaxreg import losses
 from jaxreg._analysis.study import StudiedFit, Study
 from jaxreg._core import checks
-from jaxreg._core.module import Module
-from jaxreg._core.result import table
+from jaxreg._core.result import Summarized
 from jaxreg._data.dataset import read_features
+from jaxreg._data.frames import encode
 from jaxreg._linear.results import Fit, Path
 from jaxreg._sweep.sweeps import read_concrete
 
 
 def effective_dim(
-    X: Any, y: Any, loss: Any = "squared", penalty: Any = None, lams: Any = None, **options: Any
+    X: Any,
+    y: Any = None,
+    loss: Any = "squared",
+    penalty: Any = None,
+    lams: Any = None,
+    **options: Any,
 ) -> Any:
     """The degrees of freedom of a fit: the trace of ∂ŷ/∂y, in which an intercept counts 1.
 
@@ -44,6 +49,7 @@ def ridge_lam(
     X: Any,
     dim: Any,
     *,
+    formula: str | None = None,
     sample_weight: Any = None,
     fit_intercept: bool = True,
     standardize: bool = False,
@@ -55,7 +61,8 @@ def ridge_lam(
     >>> print(jr.effective_dim(X, y, penalty=jr.ridge_lam(X, 5) * jr.l2()).round(6))
     5.0
     """
-    y = np.zeros(read_features(X).shape[0])
+    X, _, fit_intercept = encode(X, None, formula, fit_intercept, dense=True)
+    y = np.zeros(read_features(X.values).shape[0])
     data = read_concrete("ridge_lam", X, y, "squared", sample_weight, None)
     if not data.is_dense:
         raise TypeError("ridge_lam needs a dense X")
@@ -81,7 +88,7 @@ def ridge_lam(
     return data.boundary.export(np.vectorize(solve, [data.boundary.dtype])(dim - least))
 
 
-class InformationCriteria(Module):
+class InformationCriteria(Summarized):
     """Estimates of prediction error along a path, from the training rows alone. Lower is better.
 
     Attributes:
@@ -105,13 +112,18 @@ class InformationCriteria(Module):
         """The λ grid, ``path.lams``."""
         return self.path.lams
 
-    def __repr__(self) -> str:
+    def _summary(self) -> dict[str, Any]:
         chosen = {f"lam_min[{name!r}]": np.asarray(lam)[()] for name, lam in self.lam_min.items()}
-        return table("InformationCriteria", {"lams": self.path._summary()["lams"], **chosen})
+        return {"lams": self.path._summary()["lams"], **chosen}
 
 
 def information_criteria(
-    X: Any, y: Any, loss: Any = "squared", penalty: Any = None, lams: Any = 100, **options: Any
+    X: Any,
+    y: Any = None,
+    loss: Any = "squared",
+    penalty: Any = None,
+    lams: Any = 100,
+    **options: Any,
 ) -> InformationCriteria:
     """GCV, AIC and BIC along a `path`, whose arguments it takes.
 
@@ -135,7 +147,7 @@ def information_criteria(
     weights = np.ones(len(study.data.y)) if given is None else np.asarray(given, float)
     weights = weights.reshape(len(weights), -1)[:, 0]
     if isinstance(study.data.loss, losses.Binomial):
-        weights = weights * np.asarray(y, float).sum(axis=1)
+        weights = weights * np.asarray(study.y, float).sum(axis=1)
     are_repeats: Any = not np.any(weights % 1)
     if isinstance(
         study.data.loss, losses.Poisson | losses.NegativeBinomial

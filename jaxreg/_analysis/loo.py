@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 
 from jaxreg._analysis.study import StudiedFit, Study
-from jaxreg._core.module import Module, static
-from jaxreg._core.result import table
+from jaxreg._core.module import static
+from jaxreg._core.result import Summarized
 from jaxreg._data.folds import Split
 from jaxreg._linear.results import Fit, Path
-from jaxreg._sweep.scores import read_score
+from jaxreg._linear.scores import read_score
 
 _LEAST_SLACK = 1e-12  # 1 − leverage; below it the row alone determines its prediction
 
 
-class LeaveOneOut(Module):
+class LeaveOneOut(Summarized):
     """The result of `loo`.
 
     Attributes:
@@ -32,15 +32,14 @@ class LeaveOneOut(Module):
     path: Path | None
     score: str = static()
 
-    def __repr__(self) -> str:
+    def _summary(self) -> dict[str, Any]:
         lam_min = None if self.path is None else np.asarray(self.lam_min)[()]
-        rows = {"score": self.score, "mean": np.asarray(self.mean)[()], "lam_min": lam_min}
-        return table("LeaveOneOut", rows)
+        return {"score": self.score, "mean": np.asarray(self.mean)[()], "lam_min": lam_min}
 
 
 def loo(
     X: Any,
-    y: Any,
+    y: Any = None,
     loss: Any = "squared",
     penalty: Any = None,
     lams: Any = None,

@@ -1,8 +1,8 @@
 """`save` and `load`.
 
-The names in ``_RECORDS`` and their fields are the file format. To change one, raise the archive's
-version, and convert older headers in `load`. A field that was added with a default is stored apart,
-where earlier releases do not look, and needs no new version.
+The names in ``_RECORDS`` and their fields are the file format. A field that a file lacks takes its
+default. For any other change, raise the archive's version, and convert older headers in `load`.
+Version 2 added the encoding of data frames, and more kinds of result.
 """
 
 import dataclasses
@@ -15,23 +15,36 @@ import scipy.sparse
 
 from jaxreg import losses
 from jaxreg._analysis.best_subset import BestSubset
+from jaxreg._analysis.bias_variance import BiasVariance
+from jaxreg._analysis.dimension import InformationCriteria
+from jaxreg._analysis.loo import LeaveOneOut
+from jaxreg._analysis.survival import SurvivalCurves
+from jaxreg._analysis.tune import Tuning
 from jaxreg._core.archive import read_archive, write_archive
+from jaxreg._core.arrays import is_key
+from jaxreg._data.encoding import Encoding, Factor, Term
+from jaxreg._data.expressions import Call, Code, Column
+from jaxreg._data.formula import source_in
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.results import Fit, Path
+from jaxreg._solvers.entry import Solution
 from jaxreg._solvers.loop import History
+from jaxreg._sweep.model_results import SolutionCV, SolutionPath
 from jaxreg._sweep.selection import CrossValidation, DroppedPath
 
-_ADDED_FIELDS = ("_has_offset", "monitor")
-_RESULTS = Fit, BestSubset, Path, CrossValidation
+_RESULTS = (
+    *(Fit, BestSubset, Path, CrossValidation, Solution, SolutionPath, SolutionCV),
+    *(BiasVariance, InformationCriteria, LeaveOneOut, SurvivalCurves, Tuning),
+)
+_PARTS = DroppedPath, History, Basis, Kernel, Encoding, Factor, Term, Column, Call
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (*_RESULTS, DroppedPath, History, Basis, Kernel, *losses._NAMED.values())
+    kind.__name__: kind for kind in (*_RESULTS, *_PARTS, *losses._NAMED.values())
 }
 
 
-def save(file: Any, result: Fit | Path | CrossValidation) -> None:
-    """Store a fit, a path or a cross-validation in one ``.npz`` file, with no pickle.
+def save(file: Any, result: Any) -> None:
+    """Store a fit, a path, or any other result in one ``.npz`` file, with no pickle.
 
     ``file`` is a path, which is used as it is and replaced only once the write is complete, or a
     binary stream. Code is not stored; see `load`.
@@ -44,23 +57,33 @@ def save(file: Any, result: Fit | Path | CrossValidation) -> None:
     """
     if type(result) not in _RESULTS:
         raise TypeError(
-            f"save(file, result) takes a Fit, Path or CrossValidation, not {type(result).__name__}"
+            f"save(file, result) takes a Fit, Path or CrossValidation, or another of jaxreg's "
+            f"results, not {type(result).__name__}"
         )
     arrays: dict[str, np.ndarray] = {}
     write_archive(file, {"result": _encode(result, "result", arrays)}, arrays)
 
 
-def load(file: Any, *, loss: Any = None, kernel: Any = None) -> Any:
+def load(file: Any, *, loss: Any = None, kernel: Any = None, formula: str | None = None) -> Any:
     """Read what `save` stored, in this or any earlier release, with NumPy arrays.
+
+    Nothing in the file is unpickled, or evaluated as code.
 
     Args:
         file: a path or a binary stream.
         loss: for a result with your own loss. A `Loss` subclass must be given again; a function
             need not be, since predictions do not use it.
         kernel: for a result with your own kernel function, that function.
+        formula: the formula that was fitted, if it calls anything but arithmetic, common NumPy
+            functions, ``C`` and the transforms ``bs``, ``cr``, ``cc``, ``poly``, ``center`` and
+            ``scale``. The file has its levels and knots either way.
     """
     tree, arrays = read_archive(file, "result")
-    code = {"loss": None if loss is None else losses._as_loss(loss), "kernel": kernel}
+    code = {
+        "loss": None if loss is None else losses._as_loss(loss),
+        "kernel": kernel,
+        "formula": formula,
+    }
     try:
         return _decode(tree, arrays, code)
     except (KeyError, TypeError) as error:
@@ -73,6 +96,14 @@ def _encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
     def each(items: Any) -> list[Any]:
         return [_encode(item, f"{place}.{i}", arrays) for i, item in enumerate(items)]
 
+    if _RECORDS.get(name := type(value).__name__) is type(value):
+        keys = getattr(value, "_fields", None) or [f.name for f in dataclasses.fields(value)]
+        fields = {key: _encode(getattr(value, key), f"{place}.{key}", arrays) for key in keys}
+        return {"record": name, "fields": fields}
+    if isinstance(value, Code):
+        return {"factor": value.source.factor, "parts": each((value.columns, value.state))}
+    if isinstance(value, jax.Array) and is_key(value):
+        return {"key": each((jax.random.key_data(value), str(jax.random.key_impl(value))))}
     if isinstance(value, np.ndarray) and value.dtype == object:
         return {"objects": each(value.flat), "shape": value.shape}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -82,7 +113,7 @@ def _encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
         return value
     if isinstance(value, list):
         return each(value)
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and (type(value) is tuple or "names" in place):
         return {"tuple": each(value)}
     if isinstance(value, dict):
         return {"dict": each(value.items())}
@@ -92,18 +123,14 @@ def _encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
         return {"time" if isinstance(value, datetime.datetime) else "date": value.isoformat()}
     if scipy.sparse.issparse(value):
         return {"csr": each((value.data, value.indices, value.indptr)), "shape": value.shape}
-    if _RECORDS.get(name := type(value).__name__) is type(value):
-        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-        encoded = {key: _encode(field, f"{place}.{key}", arrays) for key, field in fields.items()}
-        added = {key: encoded.pop(key) for key in _ADDED_FIELDS if key in encoded}
-        return {"record": name, "fields": encoded, "added": added}
     if isinstance(value, losses._Custom):
         return {"code": "loss", "name": repr(value), "is_needed": False}
     if isinstance(value, losses.Loss) or place.endswith("kernel.kind"):
         role = "loss" if isinstance(value, losses.Loss) else "kernel"
         return {"code": role, "name": getattr(value, "__name__", name), "is_needed": True}
     raise TypeError(
-        f"{place} holds a {name}, which cannot be saved; use text, numbers, dates or arrays"
+        f"{place} holds a {name}, which cannot be saved; use text, numbers, dates or arrays, in "
+        "lists, tuples or dictionaries"
     )
 
 
@@ -131,8 +158,19 @@ def _decode(tree: Any, arrays: dict[str, np.ndarray], code: dict[str, Any]) -> A
         case {"csr": parts, "shape": shape}:
             return scipy.sparse.csr_array(tuple(decode(parts)), tuple(shape))
         case {"record": name, "fields": dict(fields)}:
-            fields |= tree.get("added", {})
+            fields |= tree.get("added", {})  # where version 1 kept its later fields
             return _RECORDS[name](**{key: decode(field) for key, field in fields.items()})
+        case {"key": parts}:
+            bits, kind = decode(parts)
+            return jax.random.wrap_key_data(bits, impl=kind)
+        case {"factor": name, "parts": parts}:
+            if code["formula"] is None:
+                raise ValueError(
+                    f"this result's formula has {name}, which is code and was not stored; pass the "
+                    "same formula to load, as formula="
+                )
+            columns, state = decode(parts)
+            return Code(source_in(code["formula"], name, columns), columns, state)
         case {"code": role, "name": name, "is_needed": is_needed}:
             if code[role] is None and is_needed:
                 raise ValueError(f"this result uses your own {role}; pass {role}={name} to load")

@@ -15,6 +15,7 @@ from jaxreg._analysis.leverage import Leverage, free_columns, leverage
 from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import EXACT
 from jaxreg._data.dataset import Dataset
+from jaxreg._data.frames import encode
 from jaxreg._linear.fit import fit
 from jaxreg._linear.problem import independent_targets, match_columns
 from jaxreg._linear.results import Fit
@@ -54,6 +55,7 @@ class Study:
     """A fit or a path, and what is needed to look into it. That is done in float64."""
 
     data: Dataset
+    y: Any  # as it was given
     penalty: Penalty
     result: Any
     fit_intercept: bool
@@ -67,6 +69,8 @@ class Study:
             raise TypeError(f"{what} takes no {refused.pop()}; call it once for each point")
         if refused := {"kernel", "start"} & set(options):
             raise TypeError(f"{what} takes no {refused.pop()}")
+        formula, fit_intercept = options.pop("formula", None), options.get("fit_intercept", True)
+        X, y, options["fit_intercept"] = encode(X, y, formula, fit_intercept)
         data = read_concrete(what, X, y, loss, options.get("sample_weight"), options.get("offset"))
         require_curvature(what, data.loss)
         data.require_row_weights(what)
@@ -75,8 +79,8 @@ class Study:
         penalty = l1() if penalty is None and lams is not None else as_penalty(penalty)
         arguments = X, y, loss, penalty
         result = fit(*arguments, **options) if lams is None else path(*arguments, lams, **options)
-        flags = options.get("fit_intercept", True), options.get("standardize", False)
-        return cls(data, match_columns(data, penalty), result, *flags)
+        flags = options["fit_intercept"], options.get("standardize", False)
+        return cls(data, y, match_columns(data, penalty), result, *flags)
 
     @property
     def is_lone(self) -> bool:

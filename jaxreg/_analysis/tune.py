@@ -17,8 +17,9 @@ from jaxreg._core.boundary import Boundary, warn
 from jaxreg._core.labels import Names
 from jaxreg._core.module import Module, PyTree, as_pytree, static
 from jaxreg._core.resources import require_room
-from jaxreg._core.result import table
+from jaxreg._core.result import Summarized
 from jaxreg._data.folds import read_folds
+from jaxreg._data.frames import encode
 from jaxreg._linear.fit import fit
 from jaxreg._linear.problem import (
     TOLERANCES,
@@ -36,7 +37,7 @@ from jaxreg._sweep.sweeps import read_concrete
 _REACH = 1e6  # how far from its start a hyperparameter may go by default, as a factor
 
 
-class Tuning(Module):
+class Tuning(Summarized):
     """The result of `tune`.
 
     Attributes:
@@ -55,18 +56,19 @@ class Tuning(Module):
     converged: Any
     history: Any
 
-    def __repr__(self) -> str:
+    def _summary(self) -> dict[str, Any]:
         mean = f"{self.mean:.6g}, from {self.history[0]:.6g} in {len(self.history) - 1} steps"
-        return table("Tuning", {"params": self.params, "mean": mean, "converged": self.converged})
+        return {"params": self.params, "mean": mean, "converged": self.converged}
 
 
 def tune(
     X: Any,
-    y: Any,
+    y: Any = None,
     loss: Any = "squared",
     *,
     penalty: Callable[[Any], Penalty],
     start: PyTree,
+    formula: str | None = None,
     folds: Any = 5,
     bounds: tuple[Any, Any] | None = None,
     tol: float = 1e-4,
@@ -96,6 +98,7 @@ def tune(
     """
     if isinstance(penalty, Penalty) or not callable(penalty):
         raise TypeError("penalty must be a function of the hyperparameters: lambda a: a * jr.l1()")
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
     data = read_concrete("tune", X, y, loss, sample_weight, offset)
     require_curvature("tune", data.loss)
     data.require_row_weights("tune")

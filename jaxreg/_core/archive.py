@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-VERSION = 1
+VERSION = 2
 _HEADER = "jaxreg"
 
 

@@ -7,6 +7,7 @@ import inspect
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any, TypeVar
 
 import jax
@@ -136,9 +137,14 @@ class Boundary:
 EXACT = Boundary(np.dtype(np.float64), on_host=True, traced=False)
 
 
-def warn(message: str, category: type[Warning] | None = None) -> None:
-    """Issue a warning, by default of convergence, at the first frame outside this package."""
-    frame, level = inspect.currentframe(), 1
+def caller() -> tuple[FrameType | None, int]:
+    """The first frame outside this package, and how many lie between it and this function."""
+    frame, level = inspect.currentframe(), 0
     while frame is not None and Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category or WARNING_CLASS.get(), stacklevel=level)
+    return frame, level
+
+
+def warn(message: str, category: type[Warning] | None = None) -> None:
+    """Issue a warning, by default of convergence, at the first frame outside this package."""
+    warnings.warn(message, category or WARNING_CLASS.get(), stacklevel=caller()[1])

@@ -12,6 +12,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 _LISTED = 8  # names shown in one message
+FILL_OR_DROP = "Fill in those values, or drop their rows."
 
 
 def is_traced(tree: Any) -> bool:
@@ -80,11 +81,12 @@ def column_names(table: Any) -> tuple[Any, ...] | None:
         return None
     if nw.dependencies.is_pandas_like_dataframe(nw.to_native(table, pass_through=True)):
         return tuple(table.columns)
-    frame = _as_frame(table)
+    frame = as_frame(table)
     return None if frame is None else tuple(frame.columns)
 
 
-def _as_frame(table: Any) -> nw.DataFrame[Any] | None:
+def as_frame(table: Any) -> nw.DataFrame[Any] | None:
+    """A data frame as narwhals holds it, or None. Columns from pandas are named by their places."""
     native: Any = nw.to_native(table, pass_through=True)
     if nw.dependencies.is_pandas_like_dataframe(native):  # narwhals wants distinct names
         native = native.set_axis([str(j) for j in range(native.shape[1])], axis=1)
@@ -102,7 +104,8 @@ def numeric(name: str, values: Any) -> Any:
     if isinstance(values, jax.Array) or is_traced(values):
         array: Any = jax.numpy.asarray(values)
     elif (names := column_names(values)) is not None:
-        return _frame_values(name, values, names)
+        frame: Any = as_frame(values)
+        return frame_values(name, frame, names, frame.schema.dtypes())
     else:
         array, mask = _with_mask(name, values)
     if array.dtype.kind in "cmM":
@@ -147,18 +150,17 @@ def _missing(array: np.ndarray, mask: Any = None) -> np.ndarray:
     return np.asarray(absent if mask is None else absent | mask)
 
 
-def _frame_values(name: str, table: Any, names: tuple[Any, ...]) -> np.ndarray:
-    frame = _as_frame(table)
-    assert frame is not None
-    kinds = set(frame.schema.dtypes())
+def frame_values(name: str, frame: Any, names: tuple[Any, ...], dtypes: list[Any]) -> np.ndarray:
+    """The numbers in a frame from `as_frame`, whose columns have these names and types."""
+    kinds = set(dtypes)
     dtype = np.float32 if kinds == {nw.Float32()} else np.float64
     if len(kinds) == 1 and kinds.pop().is_float():  # one block, which may need no copy
-        array = np.asarray(nw.to_native(table, pass_through=True))
+        array = np.asarray(frame.to_native())
         if array.dtype == dtype:
             return array
     array, text, gaps = np.empty(frame.shape, dtype, order="F"), [], []
     for j, (label, column) in enumerate(zip(names, frame.iter_columns(), strict=True)):
-        if (values := _column_values(column)) is None:
+        if (values := column_values(column)) is None:
             text.append(label)
         else:
             array[:, j] = values
@@ -169,9 +171,13 @@ def _frame_values(name: str, table: Any, names: tuple[Any, ...]) -> np.ndarray:
     return array
 
 
-def _column_values(column: Any) -> np.ndarray | None:
+def column_values(column: Any) -> np.ndarray | None:
     """None unless it holds real numbers. Dates and categories do not, however they are stored."""
-    if column.dtype.is_temporal() or column.dtype in (nw.Categorical, nw.Enum):
+    if (
+        column.dtype.is_temporal()
+        or column.dtype.is_nested()
+        or column.dtype in (nw.Categorical, nw.Enum)
+    ):
         return None
     values = np.asarray(column.to_native())
     if values.dtype == object:
@@ -185,14 +191,16 @@ def _is_real(value: Any) -> bool:
     return is_number and not isinstance(value, complex | np.complexfloating | np.timedelta64)
 
 
-def _parse_objects(name: str, array: np.ndarray) -> np.ndarray:
-    def parses(value: Any) -> bool:
-        try:
-            float(value)
-        except (TypeError, ValueError):
-            return False
-        return True
+def parses(value: Any) -> bool:
+    """Whether ``float`` can read it."""
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return True
 
+
+def _parse_objects(name: str, array: np.ndarray) -> np.ndarray:
     # One text cell turns a whole list into strings, so blame the cell that is no number.
     for allowed in (parses, _is_real):
         good = np.fromiter(map(allowed, array.flat), bool).reshape(array.shape)
@@ -227,7 +235,7 @@ def refuse_non_finite(
     bad = [names[j] if names else int(j) for j in np.unique(columns)]
     raise ValueError(
         f"{name} has NaN (missing values) or infinity in column{'s' * (len(bad) > 1)} "
-        f"{listing(bad)}, first at row {rows.min()}"
+        f"{listing(bad)}, first at row {rows.min()}. {FILL_OR_DROP}"
     )
 
 

@@ -21,6 +21,7 @@ class Status(enum.IntEnum):
     NO_MINIMIZER = 4
     INFEASIBLE = 5
     STOPPED_EARLY = 6
+    INTERPOLATED = 7
 
 
 ADVICE = {

@@ -17,6 +17,8 @@ from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.labels import Columns, Names, compare_indexes, index_of
 from jaxreg._core.processes import SharedRows, from_each, own_rows
+from jaxreg._data.encoding import Encoding
+from jaxreg._data.frames import has_sparse_columns, model_matrix
 from jaxreg._data.response import check_rows, in_order_of, read_response
 from jaxreg.losses._classification import Classifier
 from jaxreg.losses._own import check_own
@@ -41,6 +43,7 @@ class Dataset:
     # Shaped like y, where the targets' weights differ. Each column sums to 1, and ``weights`` is
     # their mean, which only places the centre of X and scales it for coupled targets.
     target_weights: Any = None
+    encoding: Encoding | None = None  # how X was made from a data frame, if not just as it is
 
     @property
     def is_dense(self) -> bool:
@@ -62,7 +65,8 @@ class Dataset:
     @property
     def coef_names(self) -> tuple[Columns | None, Names]:
         """The names along the axes of the coefficients."""
-        columns = None if self.feature_names is None else Columns(self.feature_names)
+        plain = None if self.feature_names is None else Columns(self.feature_names)
+        columns = self.encoding.columns if self.encoding else plain
         return columns, self.classes if self.loss._is_joint else self.target_names
 
     @property
@@ -106,9 +110,10 @@ def read_dataset(
 ) -> Dataset:
     """Check and convert the arguments that `fit`, `ridge` and the sweeps share."""
     loss = losses._as_loss(loss)
-    names, target_names = checks.column_names(X), checks.column_names(y)
+    matrix, target_names = model_matrix(X), checks.column_names(y)
+    X, names = matrix.values, matrix.names
     given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
-    indexes = _read_indexes(X=X, y=y, sample_weight=sample_weight, offset=offset)
+    indexes = _read_indexes(matrix.index, y=y, sample_weight=sample_weight, offset=offset)
     X, is_mapped = read_features(X, keeps_device), isinstance(X, np.memmap)
     boundary = Boundary.of(X.data if is_sparse(X) else X, given)
     (y, classes, _), weights = read_response(y, sample_weight, loss, X.shape[0], boundary.dtype)
@@ -123,7 +128,7 @@ def read_dataset(
     offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, shape)
     described = names, target_names, classes, is_mapped, has_offset, indexes
     weights, by_target = (weights, None) if weights.ndim == 1 else (weights.mean(axis=1), weights)
-    data = Dataset(X, y, offset, weights, loss, boundary, *described, by_target)
+    data = Dataset(X, y, offset, weights, loss, boundary, *described, by_target, matrix.encoding)
     if not checks.is_traced((y, weights)):
         require_enough(data, data.entry_weights, "the rows of positive weight")
     return data
@@ -132,35 +137,45 @@ def read_dataset(
 def read_shared_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: Any) -> Dataset:
     """`read_dataset`, where each process gives its own rows. All but X are then joined."""
     own: Any = None
+    matrix: Any = None
 
     def read() -> tuple[int, Any]:
-        nonlocal own
-        own, names = read_features(own_rows(X)), checks.column_names(X)
+        nonlocal own, matrix
+        matrix = model_matrix(X)
+        own, names = read_features(own_rows(matrix.values)), matrix.names
         own = own.tocsr() if is_sparse(own) else own
         require_finite(own, names)
-        return own.shape[0], (own.shape[1], own.dtype, is_sparse(own), names)
+        return own.shape[0], (
+            own.shape[1],
+            own.dtype,
+            is_sparse(own),
+            names,
+            matrix.encoding and matrix.encoding.digest,
+        )
 
     counts, kinds = zip(*from_each(read), strict=True)
     if len(set(kinds)) > 1:
-        raise ValueError("X must have the same columns, and the same type, in every process")
+        raise ValueError(
+            "X must have the same columns, and the same type, in every process. For that, declare "
+            "the levels of each category, and the knots and bounds of each spline"
+        )
     shared = SharedRows(own, np.cumsum([0, *counts]))
     given = {"y": y, "sample_weight": sample_weight, "offset": offset}
-    indexes = _read_indexes(X=X, **given)
-    names, target_names = checks.column_names(X), checks.column_names(y)
+    indexes = _read_indexes(matrix.index, **given)
+    target_names = checks.column_names(y)
     for name in ("sample_weight", "offset"):
         if checks.column_names(given[name]):
             given[name] = in_order_of(name, given[name], target_names)
     joined = {name: shared.join(name, values) for name, values in given.items()}
     data = read_dataset(np.broadcast_to(np.zeros((), own.dtype), shared.shape), loss=loss, **joined)
     target_names = target_names if data.outputs and data.loss.outputs is None else None
-    return dataclasses.replace(
-        data, X=shared, feature_names=names, target_names=target_names, indexes=indexes
-    )
+    labels = {"feature_names": matrix.names, "target_names": target_names, "indexes": indexes}
+    return dataclasses.replace(data, X=shared, encoding=matrix.encoding, **labels)
 
 
 def read_features(X: Any, keeps_device: bool = False) -> Any:
     """A matrix with at least one row and one column. A JAX array stays one if ``keeps_device``."""
-    if hasattr(X, "sparse") and checks.column_names(X):  # a data frame of sparse columns
+    if has_sparse_columns(X):
         X = X.sparse.to_coo() if all(kind.fill_value == 0 for kind in X.dtypes) else X
     X = _read_sparse(X) if is_sparse(X) else checks.numeric("X", X)
     if not (is_sparse(X) or checks.is_traced(X) or (keeps_device and isinstance(X, jax.Array))):
@@ -234,8 +249,8 @@ def require_enough(data: Dataset, weights: np.ndarray, where: str) -> None:
     )
 
 
-def _read_indexes(**arguments: Any) -> dict[str, Any]:
-    indexes = {name: index_of(values) for name, values in arguments.items()}
+def _read_indexes(of_X: Any, **arguments: Any) -> dict[str, Any]:
+    indexes = {"X": of_X} | {name: index_of(values) for name, values in arguments.items()}
     compare_indexes(indexes)
     return next(({name: index} for name, index in indexes.items() if index is not None), {})
 

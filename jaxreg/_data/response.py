@@ -45,9 +45,12 @@ def check_rows(name: str, array: Any, rows: int, max_ndim: int) -> None:
 
 
 def read_response(
-    y: Any, sample_weight: Any, loss: losses.Loss, rows: int, dtype: Any
+    y: Any, sample_weight: Any, loss: losses.Loss, rows: int, dtype: Any, classes: Names = None
 ) -> tuple[Response, Any]:
-    """y as the loss encodes it, and weights of shape (rows,) or (rows, targets) that sum to 1."""
+    """y as the loss encodes it, and weights of shape (rows,) or (rows, targets) that sum to 1.
+
+    ``classes`` are those of a model that is already fitted.
+    """
     if y is None:
         raise TypeError("y is required, and is None")
     if is_survival(y) and not isinstance(loss, losses.Cox):
@@ -59,7 +62,7 @@ def read_response(
         checks.require("sample_weight", weights, weights >= 0, "≥ 0")
         y, weights = _without_gaps(y, weights)
     try:
-        response = loss._read(y, names, dtype)
+        response = _read_labels(y, loss, classes) or loss._read(y, names, dtype)
     except ValueError as error:
         if "missing values" not in str(error) or not checks.missing("y", y)[1].any():
             raise
@@ -76,6 +79,23 @@ def read_response(
         y, is_readable = loss._read_traced(y, weights)  # type: ignore[attr-defined]
         weights = jnp.where(is_readable, weights, jnp.nan).astype(dtype)
     return response._replace(y=y), weights
+
+
+def _read_labels(y: Any, loss: Any, classes: Names) -> Response | None:
+    """Labels by a fitted model's classes, which new rows need not all have; None for other y."""
+    if classes is None or not loss._predicts_labels or (loss._is_joint and np.ndim(y) == 2):
+        return None
+    _, found, codes = checks.labels("y", y)
+    places = {label: place for place, label in enumerate(classes)}
+    if not (unknown := [label for label in found if label not in places]):
+        codes = np.array([places[label] for label in found])[codes]
+        return Response(np.eye(len(classes))[codes] if loss._is_joint else codes, classes)
+    if classes == (0, 1) and all(isinstance(v, float) and 0 < v < 1 for v in unknown):
+        return None  # proportions
+    raise ValueError(
+        f"y has labels that the model lacks: {checks.listing(unknown)}. Its classes are "
+        f"{checks.listing(classes)}"
+    )
 
 
 def _dense(name: str, values: Any) -> Any:

@@ -32,8 +32,9 @@ def as_returned(
         lower, upper = np.array([-np.inf]), np.array([np.inf])
     if data.outputs:
         lower, upper = (v[:, None] if v.ndim == 1 else v[:, targets] for v in (lower, upper))
+    is_on_device = isinstance(coef, jax.Array) and not data.boundary.on_host
     # Unscaling or rounding may have crossed a bound by the last bit.
-    if is_traced((cells, centre, penalty)):
+    if is_on_device or is_traced((cells, centre, penalty)):
         coef = coef + jax.lax.stop_gradient(jnp.clip(coef, lower, upper) - coef)
         level = level if centre is None else level - jnp.tensordot(centre, coef, (0, axis))
     else:
@@ -69,4 +70,5 @@ def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> di
         "_has_outputs": bool(data.outputs),
         "_basis": basis,
         "_has_offset": data.has_offset,
+        "_encoding": data.encoding,
     }

@@ -16,6 +16,7 @@ from jaxreg._core.resources import Resources, require_room
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset, read_dataset
 from jaxreg._data.folds import everything
+from jaxreg._data.frames import encode
 from jaxreg._kernels.backend import refuse_with_kernel
 from jaxreg._linear.assembly import as_returned, result_fields
 from jaxreg._linear.cox import solve_cox
@@ -43,10 +44,11 @@ from jaxreg._solvers.solver import Solver, checked_solver, step_budget
 
 def fit(
     X: Any,
-    y: Any,
+    y: Any = None,
     loss: Any = "squared",
     penalty: Penalty | None = None,
     *,
+    formula: str | None = None,
     sample_weight: Any = None,
     offset: Any = None,
     fit_intercept: bool = True,
@@ -66,12 +68,16 @@ def fit(
 
     Args:
         X: (rows, features): an array, a data frame, a SciPy sparse matrix or a BCOO. Float32
-            gives float32, and anything else float64.
+            gives float32, and anything else float64. A frame's categorical and text columns get a
+            coefficient for each level.
         y: (rows,) or (rows, targets); for a classifier, labels of any type. Under an elementwise
             penalty the targets are independent problems.
         loss: a name or an object of `jaxreg.losses`, or a smooth function ``loss(y, z)``.
         penalty: such as ``0.1 * jr.l1() + jr.nonnegative()``. The intercept is not penalized.
             An elementwise penalty times an array, ``lams * jr.l2()``, gives each target its own λ.
+        formula: the terms to make from a data frame, such as ``"bs(age, df=4) + area * gender"``.
+            Each category drops a reference level. ``"claims ~ ..."`` also names y, and
+            ``"0 + ..."`` leaves out the intercept. It needs the ``formula`` extra.
         sample_weight: (rows,), ≥ 0. Integer weights equal repeated rows.
         offset: added to the linear predictor: (rows,), or shaped like y.
         fit_intercept: whether to fit an intercept.
@@ -96,9 +102,11 @@ def fit(
     >>> print(fit.coef, fit.converged)
     [ 1.5 -0.5  0.   0. ] True
     """
-    data = read_dataset(X, y, loss, sample_weight, offset)
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
+    resources = Resources.of(None, memory, method)
+    data = read_dataset(X, y, loss, sample_weight, offset, resources.holds(X))
     penalty = match_columns(data, as_penalty(penalty))
-    boundary, resources = data.boundary, Resources.of(None, memory, method)
+    boundary = data.boundary
     if solver is not None and data.streams(resources.memory):
         raise ValueError(
             f"a solver needs all {data.X.nbytes:,} bytes of X in memory; raise memory to that, "

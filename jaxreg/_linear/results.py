@@ -11,17 +11,22 @@ from jax.experimental.sparse import JAXSparse
 
 from jaxreg import losses
 from jaxreg._core import checks
+from jaxreg._core.arrays import divide, namespace
 from jaxreg._core.boundary import Boundary, warn
-from jaxreg._core.labels import compare_indexes, index_of
+from jaxreg._core.labels import Names, compare_indexes, index_of
 from jaxreg._core.module import static
-from jaxreg._core.result import Certified
+from jaxreg._core.result import Certified, Table
+from jaxreg._core.status import Status
 from jaxreg._data.dataset import is_sparse, read_features, read_offset, require_finite
+from jaxreg._data.encoding import Encoding
+from jaxreg._data.frames import new_rows
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
+from jaxreg._linear.tables import coefficient_table, data_frame, feature_labels
 from jaxreg._solvers.loop import History
 from jaxreg.losses._classification import Classifier
 
-_SHOWN = 12  # coefficients in a printed result
+_SHOWN = 8  # values of λ in a printed path
 
 
 class LinearResult(Certified):
@@ -40,9 +45,7 @@ class LinearResult(Certified):
     _basis: Basis | None = static()
     _: dataclasses.KW_ONLY
     _has_offset: bool = static(default=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_has_offset": False} | state)  # the first release's pickles lack it
+    _encoding: Encoding | None = static(default=None)
 
     @property
     def kernel(self) -> Kernel | None:
@@ -54,14 +57,42 @@ class LinearResult(Certified):
         """A classifier's sorted labels; None for other losses."""
         return None if self._classes is None else np.array(self._classes)
 
+    @property
+    def terms(self) -> tuple[Any, ...] | None:
+        """For each of ``feature_names``, the column or the formula's term that it was made from."""
+        return self._encoding.columns.terms if self._encoding else self.feature_names
+
+    @property
+    def levels(self) -> dict[Any, tuple[Any, ...]]:
+        """The levels of each category, in order. A reference level is among them."""
+        factors = self._encoding.factors if self._encoding else ()
+        return {factor.name: factor.levels for factor in factors if factor.levels is not None}
+
+    @property
+    def formula(self) -> str | None:
+        """The formula that was fitted, if there was one."""
+        return self._encoding.formula if self._encoding else None
+
+    @property
+    def _output_names(self) -> Names:
+        return self._classes if self.loss._is_joint else self.target_names
+
+    def design_matrix(self, X: Any) -> Any:
+        """The rows of X as the model sees them, with a column for each of ``feature_names``.
+
+        It is a SciPy sparse array where categories have many levels.
+        """
+        return read_features(new_rows(X, self.feature_names, self._encoding).values)
+
     def linear_predictor(self, X: Any, offset: Any = None) -> Any:
         """X @ coef + intercept + offset, of shape (..., rows) or (..., rows, outputs).
 
-        A data frame must have the columns that were fitted, in the same order. A model that was
-        fitted with an offset warns if it gets none; ``offset=0`` leaves it out on purpose.
+        A data frame's columns are found by name, in any order, and others are ignored. A model that
+        was fitted with an offset warns if it gets none; ``offset=0`` leaves it out on purpose.
         """
-        self._check_names(names := checks.column_names(X))
-        compare_indexes({"X": index_of(X), "offset": index_of(offset)})
+        matrix = new_rows(X, self.feature_names, self._encoding)
+        X, names = matrix.values, matrix.names
+        compare_indexes({"X": matrix.index, "offset": index_of(offset)})
         if self._has_offset and offset is None:
             warn(
                 "this model was fitted with an offset, and is predicting without one. Pass the "
@@ -89,8 +120,7 @@ class LinearResult(Certified):
         z = z + xp.expand_dims(xp.asarray(self.intercept), axis)
         if offset is None:
             return z
-        outputs = self._classes if self.loss._is_joint else self.target_names
-        return z + read_offset(offset, z.shape[axis:], outputs).astype(z.dtype)
+        return z + read_offset(offset, z.shape[axis:], self._output_names).astype(z.dtype)
 
     def predict(self, X: Any, offset: Any = None) -> Any:
         """The predicted mean of y, or for a classifier the predicted label."""
@@ -110,19 +140,75 @@ class LinearResult(Certified):
         z = self.loss._class_predictors(self.linear_predictor(X, offset))
         return predicted_mean(self.loss, z)
 
-    def _check_names(self, names: tuple[Any, ...] | None) -> None:
-        fitted = self.feature_names
-        if names is None or fitted is None or names == fitted:
-            return
-        known, given = set(fitted), set(names)
-        faults = {
-            "unexpected": [name for name in names if name not in known],
-            "missing": [name for name in fitted if name not in given],
-        }
-        if not any(faults.values()):
-            faults = {"out of order": [a for a, b in zip(names, fitted, strict=False) if a != b]}
-        listed = "; ".join(f"{k}: {checks.listing(v)}" for k, v in faults.items() if v)
-        raise ValueError(f"the columns of X differ from those that were fitted ({listed})")
+    def score(
+        self, X: Any, y: Any, score: Any = None, *, sample_weight: Any = None, offset: Any = None
+    ) -> Any:
+        """How well the model predicts y. With the default score, higher is better.
+
+        The result is a number, with an axis for each of a path's, and a last one for separate
+        targets. It is NaN where the rows do not define it, as for the AUC of one class.
+
+        Args:
+            score: any score of `cross_validate`, ``"accuracy"``, or ``"deviance_explained"``, which
+                is 1 − deviance / the deviance of an intercept and the offset alone. The default is
+                ``"accuracy"`` for labels, ``"concordance"`` for a Cox model, ``"r2"`` for the
+                squared loss or one of your own, and else ``"deviance_explained"``.
+
+        >>> fit = jr.fit(X[:300], y[:300], penalty=0.1 * jr.l1())
+        >>> print(fit.score(X[300:], y[300:]).round(2))
+        0.51
+        """
+        from jaxreg._linear.assess import assess  # which needs this module
+
+        return assess(self, X, y, score, sample_weight, offset)
+
+    def to_frame(self, intercept: bool = False) -> Any:
+        """A pandas frame with a row for each coefficient, and its value in the column ``coef``.
+
+        The index holds the coefficients' names. A path's axes come before them, and targets,
+        classes or outputs after them. A model with categories or a formula adds the column
+        ``term``, and a path with resamples adds ``selection_frequency``.
+
+        Args:
+            intercept: whether to put a row named ``"intercept"`` first.
+
+        >>> jr.fit(X[:, :2], y).to_frame(intercept=True).round()
+                    coef
+        feature
+        intercept  152.0
+        x0         301.0
+        x1          17.0
+        """
+        axes, coef = self._axis_labels(), np.asarray(self.coef)
+        axis = len(axes)
+        if coef.ndim != axis + 1 + self._has_outputs:
+            raise ValueError("to_frame needs one result, not a batch of them from vmap")
+        count, last = coef.shape[axis], self._has_outputs * (1,)
+        labels = [*range(count)] if self._basis else feature_labels(self.feature_names, count)
+        terms, columns = list(self.terms or ()), {"coef": coef, **self._by_coefficient()}
+        if intercept:
+            firsts = dict.fromkeys(columns, np.nan) | {"coef": self.intercept}
+            columns = {k: np.insert(v, 0, firsts[k], axis) for k, v in columns.items()}
+            labels, terms = ["intercept", *labels], ["intercept", *terms]
+        if self._encoding and not self._basis:
+            columns["term"] = np.fromiter(terms, object).reshape(-1, *last)
+        axes["row" if self._basis else "feature"] = labels
+        return data_frame(axes | self._output_labels(), columns)
+
+    def _axis_labels(self) -> dict[str, Any]:
+        """The labels along each leading axis."""
+        return {}
+
+    def _output_labels(self) -> dict[str, Any]:
+        """The labels along the last axis of several targets, classes or outputs."""
+        if not self._has_outputs:
+            return {}
+        name = ("class" if self._classes else "output") if self.loss._is_joint else "target"
+        return {name: self._output_names or range(self.coef.shape[-1])}
+
+    def _by_coefficient(self) -> dict[str, Any]:
+        """More arrays that are shaped like ``coef``."""
+        return {}
 
 
 def predicted_mean(loss: losses.Loss, z: Any) -> Any:
@@ -160,29 +246,71 @@ class Fit(LinearResult):
         multiplier: under a norm ball, the λ of the equivalent penalty; else None.
         history: a `History`, if one was asked for.
         loss: the loss, as an object of `jaxreg.losses`.
-        feature_names, target_names: a data frame's column names; else None.
+        feature_names: for a data frame, the coefficients' names, such as ``"age"`` or
+            ``"area[B]"``; else None.
+        target_names: the column names of a y that is a data frame; else None.
     """
 
     history: History | None = None
 
     def _summary(self) -> dict[str, Any]:
         coef = np.asarray(self.coef)
-        rows = {"loss": self.loss, "classes": self.classes, "intercept": self.intercept}
-        rows |= {"kernel": self.kernel, "coef": f"{np.count_nonzero(coef)} of {coef.size} non-zero"}
+        rows: dict[str, Any] = {"loss": self.loss, "formula": self.formula, "classes": self.classes}
+        rows |= {"intercept": self.intercept, "kernel": self.kernel}
+        rows["coef"] = f"{np.count_nonzero(coef)} of {coef.size} non-zero"
         if coef.ndim == 1 + self._has_outputs and not self._basis:
-            size = np.abs(coef).reshape(len(coef), -1).max(axis=1)
-            shown = np.sort(np.argsort(-size, kind="stable")[:_SHOWN])
-            shown = shown if len(coef) <= _SHOWN else shown[size[shown] > 0]
-            names = [str(self.feature_names[j]) if self.feature_names else f"x{j}" for j in shown]
-            rows["coef"] += ", the largest:" if np.count_nonzero(size) > _SHOWN else ""
-            for name, values in zip(names, coef[shown], strict=True):
-                text = (
-                    np.array2string(values, precision=4, threshold=6)
-                    if values.ndim
-                    else f"{values: .6g}"
-                )
-                rows["coef"] += f"\n{name:{max(map(len, names))}}  {text}"
+            outputs = next(iter(self._output_labels().values()), None)
+            rows["coef"] = coefficient_table(coef, self.feature_names, outputs)
         return {**rows, "multiplier": self.multiplier, "value": self.value}
+
+    def _towards(self, other: "Fit", share: np.ndarray) -> "Fit":
+        """The point at ``share`` of the way to another fit. Nothing is proven about it."""
+        xp = namespace(self.coef)
+
+        def blend(own: Any, others: Any) -> Any:
+            return (own + share * (others - own)).astype(own.dtype)
+
+        def unless_moved(values: Any, blank: Any) -> Any:
+            return xp.where(share > 0, blank, values)[()]
+
+        return self._replace(
+            coef=blend(self.coef, other.coef),
+            intercept=blend(self.intercept, other.intercept),
+            status=unless_moved(self.status, int(Status.INTERPOLATED)),
+            residual=unless_moved(self.residual, np.nan),
+            value=unless_moved(self.value, np.nan),
+            steps=unless_moved(self.steps, 0),
+            multiplier=None if self.multiplier is None else unless_moved(self.multiplier, np.nan),
+        )
+
+
+def _places(name: str, labels: Any, point: Mapping[str, Any]) -> Any:
+    """Where the value in ``point``, or each target's, lies along an axis."""
+    labels = list(labels)
+    if name not in point and len(labels) > 1:
+        raise TypeError(
+            f"the path also varies {name}; give {name}=, one of {checks.listing(labels)}"
+        )
+
+    def place(value: Any) -> int:
+        if found := [k for k, label in enumerate(labels) if np.array_equal(label, value)]:
+            return found[0]
+        raise ValueError(f"{name} must be one of {checks.listing(labels)}, not {value!r}")
+
+    value = point.get(name, labels[0])
+    is_by_target = isinstance(value, np.ndarray) and value.ndim > np.ndim(labels[0])
+    return np.array([place(each) for each in value]) if is_by_target else place(value)
+
+
+def _between(lams: np.ndarray, lam: np.ndarray) -> tuple[Any, Any, np.ndarray]:
+    """The places in ``lams`` of the nearest values below and above, and how far between it lies."""
+    gaps = lams - lam[..., None]
+    gaps = np.where(np.abs(gaps) <= 4 * np.finfo(lams.dtype).eps * lams, 0, gaps)
+    under, over = np.where(gaps <= 0, -gaps, np.inf), np.where(gaps >= 0, gaps, np.inf)
+    span = under.min(axis=-1) + over.min(axis=-1)
+    rule = f"within the path's range, {lams.min():.6g} to {lams.max():.6g}"
+    checks.require("lam", lam, span < np.inf, rule, "target")
+    return under.argmin(axis=-1), over.argmin(axis=-1), divide(under.min(axis=-1), span)
 
 
 class Path(LinearResult):
@@ -220,6 +348,38 @@ class Path(LinearResult):
             range(size)[i]  # JAX would clamp an index that is out of range
         return self._pick(lambda values: values[index])
 
+    def at(self, lam: Any, **point: Any) -> Fit:
+        """The `Fit` at a value of λ, and at the values of any other axes, given by name.
+
+        Between two of ``lams`` the coefficients are interpolated along a line. That fit was never
+        solved, so its status is ``INTERPOLATED``; call `fit` at that λ for a proven one.
+        Independent targets may each have their own values, such as ``cv.lam_min``.
+
+        >>> path = jr.path(X, y, lams=[1.0, 0.5, 0.1])
+        >>> print(path.at(0.5).converged, path.at(0.3).converged, path.at(0.3).coef.shape)
+        True False (10,)
+        """
+        labels = self._axis_labels()
+        if unknown := [name for name in point if name not in labels]:
+            raise TypeError(f"the path has no axis {unknown[0]!r}; its axes are {self.axes}")
+        places = [_places(name, labels[name], point) for name in self.axes[:-1]]
+        *places, lam = np.broadcast_arrays(*places, checks.strengths("lam", lam))
+        if lam.shape not in ((), self.status.shape[len(self.axes) :]):
+            raise ValueError(
+                f"at takes one λ, or one for each independent target, not the shape {lam.shape}"
+            )
+        lams = np.broadcast_to(self.lams, self.coef.shape[: len(self.axes)])[*places]
+        lower, upper, share = _between(lams, lam)
+        below, above = (self._each_target_at((*places, k)) for k in (lower, upper))
+        return below._towards(above, share) if share.any() else below
+
+    def _axis_labels(self) -> dict[str, Any]:
+        labels = {"resample": range(len(self)), **self.grid, "lam": np.asarray(self.lams)}
+        return {name: labels[name] for name in self.axes}
+
+    def _by_coefficient(self) -> dict[str, Any]:
+        return {} if self.resamples is None else {"selection_frequency": self.selection_frequency}
+
     def _each_target_at(self, cell: tuple[Any, ...]) -> Fit:
         """The fit at one index for each axis, or at arrays with an index for each target."""
         if np.ndim(cell[-1]) == 0:
@@ -239,8 +399,7 @@ class Path(LinearResult):
         """All of the path as an ``xarray.Dataset``. It needs the ``xarray`` extra."""
         import xarray
 
-        output = ("class" if self._classes else "output") if self.loss._is_joint else "target"
-        outputs, entry = (output,) * self._has_outputs, "row" if self._basis else "feature"
+        outputs, entry = tuple(self._output_labels()), "row" if self._basis else "feature"
         variables = {"coef": ((*self.axes, entry, *outputs), self.coef)}
         for name in ("intercept", "value", "multiplier", "converged", "status", "residual"):
             if (values := getattr(self, name)) is not None:
@@ -267,14 +426,20 @@ class Path(LinearResult):
     def _summary(self) -> dict[str, Any]:
         lams, coef = np.asarray(self.lams), np.asarray(self.coef)
         counts = np.count_nonzero(coef, axis=coef.ndim - 1 - self._has_outputs)
+        extent: Any = f"shape {coef.shape}, {counts.min()} to {counts.max()} non-zero"
+        if counts.ndim == 1:
+            shown = np.unique(np.linspace(0, len(lams) - 1, _SHOWN).round().astype(int))
+            rows = [[lams[k], counts[k], np.asarray(self.value)[k]] for k in shown]
+            extent = Table(["lam", "non-zero", "value"], rows, extent)
         return {
             "loss": self.loss,
+            "formula": self.formula,
             "axes": ", ".join(
                 f"{name} {n}" for name, n in zip(self.axes, coef.shape, strict=False)
             ),
             **self.grid,
             "lams": f"{lams.flat[0]:.4g} to {lams.flat[-1]:.4g}",
-            "coef": f"shape {coef.shape}, {counts.min()} to {counts.max()} non-zero",
+            "coef": extent,
             "resamples": self.resamples and len(self.resamples),
         }
 

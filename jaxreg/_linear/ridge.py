@@ -10,6 +10,7 @@ from jaxreg._backend import Cells
 from jaxreg._core.resources import Resources, require_room
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset, read_dataset
+from jaxreg._data.frames import encode
 from jaxreg._linear.assembly import result_fields
 from jaxreg._linear.fit import lone_job, solve_path
 from jaxreg._linear.problem import TOLERANCES, read_lams, step_limit
@@ -26,6 +27,7 @@ def ridge(
     lam: Any,
     fit_intercept: bool = True,
     *,
+    formula: str | None = None,
     sample_weight: Any = None,
     offset: Any = None,
 ) -> Any:
@@ -39,11 +41,12 @@ def ridge(
         X: (rows, features), dense, tall or wide.
         y: (rows,) or (rows, targets).
         lam: a number, which gives a `Fit`, or a sequence, which gives a `Path`.
-        fit_intercept, sample_weight, offset: as in `fit`.
+        fit_intercept, formula, sample_weight, offset: as in `fit`.
 
     >>> jr.ridge(2 * np.eye(4), [4, -2, 0.2, 0], lam=1, fit_intercept=False).coef.round(6)
     array([ 1.  , -0.5 ,  0.05,  0.  ])
     """
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept, dense=True)
     data = read_dataset(X, y, "squared", sample_weight, offset)
     if not data.is_dense:
         raise TypeError("ridge needs a dense X; for a sparse one use jr.fit with lam * jr.l2()")

@@ -17,10 +17,10 @@ from jaxreg._core.module import PyTree
 from jaxreg._core.processes import from_each
 from jaxreg._data.folds import Split
 from jaxreg._kernels.kernel import Kernel
+from jaxreg._linear.scores import Score
 from jaxreg._penalties.custom import Custom, CustomProx, CustomSet
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.plan import Options
-from jaxreg._sweep.scores import Score
 from jaxreg._sweep.tables import Tables
 
 Marks = Callable[[bool], dict[str, str]]
@@ -161,6 +161,8 @@ def fingerprints(
     arguments_by_name |= {"keep": True} if options.keep else {}
     if options.relax is not None:
         arguments_by_name["relax"] = np.ravel(options.relax).astype(float)
+    if data.encoding:
+        arguments_by_name["X"] = arguments_by_name["X"], data.encoding.digest
     return {name: digest(value) for name, value in arguments_by_name.items()}
 
 

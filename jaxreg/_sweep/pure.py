@@ -12,10 +12,10 @@ from jaxreg._linear.assembly import as_returned
 from jaxreg._linear.cox import cox_sweep
 from jaxreg._linear.ridge_backend import is_ridge
 from jaxreg._linear.ridge_sweep import ridge_sweep
+from jaxreg._linear.scores import Score
 from jaxreg._native.survival import held_out_deviance
 from jaxreg._newton.sweep import sweep
 from jaxreg._sweep.plan import Plan
-from jaxreg._sweep.scores import Score
 
 
 def solve_purely(job: Job, plan: Plan, score: Score | None) -> tuple[Cells, Any]:

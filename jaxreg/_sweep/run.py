@@ -15,13 +15,13 @@ from jaxreg._data.folds import Split
 from jaxreg._linear.assembly import result_fields
 from jaxreg._linear.problem import TOLERANCES, check_penalty, step_limit
 from jaxreg._linear.results import Fit, Path
+from jaxreg._linear.scores import Score, fold_weights
 from jaxreg._penalties.elementwise import is_plain_ridge
 from jaxreg._sweep.choice import Choice, choose
 from jaxreg._sweep.plan import Options, Plan, read_plan
 from jaxreg._sweep.pure import pure_score, solve_purely
 from jaxreg._sweep.relaxed import report_missing_refits, without_missing_refits
 from jaxreg._sweep.schedule import Schedule
-from jaxreg._sweep.scores import Score, fold_weights
 from jaxreg._sweep.selection import DroppedPath, assemble, warn_if_cut_short
 
 

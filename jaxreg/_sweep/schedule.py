@@ -11,12 +11,12 @@ from jaxreg._backend import Cells, Job, Paths, Task
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import step_limit
 from jaxreg._linear.ridge_backend import RidgeBackend
+from jaxreg._linear.scores import Score
 from jaxreg._newton.backend import NewtonBackend
 from jaxreg._sweep.checkpoint import Checkpoint, fingerprints
 from jaxreg._sweep.lams import automatic_lams
 from jaxreg._sweep.plan import Options, Plan
 from jaxreg._sweep.relaxed import RelaxedBackend
-from jaxreg._sweep.scores import Score
 from jaxreg._sweep.tables import ChosenFits, Tables
 
 

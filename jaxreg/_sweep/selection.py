@@ -11,8 +11,8 @@ from jaxreg._core.boundary import Boundary, warn
 from jaxreg._core.module import Module, static
 from jaxreg._core.result import Certified
 from jaxreg._linear.results import Fit, Path, predicted_mean
+from jaxreg._linear.scores import Score
 from jaxreg._sweep.choice import Choice
-from jaxreg._sweep.scores import Score
 
 _NEEDS_PATH = "needs the path, which was not kept; use best or best_1se, or pass keep_path=True"
 

@@ -7,20 +7,22 @@ from jaxreg._core.checks import is_traced
 from jaxreg._core.resources import Resources
 from jaxreg._data.dataset import Dataset, read_dataset, read_shared_dataset
 from jaxreg._data.folds import read_folds
+from jaxreg._data.frames import encode
 from jaxreg._linear.results import Path
+from jaxreg._linear.scores import read_score
 from jaxreg._sweep.plan import Options, known_part
 from jaxreg._sweep.run import run_sweep
-from jaxreg._sweep.scores import read_score
 from jaxreg._sweep.selection import CrossValidation
 
 
 def path(
     X: Any,
-    y: Any,
+    y: Any = None,
     loss: Any = "squared",
     penalty: Any = None,
     lams: Any = 100,
     *,
+    formula: str | None = None,
     lam_ratio: float | None = None,
     grid: Mapping[str, Any] | None = None,
     relax: Any = None,
@@ -67,6 +69,7 @@ def path(
     >>> (path.coef != 0).sum(axis=1)
     array([ 2,  4, 10])
     """
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
     resources = Resources.of(devices, memory, method, X)
     data = _read(X, y, loss, sample_weight, offset, resources)
     options = Options.among(locals() | {"keep": False, "keep_path": True})
@@ -76,12 +79,13 @@ def path(
 
 def cross_validate(
     X: Any,
-    y: Any,
+    y: Any = None,
     loss: Any = "squared",
     penalty: Any = None,
     lams: Any = 100,
     folds: Any = 10,
     *,
+    formula: str | None = None,
     score: Any = None,
     keep: bool = False,
     keep_path: bool = True,
@@ -129,6 +133,7 @@ def cross_validate(
     >>> print(cv.lam_min < cv.lam_1se, cv.mean.shape, cv.best.coef.shape)
     True (100,) (10,)
     """
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
     resources = Resources.of(devices, memory, method, X)
     data = _read(X, y, loss, sample_weight, offset, resources)
     if is_traced((folds, groups)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg._backend import Cells, Job, Paths, Task
 from jaxreg._linear.assembly import as_returned
-from jaxreg._sweep.scores import Score, product
+from jaxreg._linear.scores import Score, product
 
 
 def _blank(job: Job, kept: tuple[int, ...], every: tuple[int, ...], n_coef: int) -> Cells:
