@@ -176,6 +176,17 @@ def test_the_device_gives_the_hosts_answers(kernel, decompositions):
     close(device.best.predict(X), host.best.predict(X), 1e-5)
 
 
+@pytest.mark.compiles_long
+def test_tall_float32_ridge_on_the_device_needs_no_svd(decompositions):
+    X, Y = (values.astype(np.float32) for values in many(500, rows=1000))
+    options = {"penalty": jr.l2(), "lams": LAMS, "folds": 4}
+    host = jr.cross_validate(X, Y, **options)
+    device = jr.cross_validate(jax.device_put(X), Y, method="products", **options)
+    assert device.scores.dtype == device.path.coef.dtype == np.float32
+    close(device.scores, host.scores, 1e-6)
+    close(device.path.coef, host.path.coef, 1e-6)
+
+
 @pytest.mark.parametrize("features", [6, 70])
 @pytest.mark.parametrize("least", [0, 1e-3])
 def test_ridge_takes_a_lambda_for_each_target_from_one_decomposition(features, least, monkeypatch):

@@ -1,12 +1,19 @@
 """The JAX engine as it runs on an accelerator, tried on the CPU."""
 
+import itertools
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
-from support import N, close, problem
+from support import N, close, compilations, problem
 
 import jaxreg as jr
-from jaxreg._newton import backend, driver, gram_backend
+from jaxreg._backend import Job
+from jaxreg._core import resources
+from jaxreg._designs.design import Dense
+from jaxreg._linear import engines
+from jaxreg._newton import backend, driver, gram, gram_backend, plan
 
 X, Y = problem()
 WEIGHTS = np.random.default_rng(0).integers(0, 4, N)
@@ -32,6 +39,34 @@ def test_both_engines_cross_validate_alike(loss, penalty):
     close(other.path.coef, one.path.coef, 1e-6)
     close(other.scores, one.scores, 1e-6)
     np.testing.assert_array_equal(other.path.coef == 0, one.path.coef == 0)
+
+
+@pytest.mark.compiles_long
+def test_a_wide_path_outgrows_its_working_set_on_the_device(monkeypatch):
+    monkeypatch.delattr(driver.Driver, "_iterate")  # which goes to the host between steps
+    X, y = problem("logistic", n=50, p=200)
+    options = {"loss": "logistic", "penalty": jr.elastic_net(0.05), "lams": 6, "folds": 3}
+    one, other = (
+        jr.cross_validate(X, y, offset=np.cos(np.arange(50)), method=method, **options)
+        for method in ("coordinates", "products")
+    )
+    sizes = (other.path.coef != 0).sum(axis=1)
+    assert 0 < sizes[1] < plan.fixed_capacities(Dense(X), 1)[0] < sizes[-1]
+    close(other.lams, one.lams)
+    close(other.path.coef, one.path.coef, 1e-6)
+    close(other.scores, one.scores, 1e-6)
+
+
+@pytest.mark.compiles_long
+def test_a_grid_and_a_bootstrap_compile_nothing_more():
+    def solve(ratios, count, seed):
+        options = {"grid": {"l1_ratio": ratios}, "resamples": jr.Bootstrap(count, seed=seed)}
+        return jr.path(X, Y, penalty=jr.elastic_net, lams=4, method="products", memory=1, **options)
+
+    solve([0.5], 1, 0)
+    with compilations() as compiled:
+        assert solve([0.2, 0.6, 0.9], 7, 1).resamples.converged.all()
+    assert not compiled
 
 
 def test_all_folds_and_lams_are_solved_in_one_batch(monkeypatch):
@@ -70,17 +105,108 @@ def test_newton_steps_make_no_trip_to_the_host(monkeypatch):
     assert jr.fit(*problem("logistic"), "logistic", 0.01 * jr.l1(), method="products").converged
 
 
-def test_certificates_ask_an_accelerator_for_full_precision_products(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-
+@pytest.mark.compiles_long
+def test_a_fit_exported_for_a_gpu_asks_for_full_precision_products():
     def solve(X):
         return jr.fit(X, Y, penalty=0.1 * jr.l1(), method="products").coef
 
-    products = [
-        line for line in jax.jit(solve).lower(X).as_text().splitlines() if "dot_general" in line
-    ]
+    text = jax.export.export(jax.jit(solve), platforms=["cuda"])(X).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products
     assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.compiles_long
+def test_a_rough_borrowed_hessian_does_not_reach_the_answer(monkeypatch):
+    def rounded(*arguments):  # to fewer bits than TF32 has, and no longer positive definite
+        loan = renewed(*arguments)
+        matrix = jax.lax.reduce_precision(loan.gram.matrix, 8, 6)
+        return loan._replace(gram=loan.gram._replace(matrix=matrix))
+
+    renewed, (X, y) = driver.renewed, problem("logistic", n=405)
+    X[:, 5] = X[:, 0] + 1e-2 * X[:, 5]
+    arguments = X, y, "logistic", jr.l2(), [1e-2, 1e-6], 3
+    exact = jr.cross_validate(*arguments)
+    monkeypatch.setattr(driver, "renewed", mock.Mock(wraps=rounded))
+    monkeypatch.setattr(engines, "is_native", lambda job: False)
+    monkeypatch.setattr(Job, "shares", 1)
+    close(jr.cross_validate(*arguments).path.coef, exact.path.coef, 1e-6)
+    assert driver.renewed.called
+
+
+@pytest.mark.parametrize("noise", [1, 1e-3, 0])
+def test_the_bound_on_the_least_curvature_is_safe_and_close(x64, noise):
+    A = X - X.mean(axis=0)
+    A[:, 1], A[:, 4] = 0, 3 * A[:, 0] + noise * A[:, 4]
+    least = max(np.linalg.eigvalsh(np.corrcoef(np.delete(A, 1, axis=1).T))[0], 0)
+    assert 0.9 * least - 1e-14 <= jax.jit(gram.least_curvature)(A.T @ A) <= least + 1e-15
+
+
+def test_an_x_on_the_device_is_not_fetched(x64, monkeypatch):
+    held, fetch = jax.device_put(X), np.asarray
+    expected = jr.cross_validate(X, Y, lams=8, folds=3)
+
+    def guarded(values, *rest, **options):
+        assert values is not held
+        return fetch(values, *rest, **options)
+
+    monkeypatch.setattr(np, "asarray", guarded)
+    cv = jr.cross_validate(held, Y, lams=8, folds=3, method="products")
+    assert isinstance(cv.path.coef, jax.Array)
+    close(cv.scores, expected.scores, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("stats", "host", "budget"),
+    [
+        ({"bytes_limit": 60 * 2**30, "bytes_in_use": 2**30}, 2**40, 2**33),
+        ({"bytes_limit": 60 * 2**30, "bytes_in_use": 55 * 2**30}, 2**40, 2**30),
+        ({"bytes_limit": 60 * 2**30, "bytes_in_use": 0}, 2**33, 2**31),
+        (None, 2**40, 2**29),
+    ],
+)
+def test_the_default_budget_follows_the_free_memory_of_the_device(monkeypatch, stats, host, budget):
+    device = mock.Mock(process_index=0, memory_stats=lambda: stats)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(resources, "usable_memory", lambda: host)
+    monkeypatch.setattr(resources, "_budget", resources._budget.__wrapped__)
+    jax.devices()
+    assert resources.Resources.of().memory == budget
+    assert resources.Resources.of(method="coordinates").memory == 2**29
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 13421772800 bytes.",
+        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 12.50GiB.",
+    ],
+)
+def test_a_full_device_names_the_size_and_keeps_the_finished_chunks(tmp_path, monkeypatch, message):
+    solve, calls = gram_backend.solve_systems, itertools.count()
+
+    def fails_later(*arguments):
+        if next(calls) >= 2:
+            raise jax.errors.JaxRuntimeError(message)
+        return solve(*arguments)
+
+    options = {"lams": 4, "folds": 3, "method": "products", "memory": 1}
+    monkeypatch.setattr(gram_backend, "solve_systems", fails_later)
+    with pytest.raises(MemoryError, match=r"needed 12.5 GiB more.*lower memory="):
+        jr.cross_validate(X, Y, checkpoint=tmp_path, **options)
+    monkeypatch.setattr(gram_backend, "solve_systems", mock.Mock(wraps=solve))
+    resumed = jr.cross_validate(X, Y, checkpoint=tmp_path, **options)
+    assert gram_backend.solve_systems.call_count == 2  # of four
+    close(resumed.scores, jr.cross_validate(X, Y, lams=4, folds=3).scores, 1e-6)
+
+
+def test_xlas_own_error_is_recognized():
+    with (
+        pytest.raises(MemoryError, match="needed 1,048,576.0 GiB"),
+        resources.Resources.of().computing(traced=False),
+    ):
+        jax.numpy.zeros(2**48, np.float32).block_until_ready()
 
 
 def test_an_unknown_method_is_refused():

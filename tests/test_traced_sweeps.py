@@ -66,6 +66,24 @@ def test_a_grid_with_targets_comes_out_of_jit_whole(x64):
     assert repr(traced).startswith("CrossValidation")
 
 
+def test_a_longer_grid_makes_no_longer_program():
+    def count_products(n_points):
+        def run(X):
+            grid = {"factor": np.geomspace(1, 10, n_points)}
+            return jr.path(X, Y, penalty=lambda factor: factor * jr.l2(), lams=LAMS, grid=grid).coef
+
+        return str(jax.make_jaxpr(run)(X)).count("dot_general")
+
+    assert count_products(2) == count_products(9)
+
+
+@pytest.mark.compiles_long
+def test_wide_ridge_sets_aside_no_square_of_its_features():
+    X, y = np.ones((20, 5000), "f"), np.ones(20, "f")
+    program = jax.jit(lambda X: jr.ridge(X, y, 1.0).coef).lower(X).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 20 * X.nbytes
+
+
 @pytest.mark.compiles_long
 def test_a_lasso_path_is_mapped_and_has_the_slope_of_its_support(x64):
     def coefs(y, factor):

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxreg._core import checks, xla
+from jaxreg._core.boundary import EXACT
 from jaxreg._core.limits import usable_memory
 
 _MEMORY = 2**29  # the default budget, unless that is over a quarter of what there is
@@ -64,6 +65,12 @@ class Resources:
                 "X as a memory-mapped file. The same call resumes from a checkpoint= folder, "
                 "whatever its memory="
             ) from error
+
+    @contextlib.contextmanager
+    def in_float64(self) -> Iterator[None]:
+        """`computing`, with float64 at hand whatever the data's type and JAX's settings."""
+        with EXACT.computing(), self.computing(traced=False):
+            yield
 
     def holds(self, X: Any) -> bool:
         """Whether ``X`` is on the one device that will solve, and so need never visit the host."""

@@ -18,7 +18,11 @@ from jaxreg._designs.system import System
 _MOST_BLOCKS = 24
 _MOST_ROWS = 4096  # read at once
 _BACKLOG = 4  # parts for each thread
-_compiled_moments = jax.jit(block_moments)
+
+
+@jax.jit
+def _moments_on_device(*arrays: Any) -> Moments:
+    return block_moments(*(values.astype(float) for values in arrays))
 
 
 class FoldMoments:
@@ -97,17 +101,21 @@ class FoldMoments:
         index = padded(rows, bucket(size, 64, bits=4)) if on_device else rows
         shares = weights[index] * (np.arange(len(index)) < len(rows))
         own, first = data.own_rows
-        Y = np.asarray(data.y[index], float)
+        Y = np.asarray(data.y[index], None if on_device and not self._has_offset else float)
         if self._has_offset:
             Y -= data.offset[index]
         with (
             np.errstate(all="ignore"),
-            self._job.computing() if on_device else contextlib.nullcontext(),
+            self._job.resources.in_float64() if on_device else contextlib.nullcontext(),
         ):
-            arrays = own[index - first], Y.reshape(len(index), -1), shares
+            X = own[index - first]
+            arrays = (
+                data.boundary.as_floats(X) if on_device else X,
+                Y.reshape(len(index), -1),
+                shares,
+            )
             if on_device:
-                moments: Moments = _compiled_moments(*data.boundary.as_floats(arrays))
-                moments = jax.tree.map(lambda values: np.array(values, float), moments)
+                moments: Moments = jax.tree.map(np.array, _moments_on_device(*arrays))
             else:
                 moments = block_moments(*(np.asarray(values, float) for values in arrays))
             if not np.isfinite(moments.products.xx.trace()):  # saves a pass over X to check it

@@ -48,7 +48,7 @@ class KernelBackend(Backend):
             )
         data.require_finite()
         kernel = kernel if isinstance(kernel, Kernel) else Kernel(kernel)
-        X = data.X if data.is_dense else data.X.tocsr()
+        X = np.asarray(data.X) if data.is_dense else data.X.tocsr()
         with jax.enable_x64(True):  # for a user's kernel
             self.matrix = KernelMatrix(kernel._for(X, data.weights), X, job.resources.memory)
         self.basis = self.matrix.basis

@@ -54,7 +54,7 @@ class RidgeBackend(Backend):
         self._flags = np.bool_(job.fit_intercept), np.bool_(job.standardize)
 
     def computing(self) -> contextlib.AbstractContextManager[Any]:
-        return self.job.computing() if self._on_device else np.errstate(all="ignore")
+        return self.job.resources.in_float64() if self._on_device else np.errstate(all="ignore")
 
     def tasks(self) -> list[Task]:
         job = self.job
@@ -102,6 +102,10 @@ class RidgeBackend(Backend):
         cells, _ = solve(X, Y, weights, of_targets(lams, targets), *self._flags, job.tol)
         yield Paths.of_targets(job, split, targets, cells, None)
 
+    def _width(self, entries: int, most: int = MOST_TARGETS) -> int:
+        """How many targets to take at once: ``most`` suit a CPU's cache, and a device wants all."""
+        return self.job.fitting(entries, len(self.job.targets) if self._on_device else most)
+
     def _cells(self, value: Any, residual: Any) -> Cells:
         """Cells that lack only their coefficients."""
         status = status_of(residual, self.job.tol)
@@ -114,10 +118,9 @@ class RidgeBackend(Backend):
         return np.subtract(y[part], offset[part], dtype=float) if data.has_offset else y[part]
 
     def _placed(self, tree: Any) -> Any:
-        """On the device in the data's precision, or else on the host in float64."""
-        if self._on_device:
-            return jax.tree.map(jax.numpy.asarray, self.job.data.boundary.as_floats(tree))
-        return jax.tree.map(lambda values: np.asarray(values, float), tree)
+        """In float64, on the device or the host. Float32 would prove too few digits."""
+        place: Any = jax.numpy.asarray if self._on_device else np.asarray
+        return jax.tree.map(lambda values: place(values).astype(float, copy=False), tree)
 
     def _strength(self, point: int) -> float:
         return sum(float(term.strength) for term in self.job.penalties[point]._terms)

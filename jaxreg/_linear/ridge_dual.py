@@ -10,18 +10,15 @@ targets at which a_F = 0, and those are their held-out predictions, −Q_FF⁻¹
 (An, Liu and Venkatesh 2007, Pattern Recognition 40).
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg import losses
 from jaxreg._backend import Backend, Job, Paths, pieces
 from jaxreg._core.arrays import epsilon, namespace, sqrt
-from jaxreg._core.boundary import EXACT
 from jaxreg._designs.moments import Mean
 from jaxreg._kernels.backend import KernelBackend
 from jaxreg._linear.ridge_backend import MOST_TARGETS, RidgeBackend, of_targets
@@ -61,13 +58,6 @@ class DualRidgeBackend(RidgeBackend):
         with self.computing():  # now, while it can have all the cores
             self._X = self._placed(self._features())
             self._whole = self._decompose(0)
-
-    def computing(self) -> contextlib.AbstractContextManager[Any]:
-        return EXACT.computing() if self._on_device else np.errstate(all="ignore")
-
-    def _placed(self, tree: Any) -> Any:
-        xp = jax.numpy if self._on_device else np
-        return jax.tree.map(lambda values: xp.asarray(values, float), tree)
 
     def _features(self) -> Any:
         """The matrix that the coefficients multiply."""
@@ -134,7 +124,7 @@ class DualRidgeBackend(RidgeBackend):
 
     def _refit(self, split: int, targets: range, lams: Any, dual: _Dual) -> Iterator[Paths]:
         job, (centre, rest) = self.job, dual.mean
-        for part in pieces(targets, job.fitting(2 * len(lams) * sum(dual.V.shape), MOST_TARGETS)):
+        for part in pieces(targets, self._width(2 * len(lams) * sum(dual.V.shape))):
             (Y, level), own = self._centred(dual.rows, dual.weights, part), of_targets(lams, part)
             projected, gains = dual.Z.T @ Y, gains_of(dual.values, own)
             value = own / 2 * summed(gains, projected**2)
@@ -159,7 +149,7 @@ class DualRidgeBackend(RidgeBackend):
             operator = _Operator.of(xp.concatenate(list(each)), float(job.tol))
         gap = xp.maximum(dual.gap(lams), epsilon(lams))
         most = MOST_TARGETS if operator else len(targets)  # or else each part forms the maps again
-        for part in pieces(targets, job.fitting(2 * (size + len(rows)), most)):
+        for part in pieces(targets, self._width(2 * (size + len(rows)), most)):
             Y, level = self._centred(rows, weights, part)
             if operator:
                 z = operator.times(Y)

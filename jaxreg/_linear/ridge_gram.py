@@ -48,7 +48,7 @@ class GramRidgeBackend(RidgeBackend):
         V, size = spectrum.V, len(lams) * len(spectrum.V)
         errors = whole.test and _SquaredErrors(spectrum, whole.test)
         most = MOST_TARGETS // 2 if errors else max(_CACHED // size, 32)
-        for part in pieces(targets, job.fitting(2 * size, most)):
+        for part in pieces(targets, self._width(2 * size, most)):
             system, own = whole.of_targets(slice(part.start, part.stop)), of_targets(lams, part)
             projected, gains = V.T @ system.train.yx.T, gains_of(spectrum.values, own)
             total = system.train.yy

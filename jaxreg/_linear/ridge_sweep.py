@@ -48,10 +48,13 @@ def _solve(
         centred = X - flags[0] * lax.stop_gradient(X[data.weights.argmax()])  # for the digits of z
         cells = fit(centred, split)
         rows, _, _, weights = jax.tree.map(lambda v: v[0], data.held_out(split[None], None))
-        z = centred[rows] @ cells.coef + cells.level[:, None] + offset[rows]
         weights = jnp.where(weights.any(), weights, 1)  # 0/0 would spoil every gradient
         by_target: Any = jax.vmap(lambda y, z: score(y, z, weights), in_axes=1, out_axes=-1)
-        scores = jax.vmap(by_target, (None, 0))(y[rows], z)
+
+        def score_of(at: Cells) -> Any:
+            return by_target(y[rows], centred[rows] @ at.coef + at.level + offset[rows])
+
+        scores = lax.map(score_of, cells)
         return cells._replace(coef=None, level=None, value=jnp.zeros_like(cells.value)), scores
 
     kept = lax.map(functools.partial(fit, X), jnp.arange(n_kept))

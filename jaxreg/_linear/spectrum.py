@@ -138,7 +138,9 @@ def solve_by_rows(
     is_tall, back = A.shape[0] >= A.shape[1], xp.argsort(order)
     Q, R = xp.linalg.qr(A[:, order]) if is_tall else (None, A[:, order])
     # The rank is judged with each column in units of its own rounding error.
-    balanced = xp.linalg.svd(divide(R, xp.hypot(norms, mean / units)[order]), compute_uv=False)
+    in_units = divide(R, xp.hypot(norms, mean / units)[order])
+    # Even with no vectors wanted, XLA would set aside a square matrix as large as R is wide.
+    balanced = xp.linalg.svd(in_units, full_matrices=False, compute_uv=False)
     rank = xp.sum(balanced > 10 * eps * A.shape[1] ** 0.5)
 
     def project(B: Any) -> Any:

@@ -50,7 +50,8 @@ def traced_ridge(
         level = with_derivative(cells.level, jnp.add(*y) - jnp.add(*x) @ W)
         return cells._replace(coef=W, level=level, value=with_derivative(cells.value, value))
 
-    return jax.vmap(at)(lams, cells)
+    path: Cells = jax.lax.map(lambda pair: at(*pair), (lams, cells))  # or each λ would copy Y
+    return path
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """A sweep as one pure JAX program, which can be transformed and leaves its arrays on the device."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,6 +16,8 @@ from jaxreg._linear.ridge_sweep import ridge_sweep
 from jaxreg._linear.scores import Score
 from jaxreg._native.survival import held_out_deviance
 from jaxreg._newton.sweep import sweep
+from jaxreg._penalties.composite import Composite
+from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.plan import Plan
 
 
@@ -25,21 +28,29 @@ def solve_purely(job: Job, plan: Plan, score: Score | None) -> tuple[Cells, Any]
     in_loop = score and (pure_score(score, job.data.loss) or jax.tree_util.Partial(_predictor))
     solve = ridge_sweep if is_ridge(job) else sweep
 
-    def at(point: int) -> tuple[Cells, Any]:
+    def at(point: tuple[Penalty, Composite]) -> tuple[Cells, Any]:
+        own = dataclasses.replace(job, penalties=[point[0]], resolved=[point[1]])
         if job.data.loss._couples_rows:
-            cells, z = cox_sweep(job, point, lams[order])
-            cells = as_returned(job.data, cells, None, job.resolved[point], 2)
-            return cells, score and _of_cox(job, score, z)
-        cells, centre, scores = solve(job, point, lams[order], in_loop)
+            cells, z = cox_sweep(own, 0, lams[order])
+            return as_returned(job.data, cells, None, point[1], 2), score and _of_cox(job, score, z)
+        cells, centre, scores = solve(own, 0, lams[order], in_loop)
         if score and not pure_score(score, job.data.loss):
             scores = _of_predictors(job, score, scores)
-        cells = as_returned(job.data, cells, centre, job.resolved[point], 2)
-        return cells, scores
+        return as_returned(job.data, cells, centre, point[1], 2), scores
 
-    each = [at(point) for point in range(len(job.penalties))]
+    points = list(zip(job.penalties, job.resolved, strict=True))
+    kinds = {(jax.tree.structure(p), *map(jnp.shape, jax.tree.leaves(p))) for p in points}
+    if job.data.boundary.traced and len(kinds) == 1 < len(points):  # one program, however many
+        tables = jax.lax.map(at, _stacked(points))
+    else:
+        tables = _stacked([at(point) for point in points])
     back = jnp.argsort(order)
-    tables: tuple[Cells, Any] = jax.tree.map(lambda *v: jnp.stack(v, axis=1)[:, :, back], *each)
-    return tables
+    cells, scores = jax.tree.map(lambda values: values.swapaxes(0, 1)[:, :, back], tables)
+    return cells, scores
+
+
+def _stacked(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 def pure_score(score: Score, loss: losses.Loss) -> Any:

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxreg import losses
-from jaxreg._backend import Cells, Job, Paths, Task
+from jaxreg._backend import Backend, Cells, Job, Paths, Task
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import step_limit
 from jaxreg._linear.ridge_backend import RidgeBackend
@@ -79,7 +80,11 @@ class Schedule:
             if checkpoint:
                 checkpoint.keep(tables, point, task)
 
-        backend.run(work, itertools.product(chunks, backend.segments))
+        items = itertools.product(chunks, backend.segments)
+        if checkpoint:
+            _run_gently(backend, work, items)
+        else:
+            backend.run(work, items)
         return tables
 
     def refit(self, points: np.ndarray, indices: np.ndarray) -> Cells:
@@ -109,6 +114,23 @@ class Schedule:
         n_solved = sum(backend.run(work, chunks))
         job.workers.advance(max(self.lams.size * len(job.targets) - n_solved, 0))
         return fits.cells
+
+
+def _run_gently(backend: Backend, work: Callable[[Any], None], items: Iterable[Any]) -> None:
+    """`Backend.run`, where running out of memory lets the items that have begun come to an end."""
+    errors: list[MemoryError] = []
+
+    def attempt(item: Any) -> None:
+        try:
+            with backend.computing():  # which turns XLA's error into a MemoryError
+                if not errors:
+                    work(item)
+        except MemoryError as error:
+            errors.append(error)
+
+    backend.run(attempt, items)
+    if errors:
+        raise errors[0]
 
 
 def _at(paths: Paths, stages: np.ndarray, job: Job) -> Paths:
