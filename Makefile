@@ -8,7 +8,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install -q --no-compile
 CORE := $(wildcard jaxreg/_native/src/*.cpp jaxreg/_native/src/*.hpp)
 
-# Only the demo goes on without the core. Elsewhere that would hide a compile error.
+# Only the demo and the GPU's benchmark go on without the core.
+# Elsewhere that would hide a compile error.
 export JAXREG_REQUIRE_CORE ?= 1
 
 .PHONY: demo test sanitize sanitized-tests lint docs benchmark gpu
@@ -48,11 +49,9 @@ docs: $(VENV)/with-docs
 benchmark: $(VENV)/with-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu: WITH = "jax[cuda13]"
-gpu: $(VENV)/with-test
-	$(INSTALL) $(WITH)
+gpu: JAXREG_REQUIRE_CORE = 0
+gpu: $(VENV)/with-cuda,sklearn
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)
-	$(BIN)/python -m pytest -q tests/test_products.py tests/test_hard_cases.py -k products
 
 # The build's tools and files stay in the environment, so that only what changed compiles again.
 $(VENV)/ready: pyproject.toml
@@ -60,7 +59,7 @@ $(VENV)/ready: pyproject.toml
 	$(INSTALL) --upgrade cmake nanobind ninja scikit-build-core
 	touch $@
 
-# The checkout, editable, with one extra.
+# The checkout, editable, with some extras.
 $(VENV)/with-%: $(VENV)/ready CMakeLists.txt jaxreg/_native/src $(CORE)
 	$(INSTALL) --no-build-isolation $(addprefix --config-settings=,build-dir=$(VENV)/core $(BUILD)) \
 		-e ".[$*]" $(WITH)

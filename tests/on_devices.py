@@ -91,7 +91,8 @@ def four_devices():
         jr.path(X, y, devices=4)
 
 
-def two_processes(process, port, folder):
+def connect(process, port):
+    """Join the other process. The result compares a shared sweep with a lone one."""
     # Gloo would listen wherever the host's name points, and JAX has no option for that.
     gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     _jax.make_gloo_tcp_collectives, address = gloo, f"127.0.0.1:{port}"
@@ -105,6 +106,23 @@ def two_processes(process, port, folder):
         shared = jr.cross_validate(**parts, **options, devices=jax.devices(), checkpoint=checkpoint)
         same(shared, jr.cross_validate(**by_row, **options))
 
+    return compare
+
+
+def sparse_rows(process, port, folder):
+    compare, (X, y) = connect(process, port), problem("logistic", n=ROWS)
+    X = scipy.sparse.csr_array(np.where((abs(X) > 1.5) | (np.arange(6) == 2), X, 0))
+    with spy(newton, "advance") as advance:
+        rows = {"X": X, "y": y, "folds": np.arange(ROWS) % 2}
+        compare(by_row=rows, loss="logistic", lams=3, standardize=True)
+    held = advance.call_args_list[0].args[0].design.by_column.values
+    assert 4 * held.addressable_shards[0].data.size == held.size
+    with pytest.raises(ValueError, match="the same type, in every process"):
+        jr.path([X, X.toarray()][process], y, devices=jax.devices())
+
+
+def dense_rows(process, port, folder):
+    compare = connect(process, port)
     X, y = problem(n=ROWS)
     rows = {"X": X + 1e4, "y": y, "sample_weight": WEIGHTS, "offset": OFFSET}
     for _ in range(2):  # the second resumes; one fold lies wholly in one process
@@ -113,10 +131,6 @@ def two_processes(process, port, folder):
     X, y = problem("logistic", n=ROWS)
     rows = {"X": X, "y": np.array(["no", "yes"])[y.astype(int)], "groups": np.arange(ROWS) % 5}
     compare(by_row=rows, loss="logistic", lams=LAMS, folds=GroupKFold(2), score="auc")
-
-    X = scipy.sparse.csr_array(np.where((abs(X) > 1.5) | (np.arange(6) == 2), X, 0))
-    rows = {"X": X, "y": y, "folds": np.arange(ROWS) % 2}
-    compare(by_row=rows, loss="logistic", lams=3, standardize=True)
 
     X, y = problem()
     lams = np.geomspace(1, 0.01, 7)

@@ -31,7 +31,10 @@ def test_four_devices_give_what_one_does():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the collectives are Gloo's")
-def test_two_processes_with_their_own_rows_give_what_one_does(tmp_path):
+@pytest.mark.parametrize(
+    "case", ["dense_rows", pytest.param("sparse_rows", marks=pytest.mark.compiles_long)]
+)
+def test_two_processes_with_their_own_rows_give_what_one_does(tmp_path, case):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    run(*(f"two_processes({k}, {port}, {str(tmp_path)!r})" for k in range(2)), devices=2)
+    run(*(f"{case}({k}, {port}, {str(tmp_path)!r})" for k in range(2)), devices=2)
