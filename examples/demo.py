@@ -52,13 +52,15 @@ def show_zeros(X, y, names, lam=5.0):
         print(f"  {label}" + "".join(f"{value:7.2f}" if value else f"{0:7}" for value in coef))
 
 
-def draw(cv, names, file):
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
-    paths, curve = figure.subplots(1, 2, sharex=True)
+def draw(cv, y, names, file):
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    (paths, curve), (best, calibration) = figure.subplots(2, 2)
     jr.plot.path(cv, paths, names=names).set_title("Lasso path, on standardized columns")
     jr.plot.cross_validation(cv, curve).set_title("10-fold cross-validation")
+    jr.plot.coefficients(cv, best, names=names).set_title("The fit at lam_min")
+    jr.plot.calibration(cv, y, calibration).set_title("Its calibration")
     file.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(file, dpi=110)
+    figure.savefig(file, dpi=90)
 
 
 def main(file):
@@ -68,9 +70,9 @@ def main(file):
     compare_solvers(X, y)
     show_shrinkage(X, y)
     show_zeros(X, y, names)
-    cv = jr.cross_validate(X, y, penalty=jr.l1())
-    draw(cv, names, file)
-    print(f"\n{cv}\n\nThe path and the cross-validation curve are in {file}")
+    cv = jr.cross_validate(X, y, penalty=jr.l1(), keep=True)
+    draw(cv, y, names, file)
+    print(f"\n{cv}\n\nThe figure is in {file}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 import io
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from support import close, least_squares, problem
 
 import jaxreg as jr
@@ -24,6 +26,58 @@ def test_a_path_shows_each_coefficient_and_names_stay_text(ax):
     assert jr.plot.path(path, ax) is ax
     close([line.get_ydata() for line in ax.lines], path.coef[::-1].T)
     assert [text.get_text() for text in ax.get_legend().get_texts()] == NAMES
+    assert sorted(text.get_text() for text in ax.texts) == sorted(NAMES)
+
+
+@pytest.mark.parametrize("size", [(3.5, 2.2), (9, 6)])
+@pytest.mark.parametrize("lams", [20, [1, 0.1, 0]])
+def test_long_names_stay_apart_and_inside_among_thousands(size, lams):
+    rng = np.random.default_rng(0)
+    columns = 3000 if lams == 20 else 30
+    names = [f"{j} is a gene with a description that goes on and on" for j in range(columns)]
+    wide = pd.DataFrame(rng.normal(size=(200, columns)), columns=names)
+    path = jr.path(wide, wide.iloc[:, :12].sum(axis=1), lams=lams)  # curves that end together
+    ax = jr.plot.path(path, Figure(size, layout="constrained").subplots())
+    ax.figure.draw_without_rendering()
+    boxes = [Text.get_window_extent(text) for text in ax.texts]  # without the leaders
+    assert len(boxes) >= 8
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+    assert all(ax.bbox.contains(*box.p0) and ax.bbox.contains(*box.p1) for box in boxes)
+    (top,) = ax.child_axes
+    counts = dict(zip(path.lams, np.count_nonzero(path.coef, axis=1), strict=True))
+    assert len(top.get_xticks()) >= 2
+    for lam, label in zip(top.get_xticks(), top.get_xticklabels(), strict=True):
+        assert int(label.get_text()) == counts[lam]
+        close(top.transData.transform((lam, 0))[0], ax.transData.transform((lam, 0))[0])
+
+
+def test_no_term_crowds_out_the_others(ax):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"town": pd.Categorical(rng.integers(100, size=2000)), "$x<$": 0.0})
+    frame["$x<$"] = rng.normal(size=2000)
+    fit = jr.fit(frame, frame["town"].astype(int) + 0.01 * frame["$x<$"], penalty=1e-4 * jr.l2())
+    jr.plot.coefficients(fit, ax, most=5)
+    shown = [label.get_text() for label in ax.get_yticklabels()]
+    largest = fit.to_frame()["coef"].filter(like="town").abs().nlargest(4).index
+    assert set(shown) == {*largest, "$x<$"}
+    close(ax.collections[-1].get_offsets()[:, 0], fit.to_frame()["coef"][shown])
+    assert ax.get_xlabel() == "coefficient (5 of 101 shown)"
+    with pytest.raises(ValueError, match="no such terms.*city"):
+        jr.plot.coefficients(fit, ax, terms=["city"])
+
+
+def test_calibration_has_each_bins_weighted_means(ax):
+    labels, weights = np.where(Y > 0, "yes", "no"), np.random.default_rng(0).uniform(1, 2, len(Y))
+    cv = jr.cross_validate(
+        X, labels, "logistic", lams=[0.1, 0.01], sample_weight=weights, keep=True
+    )
+    points = (
+        jr.plot.calibration(cv, labels, ax, sample_weight=weights, bins=2).lines[0].get_xydata()
+    )
+    chances = 1 / (1 + np.exp(-cv.held_out[cv.mean.argmin()]))
+    order = np.argsort(chances)
+    halves = np.split(order, [np.searchsorted(weights[order].cumsum(), weights.sum() / 2) + 1])
+    close(points, [np.average(np.c_[chances, Y > 0][h], 0, weights[h]) for h in halves])
 
 
 def test_the_curve_of_one_target_at_its_best_grid_point(ax):
