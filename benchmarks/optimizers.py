@@ -1,4 +1,4 @@
-"""`minimize`: a grid of SGD runs, and one lasso."""
+"""`minimize`: a grid of SGD runs, one lasso, and SVRG on a tall logistic problem."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -117,7 +117,60 @@ def jaxopt_lasso(problem: Regression, tol: float | None) -> Answer:
         return Answer(np.asarray(_jaxopt_lasso(problem[:2], problem.settings, tol or 1e-3)))
 
 
+def logistic(w: Any, data: Any) -> Any:
+    X, y = data
+    z = X @ w
+    return jnp.mean(jnp.logaddexp(0, z) - y * z)
+
+
+def _sklearn_logistic(problem: Regression, **settings: Any) -> np.ndarray:
+    from sklearn.linear_model import LogisticRegression
+
+    X, y, lam, _ = problem
+    model = LogisticRegression(fit_intercept=False, max_iter=10_000, random_state=0, **settings)
+    strength = {"alpha": len(y) * lam} if "alpha" in model.get_params() else {"C": 1 / len(y) / lam}
+    return model.set_params(**strength).fit(X, y).coef_[0]
+
+
+def make_tall_logistic(**draw: Any) -> Regression:
+    """The answer is that of Newton's method."""
+    X, signal = regression_data(100_000, 100, **draw)
+    y = (2 * signal + np.random.default_rng(1).logistic(size=len(X)) > 0).astype(float)
+    problem = Regression(X, y, 1e-4, np.zeros(0))
+    return problem._replace(answer=_sklearn_logistic(problem, solver="newton-cholesky", tol=1e-12))
+
+
+def logistic_excess(problem: Regression, output: np.ndarray) -> float:
+    X, y, lam, best = problem
+    values = [
+        np.mean(np.logaddexp(0, X @ w) - y * (X @ w)) + lam * w @ w / 2 for w in (output, best)
+    ]
+    return float((values[0] - values[1]) / np.log(2))
+
+
+def jaxreg_svrg(problem: Regression, tol: float | None) -> Answer:
+    X, y, lam, _ = problem
+    options = {"penalty": lam * jr.l2(), "solver": jr.SVRG(), "tol": tol}
+    solution = jr.minimize(logistic, np.zeros(X.shape[1]), (X, y), **options)
+    return Answer(solution.params, solution)
+
+
+def sklearn_saga(problem: Regression, tol: float | None) -> Answer:
+    return Answer(_sklearn_logistic(problem, solver="saga", tol=tol or 1e-4))
+
+
 CASES = [
+    Case(
+        "svrg",
+        make_tall_logistic,
+        logistic_excess,
+        ACCURACY,
+        (
+            Contender(OURS, jaxreg_svrg),
+            Contender("scikit-learn SAGA", sklearn_saga, ("sklearn.linear_model",)),
+        ),
+        is_drawn=True,
+    ),
     Case(
         "sgd-grid",
         make_sgd_grid,

@@ -276,12 +276,12 @@ def test_awkward_columns_are_never_certified_far_from_the_optimum(solver, dtype,
     assert {jr.Status.CONVERGED, jr.Status.STALLED} <= statuses
 
 
-@pytest.mark.parametrize("columns", [3, 300])
-def test_the_residual_sees_along_a_narrow_valley(columns):
+@pytest.mark.parametrize(("rows", "columns"), [(600, 3), (600, 300), (2**16, 20)])
+def test_the_residual_sees_along_a_narrow_valley(rows, columns):
     rng = np.random.default_rng(0)
-    A = rng.normal(size=(600, columns))
-    y = A[:, 0] - A[:, 1] + rng.normal(size=600)
-    A[:, :2] += 1e10 * rng.random((600, 1))
+    A = rng.normal(size=(rows, columns))
+    y = A[:, 0] - A[:, 1] + rng.normal(size=rows)
+    A[:, :2] += 1e10 * rng.random((rows, 1))
     w = np.r_[0, np.linalg.lstsq(A[:, 1:], y)[0]]  # the best fit that ignores the difference
     assert jr.optimality_residual(least_squares, w, (A, y)) > 0.1
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreg._core.arrays import apply_if, divide, epsilon, repeat_while
 from jaxreg._solvers.problem import Point
@@ -18,6 +18,7 @@ from jaxreg._solvers.stationarity import ORIGIN, Stationarity
 
 _ALWAYS_UP_TO = 256  # parameters; with more, the search costs about as much as the solve
 _UNEVEN = 300
+_MUCH_DATA = 2**20  # entries; from here on, saving products is worth a longer compilation
 _MAX_PRODUCTS, _MAX_TRIALS = 500, 24
 
 
@@ -43,19 +44,26 @@ def _shortfall(measure: Stationarity, point: Point, scale: Array) -> Array:
         moves = (x != 0) if penalty.blocks else jnp.less(*penalty.separable.face(x))
         free, ridge = moves | (slope != 0), penalty.separable.l2
 
-    def hessian(v: Array) -> Array:
-        # In reverse mode, since a loss with a custom_vjp has no other.
-        product: Array = jax.vjp(lambda x: problem.at(x).gradient, x)[1](v)[0]
-        return product + ridge * v
-
     try:
-        jax.eval_shape(hessian, x)
+        # In reverse mode, since a loss with a custom_vjp has no other.
+        _, pull = jax.vjp(lambda x: problem.at(x).gradient, x)
+        jax.eval_shape(pull, x)
     except (TypeError, ValueError, NotImplementedError):  # the loss has no second derivative
         return jnp.zeros_like(value)
+
+    def hessian(v: Array) -> Array:
+        product: Array = pull(v)[0]
+        return product + ridge * v
+
     extent = jnp.abs(jnp.sum(x * hessian(x))) + ORIGIN * jnp.sum(scale * jnp.abs(measure.start))
     # For least squares, these steps are near the inverses of the Hessian's diagonal.
     terms = jnp.sum(jnp.abs(x) * scale) + jnp.abs(value)
-    steps = jnp.where(free, divide(divide(terms, scale), scale), 0)
+    steps = divide(divide(terms, scale), scale)
+    if x.size <= _ALWAYS_UP_TO and sum(map(jnp.size, jax.tree.leaves(problem.data))) >= _MUCH_DATA:
+        units = jnp.eye(x.size, dtype=x.dtype).reshape(-1, *x.shape)
+        diagonal = lax.map(lambda e: jnp.sum(e * hessian(e)), units, batch_size=8).reshape(x.shape)
+        steps = jnp.where(diagonal > 0, divide(1, diagonal), steps)
+    steps = jnp.where(free, steps, 0)
     move = _newton_move(hessian, slope, steps, max(eps**2, 1e-26) * jnp.abs(value))
     promise = -jnp.sum(slope * move)
     rounding = 16 * eps * (jnp.abs(point.value) + jnp.abs(value)) + (16 * eps) ** 2 * extent

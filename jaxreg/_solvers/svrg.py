@@ -82,7 +82,7 @@ class SVRG(Solver):
             size = jnp.fmin(stable, state.ceiling)
 
         def update(x: Array, rows: Array) -> tuple[Array, None]:
-            estimate = problem.grad(x, rows) - problem.grad(params, rows) + gradient
+            estimate = _change(problem, params, x, rows) + gradient
             return problem.prox(x - size * estimate, size), None
 
         x, _ = lax.scan(update, params, batches)
@@ -105,6 +105,13 @@ class SVRG(Solver):
         return state.evaluation
 
 
+def _change(problem: Problem, old: Array, new: Array, rows: Array) -> Array:
+    """Of the gradient on some rows. Taking both at once halves the operations in the inner loop."""
+    before, after = jax.vmap(lambda x: problem.grad(x, rows))(jnp.stack([old, new]))
+    change: Array = after - before
+    return change
+
+
 def _smoothness(problem: Problem, x: Array, batches: Array) -> Array:
     """E‖dᵢ‖² / E dᵢ·v, for the change dᵢ of each batch's gradient over a short move v downhill."""
     value, gradient = problem.value_and_grad(x)
@@ -115,7 +122,7 @@ def _smoothness(problem: Problem, x: Array, batches: Array) -> Array:
     move = -(epsilon(x) ** (1 / 3)) * reach * divide(gradient, length)
 
     def change(rows: Array) -> Array:
-        d = problem.grad(x + move, rows) - problem.grad(x, rows)
+        d = _change(problem, x, x + move, rows)
         return jnp.stack([jnp.sum(d * d), jnp.abs(jnp.sum(d * move))])
 
     squares, bends = lax.map(change, batches).sum(axis=0)
