@@ -34,7 +34,7 @@ settings.load_profile("seeded")
 ON_BOTH_ENGINES = {
     *("certificates", "checkpoint", "cross_validation", "fit", "hard_cases", "inputs", "kernels"),
     *("kinks", "losses", "path", "properties", "published", "real_data", "released", "ridge"),
-    *("shapes", "sklearn", "storage", "streaming", "structured"),
+    *("shapes", "sklearn", "storage", "streaming", "structured", "frames"),
 }
 
 
