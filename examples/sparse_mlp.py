@@ -36,14 +36,18 @@ def only(name):
     return lambda params: {key: key == name for key in params}
 
 
-def train(data):
+def initial_params(columns):
     first, second = jax.random.split(jax.random.key(0))
-    params = {
-        "inputs": 0.1 * jax.random.normal(first, (data[0].shape[1], HIDDEN)),
+    return {
+        "inputs": 0.1 * jax.random.normal(first, (columns, HIDDEN)),
         "biases": jnp.zeros(HIDDEN),
         "outputs": 0.3 * jax.random.normal(second, (HIDDEN,)),
         "intercept": jnp.zeros(()),
     }
+
+
+def train(data):
+    params = initial_params(data[0].shape[1])
     # Without the second term, the inputs could shrink for free while the outputs grow.
     penalty = jr.on(0.04 * jr.group_lasso(axis=1), only("inputs"))
     penalty += jr.on(0.02 * jr.l2(), only("outputs"))

@@ -2,7 +2,10 @@
 
 import re
 
-from examples import demo, sparse_mlp, tune_bands
+import pytest
+from support import close
+
+from examples import deblur, demo, network_path, own_solver, sparse_mlp, tune_bands
 
 
 def test_the_demo(tmp_path, capsys):
@@ -22,4 +25,23 @@ def test_the_network_drops_whole_columns():
     measured, noise, accuracy = sparse_mlp.main()
     assert 0 < measured.sum() < 30
     assert not noise.any()
+    assert accuracy > 0.93
+
+
+@pytest.mark.compiles_long
+def test_the_new_solver_reaches_fistas_answer(tmp_path):
+    fista, spectral = own_solver.main(tmp_path / "race.png").values()
+    close(spectral.params, fista.params, 1e-5)
+
+
+@pytest.mark.compiles_long
+def test_total_variation_restores_the_image(tmp_path):
+    errors = deblur.main(tmp_path / "image.png")
+    assert errors["restored"] < errors["blurred, with noise"] / 2
+
+
+@pytest.mark.compiles_long
+def test_cross_validation_chooses_a_sparse_network(tmp_path):
+    measured, noise, accuracy = network_path.main(tmp_path / "path.png")
+    assert noise.sum() < measured.sum() < 30
     assert accuracy > 0.93
