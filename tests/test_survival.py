@@ -171,6 +171,11 @@ def test_held_out_scores(ties):
         assert ranked.scores[fold, k] == pytest.approx(concordance(Y, z, test), rel=1e-12)
     assert ranked.lam_min == ranked.lams[ranked.mean.argmax()]
 
+    def discordance(y, z, sample_weight):
+        return 1 - concordance(y, z, sample_weight)
+
+    close(jr.cross_validate(*arguments, FOLDS, score=discordance, **options).mean, 1 - ranked.mean)
+
 
 @pytest.mark.parametrize("ties", TIES)
 def test_survival_curves(ties):
@@ -187,6 +192,8 @@ def test_survival_curves(ties):
     close(curves.hazard, wanted, 1e-12)
     close(curves.survival, np.exp(-wanted), 1e-12)
     assert jr.survival_curves(fit, X, Y).survival.shape == (90, len(set(Y["time"][Y["event"]])))
+    doubled = jr.survival_curves(fit, X, Y, new_offset=np.log(2))
+    close(doubled.hazard, 2 * jr.survival_curves(fit, X, Y).hazard)
     for strata, message in ((None, "give strata"), ("c", "lacks: 'c'"), (["a"] * 2, "each of 3")):
         with pytest.raises(ValueError, match=message):
             jr.survival_curves(fit, X, Y, X[:3], strata=strata)

@@ -80,9 +80,10 @@ def survival_curves(
     z = np.asarray(fit.linear_predictor(X, offset), float)
     table, weights = _read(y, sample_weight, len(z), "X")
     if new is None:
-        new_z, strata = z, y["stratum"] if strata is None else strata
-    else:
-        new_z = np.asarray(fit.linear_predictor(new, new_offset), float)
+        strata = y["stratum"] if strata is None else strata
+    new_z = z
+    if new is not None or new_offset is not None:
+        new_z = np.asarray(fit.linear_predictor(X if new is None else new, new_offset), float)
     codes, used = _codes(strata, np.unique(y["stratum"]), len(new_z)), weights > 0
     sets = RiskSets.of(table[used])
     steps = fit.loss._likelihood(table[used]).log_hazards(z[used], weights[used])

@@ -21,6 +21,7 @@ from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split
 from jaxreg._linear.results import predicted_mean
 from jaxreg._native.survival import concordances, held_out_deviance
+from jaxreg.losses._cox import given_survival
 
 _MOST_ROWS = 4096  # read at once
 _CACHED = 2**16  # predictions scored at once
@@ -166,7 +167,8 @@ def fold_weights(data: Dataset, folds: list[Split], by_target: bool) -> Any:
 def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
     """Check a ``score`` argument against the loss and the folds."""
     if callable(score):
-        return Score(getattr(score, "__name__", "score"), score)
+        function = given_survival(score) if isinstance(data.loss, losses.Cox) else score
+        return Score(getattr(score, "__name__", "score"), function)
     name, loss = "deviance" if score is None else score, data.loss
     is_cox = isinstance(loss, losses.Cox)
     known = ["deviance", "concordance"] if is_cox else [*_OF_ROWS, *_OF_COLUMNS, "auc"]

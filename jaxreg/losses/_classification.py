@@ -139,6 +139,8 @@ class Binomial(Logistic):
         checks.require("y", counts, counts >= 0, "counts ≥ 0", names=names)
         counts = namespace(counts).where(counts >= 0, counts * 1.0, np.nan)  # if it is traced
         trials = counts.sum(axis=1)
+        if not (checks.is_traced(trials) or trials.any()):
+            raise ValueError("y must count some successes and some failures, but is all 0")
         return Response(divide(counts[:, 0], trials), (0, 1), trials)
 
 

@@ -5,6 +5,8 @@ with startⱼ < t ≤ timeⱼ. Where d events tie, Efron's rule takes the mean o
 which the tied rows count 1, 1 − 1/d, ..., 1/d times.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -73,6 +75,18 @@ def as_table(y: Any) -> np.ndarray:
     return np.column_stack([y["time"], y["event"], y["start"], codes])
 
 
+def given_survival(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's ``function`` of a `survival` y, as one of its table. The strata stay numbered."""
+
+    @functools.wraps(function)
+    def of_table(table: np.ndarray, *others: Any, **options: Any) -> Any:
+        y = np.empty(len(table), list(zip(_FIELDS, (float, bool, float, int), strict=True)))
+        y["time"], y["event"], y["start"], y["stratum"] = table.T
+        return function(y, *others, **options)
+
+    return of_table
+
+
 class Cox(Loss):
     """Minus the log partial likelihood of proportional hazards, for a y from `jaxreg.survival`.
 
@@ -95,9 +109,8 @@ class Cox(Loss):
     def __call__(self, y: Any, z: Any) -> Any:
         if checks.is_traced(y):
             raise TypeError("the Cox loss cannot take a traced y; close over the survival data")
-        is_table = isinstance(y, np.ndarray) and y.shape[1:] == (len(_FIELDS),)
         likelihood, z = (
-            self._likelihood(y if is_table else as_table(y)),
+            self._likelihood(as_table(y)),
             namespace(z).asarray(z) * 1.0,
         )
         if z.shape != (len(y),):
