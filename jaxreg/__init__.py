@@ -9,6 +9,7 @@ from jaxreg._analysis.dimension import (
     information_criteria,
     ridge_lam,
 )
+from jaxreg._analysis.inference import Inference, inference
 from jaxreg._analysis.loo import LeaveOneOut, loo
 from jaxreg._analysis.storage import load, save
 from jaxreg._analysis.survival import SurvivalCurves, concordance, survival_curves
@@ -63,6 +64,7 @@ __all__ = [
     "Fit",
     "GradientDescent",
     "History",
+    "Inference",
     "InformationCriteria",
     "Kernel",
     "LeaveOneOut",
@@ -94,6 +96,7 @@ __all__ = [
     "features",
     "fit",
     "group_lasso",
+    "inference",
     "information_criteria",
     "k_sparse",
     "l1",

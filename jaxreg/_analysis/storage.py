@@ -17,6 +17,7 @@ from jaxreg import losses
 from jaxreg._analysis.best_subset import BestSubset
 from jaxreg._analysis.bias_variance import BiasVariance
 from jaxreg._analysis.dimension import InformationCriteria
+from jaxreg._analysis.inference import Inference
 from jaxreg._analysis.loo import LeaveOneOut
 from jaxreg._analysis.survival import SurvivalCurves
 from jaxreg._analysis.tune import Tuning
@@ -34,6 +35,7 @@ from jaxreg._sweep.model_results import SolutionCV, SolutionPath
 from jaxreg._sweep.selection import CrossValidation, DroppedPath
 
 _RESULTS = (
+    Inference,
     *(Fit, BestSubset, Path, CrossValidation, Solution, SolutionPath, SolutionCV),
     *(BiasVariance, InformationCriteria, LeaveOneOut, SurvivalCurves, Tuning),
 )

@@ -1,0 +1,346 @@
+"""`inference`: Wald standard errors, intervals and p-values of an unpenalized fit.
+
+With H the information and sᵢ the score of row i, the covariance is φ·H⁻¹ for a dispersion φ, or
+the sandwich H⁻¹·(Σ sᵢsᵢᵀ)·H⁻¹ (White, 1982).
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import scipy.special
+
+from jaxreg import losses
+from jaxreg._analysis.information import gram, of_cox, of_rows
+from jaxreg._backend import Cells
+from jaxreg._core import checks
+from jaxreg._core.labels import compare_indexes, index_of
+from jaxreg._core.module import static
+from jaxreg._core.resources import Resources, require_room
+from jaxreg._core.result import Certified, Table
+from jaxreg._core.status import Status
+from jaxreg._core.workers import Workers
+from jaxreg._data.dataset import Dataset
+from jaxreg._data.frames import encode
+from jaxreg._designs.centring import less_centre
+from jaxreg._linear.assembly import result_fields
+from jaxreg._linear.fit import lone_job, solve_path
+from jaxreg._linear.problem import step_limit
+from jaxreg._linear.results import Fit
+from jaxreg._linear.tables import data_frame, feature_labels
+from jaxreg._penalties.penalty import Penalty
+from jaxreg._sweep.sweeps import read_concrete
+from jaxreg.losses._base import Likelihood
+
+_DISPERSED = losses.Squared, losses.Gamma, losses.Tweedie
+_SHOWN = 40  # rows of a summary
+
+
+class Inference(Certified):
+    """The result of `inference`.
+
+    The properties are shaped like ``coef``, and leave out the intercept. Under the multinomial loss
+    they have a column for each class but the first, with which the others are compared.
+
+    Attributes:
+        fit: the unpenalized `Fit`.
+        covariance: of the estimates, in the order of ``to_frame(intercept=True)``.
+        dispersion: the φ that scales the plain covariance; None where the errors are robust.
+        df: the degrees of freedom of Student's t; infinite where the normal distribution is used.
+        level: the coverage of the intervals.
+        method: ``"plain"``, ``"robust"`` or ``"clustered"``.
+    """
+
+    fit: Fit
+    covariance: Any
+    dispersion: Any
+    df: Any
+    level: Any
+    method: str = static()
+    _has_intercept: bool = static()
+
+    @property
+    def coef(self) -> Any:
+        """The estimates: (features,), or (features, outputs)."""
+        return self._of_features("coef")
+
+    @property
+    def se(self) -> Any:
+        """Their standard errors."""
+        return self._of_features("se")
+
+    @property
+    def statistic(self) -> Any:
+        """``coef / se``."""
+        return self._of_features("statistic")
+
+    @property
+    def p_value(self) -> Any:
+        """Of the two-sided test that a coefficient is 0."""
+        return self._of_features("p_value")
+
+    @property
+    def lower(self) -> Any:
+        """The lower end of each confidence interval."""
+        return self._of_features("lower")
+
+    @property
+    def upper(self) -> Any:
+        """The upper end of each confidence interval."""
+        return self._of_features("upper")
+
+    @property
+    def intercept(self) -> Any:
+        """The estimate of the intercept; 0 if the model has none."""
+        return _compared(self.fit, self.fit.intercept)[()]
+
+    @property
+    def intercept_se(self) -> Any:
+        """Its standard error; NaN if the model has none."""
+        return self._columns()["se"][0] if self._has_intercept else self.intercept * np.nan
+
+    def to_frame(self, intercept: bool = False) -> Any:
+        """A pandas frame with a row for each coefficient, and first for the ``intercept`` if asked.
+
+        Its columns are ``coef``, ``se``, ``statistic``, ``p_value``, ``lower`` and ``upper``.
+        """
+        first, axes = (
+            int(self._has_intercept and not intercept),
+            _axes(self.fit, self._has_intercept),
+        )
+        columns = {name: values[first:] for name, values in self._columns().items()}
+        return data_frame(axes | {"feature": axes["feature"][first:]}, columns)
+
+    def _of_features(self, name: str) -> Any:
+        return self._columns()[name][int(self._has_intercept) :]
+
+    def _columns(self) -> dict[str, Any]:
+        coef = _compared(self.fit, self.fit.coef)
+        coef = np.concatenate([[self.intercept], coef]) if self._has_intercept else coef
+        se, tail = np.sqrt(self.covariance.diagonal()).reshape(coef.shape), (1 - self.level) / 2
+        with np.errstate(all="ignore"):  # a perfect fit has no error
+            statistic = coef / se
+        if np.isfinite(self.df):
+            p = scipy.special.stdtr(self.df, -abs(statistic))
+            margin = -scipy.special.stdtrit(self.df, tail) * se
+        else:
+            p, margin = scipy.special.ndtr(-abs(statistic)), -scipy.special.ndtri(tail) * se
+        found = {"coef": coef, "se": se, "statistic": statistic, "p_value": 2 * p}
+        return found | {"lower": coef - margin, "upper": coef + margin}
+
+    def _summary(self) -> dict[str, Any]:
+        labels, columns = _labels(self.fit, self._has_intercept), self._columns()
+        numbers = np.reshape(list(columns.values()), (len(columns), -1)).T[:_SHOWN]
+        rows = [
+            [label, *(f"{v:.{digits}g}" for v, digits in zip(row, (5, 4, 3, 2, 4, 4), strict=True))]
+            for label, row in zip(labels, numbers, strict=False)
+        ]
+        header = "", "coef", "se", "t" if np.isfinite(self.df) else "z", "p", "lower", "upper"
+        caption = f"with {100 * self.level:g}% intervals"
+        if self.fit.loss._is_shift_invariant and self.fit._classes:
+            caption += f", against class {self.fit._classes[0]}"
+        if len(labels) > _SHOWN:
+            caption += f"; the first {_SHOWN} of {len(labels)}, and to_frame() has them all"
+        dispersion = None if self.dispersion == 1 else self.dispersion
+        described = {"loss": self.fit.loss, "errors": self.method, "dispersion": dispersion}
+        return described | {"coef": Table(header, rows, caption)}
+
+
+def inference(
+    X: Any,
+    y: Any = None,
+    loss: Any = "squared",
+    robust: bool = False,
+    *,
+    formula: Any = None,
+    sample_weight: Any = None,
+    weighting: str = "frequency",
+    offset: Any = None,
+    fit_intercept: bool = True,
+    groups: Any = None,
+    dispersion: Any = None,
+    level: float = 0.95,
+    tol: Any = None,
+    max_steps: int | None = None,
+) -> Inference:
+    """Fit with no penalty, and give standard errors, confidence intervals and p-values.
+
+    **They do not hold if the columns were selected on the same rows,** by a lasso or in any other
+    way. Each category loses a reference level. Arguments that are not listed are those of `fit`.
+
+    Args:
+        loss: any smooth loss. Plain errors take your own for a negative log-likelihood.
+        robust: use the sandwich (HC0), which stays right if the variance is not the model's.
+        weighting: what ``sample_weight`` means. A ``"frequency"`` weight counts repeated rows. A
+            ``"precision"`` weight, such as an exposure, divides the variance of one row.
+        groups: a label for each row. The errors are then robust to dependence within a group.
+        dispersion: a number, or ``"pearson"`` to estimate it. By default it is estimated under the
+            squared, Gamma and Tweedie losses, and is 1 under the others.
+        level: the coverage of the intervals.
+
+    >>> result = jr.inference(X[:, :3], y)
+    >>> print(result.coef.round(1), result.se.round(1), result.p_value.round(2))
+    [138.9 -36.1 926.9] [64.3 63.4 63.5] [0.03 0.57 0.  ]
+    """
+    loss = losses._as_loss(loss)
+    robust, level = robust or groups is not None, float(checks.number("level", level))
+    _check(loss, robust, weighting, dispersion, level)
+    X, y, fit_intercept = encode(
+        X, y, formula, fit_intercept or loss._couples_rows, identifiable=True
+    )
+    data = read_concrete("inference", X, y, loss, sample_weight, offset)
+    if data.outputs and not loss._is_joint:
+        raise ValueError("inference takes one target; call it once for each column of y")
+    used, has_intercept = (
+        np.flatnonzero(data.weights),
+        bool(fit_intercept) and not loss._couples_rows,
+    )
+    weights, counts = (values[used] for values in _weights(data, y, sample_weight, weighting))
+    members = None if groups is None else _members(data, groups, used)
+    size = data.X.shape[1] + has_intercept
+    if size > len(used):
+        raise ValueError(
+            f"inference needs more rows than coefficients, but there are {len(used)} rows and "
+            f"{size} coefficients"
+        )
+    require_room("the covariance", 4 * (size * data.n_outputs) ** 2, float, "use fewer columns")
+
+    fit = _unpenalized(data, fit_intercept, tol, max_steps)
+    X = data.X[used].astype(float)
+    z = X @ np.asarray(fit.coef, float) + np.asarray(fit.intercept) + data.offset[used]
+    A, centre = _centred(X, weights, fit_intercept, has_intercept)
+    rows = A, np.asarray(data.y[used], float), z, weights
+    found = (
+        of_cox(loss, *rows) if isinstance(loss, losses.Cox) else of_rows(loss, *rows, not robust)
+    )
+    labels, k = _labels(fit, has_intercept), len(found.matrix) // size
+    covariance = found.inverse([label for a in range(k) for label in labels[a::k]])
+
+    df = np.inf
+    if robust:
+        scores = found.scores if members is None else members @ found.scores
+        middle = gram(scores, 1 / counts if members is None else np.ones(members.shape[0]))
+        covariance = covariance @ middle @ covariance
+    else:
+        if dispersion == "pearson" or (dispersion is None and isinstance(loss, _DISPERSED)):
+            spare = _spare(counts, size)
+            dispersion = found.pearson / spare
+            df = spare if isinstance(loss, losses.Squared) else df
+        dispersion = 1.0 if dispersion is None else float(dispersion)
+        covariance = dispersion * covariance
+    covariance = covariance.reshape(k, size, k, size).transpose(1, 0, 3, 2)
+    for _ in range(
+        2 * has_intercept
+    ):  # the intercept is that of the centred columns, less centre·w
+        covariance[0] -= np.tensordot(centre, covariance[1:], 1)
+        covariance = covariance.transpose(2, 3, 0, 1)
+    method = "clustered" if groups is not None else "robust" if robust else "plain"
+    numbers = covariance.reshape(size * k, -1), dispersion, df, level
+    return Inference(fit.status, fit.residual, fit, *numbers, method, has_intercept)
+
+
+def _check(loss: losses.Loss, robust: bool, weighting: Any, dispersion: Any, level: float) -> None:
+    if isinstance(loss, losses._Kinked):
+        raise ValueError(
+            f"inference needs a smooth loss, but {loss} has a kink; bootstrap it with "
+            "jr.path(..., lams=[0], resamples=jr.Bootstrap())"
+        )
+    if loss._is_built_in and not (robust or isinstance(loss, Likelihood | losses.Cox)):
+        raise ValueError(f"{loss} is no likelihood, so it has no plain errors; pass robust=True")
+    if weighting not in ("frequency", "precision"):
+        raise ValueError(f"weighting must be 'frequency' or 'precision', not {weighting!r}")
+    if not 0 < level < 1:
+        raise ValueError(f"level must be strictly between 0 and 1, not {level}")
+    if dispersion is not None and robust:
+        raise ValueError("robust errors do not depend on the dispersion, so leave it out")
+    if isinstance(dispersion, str) and dispersion != "pearson":
+        raise ValueError(f"dispersion must be a number or 'pearson', not {dispersion!r}")
+    if dispersion == "pearson" and (loss._is_joint or not isinstance(loss, Likelihood)):
+        raise ValueError(f"{loss} has no Pearson residuals; pass robust=True instead")
+    if dispersion not in (None, "pearson"):
+        checks.number("dispersion", dispersion, positive=True)
+
+
+def _weights(data: Dataset, y: Any, sample_weight: Any, weighting: str) -> tuple[Any, Any]:
+    """Each row's weight in the likelihood, and the number of observations that it stands for."""
+    ones = np.ones(len(data.y))
+    given = ones if sample_weight is None else checks.numeric("sample_weight", sample_weight)
+    given = np.asarray(given, float)
+    is_binomial = isinstance(data.loss, losses.Binomial)
+    trials = np.asarray(checks.numeric("y", y), float).sum(axis=1) if is_binomial else 1
+    return given * trials, given if weighting == "frequency" else ones
+
+
+def _members(data: Dataset, groups: Any, used: np.ndarray) -> Any:
+    """A matrix of shape (groups, rows) that adds up each group's rows."""
+    compare_indexes(data.indexes | {"groups": index_of(groups)})
+    codes = checks.labels("groups", groups)[2]
+    if codes.shape != (len(data.y),):
+        raise ValueError(
+            f"groups must have a label for each of {len(data.y)} rows, not {codes.shape}"
+        )
+    if not np.ptp(codes[used]):
+        raise ValueError("groups must have two labels or more, and had better have dozens")
+    return scipy.sparse.csr_array((np.ones(len(used)), (codes[used], np.arange(len(used)))))
+
+
+def _spare(counts: np.ndarray, size: int) -> float:
+    """The residual degrees of freedom."""
+    if counts.sum() <= size:
+        raise ValueError(
+            f"the dispersion cannot be estimated from {counts.sum():g} observations and {size} "
+            "coefficients. If sample_weight does not count rows, pass weighting='precision'"
+        )
+    return float(counts.sum() - size)
+
+
+def _unpenalized(data: Dataset, fit_intercept: bool, tol: Any, max_steps: int | None) -> Fit:
+    data = dataclasses.replace(data, is_mapped=False)
+    with Workers() as workers:
+        limits = tol, step_limit(max_steps, data.loss), Resources.of(), workers
+        job = lone_job(data, Penalty(), fit_intercept, False, *limits)
+        cells = Cells(*(values[0] for values in solve_path(job, np.ones(1))[0][:-1]))
+    if cells.status in (Status.NO_MINIMIZER, Status.DIVERGED):
+        raise ValueError(
+            "the unpenalized fit has no minimizer, and so no standard errors. That happens under "
+            "separation: some columns tell the classes apart, or pick out rows that have no event "
+            "or only zero counts. Drop those columns, or merge their rare levels"
+        )
+    data.boundary.report("inference", cells.status, cells.residual, job.tol)
+    if data.loss._is_shift_invariant and data.outputs:  # the first class becomes the reference
+        coef, level = (values - values[..., :1] for values in cells[:2])
+        cells = cells._replace(coef=coef, level=level)
+    return data.boundary.export(Fit(**result_fields(data, cells)))
+
+
+def _centred(X: Any, weights: Any, centres: bool, has_intercept: bool) -> tuple[Any, np.ndarray]:
+    """The design, with its large means taken off; and those. They belong to well-filled columns."""
+    means = weights @ X / weights.sum()
+    centre = np.where(centres & (2 * means**2 > weights @ X**2 / weights.sum()), means, 0)
+    ones = np.ones((X.shape[0], int(has_intercept)))
+    if not scipy.sparse.issparse(X):
+        return np.hstack([ones, X - centre]), centre
+    parts = scipy.sparse.csr_array(ones), less_centre(X.tocsr(), centre)
+    return scipy.sparse.hstack(parts, format="csr"), centre
+
+
+def _compared(fit: Fit, values: Any) -> Any:
+    """Without the reference class."""
+    values = np.asarray(values, float)
+    return values[..., 1:] if fit.loss._is_shift_invariant and fit._has_outputs else values
+
+
+def _axes(fit: Fit, has_intercept: bool) -> dict[str, list[Any]]:
+    features = ["intercept"] * has_intercept + feature_labels(fit.feature_names, len(fit.coef))
+    if not fit._has_outputs:
+        return {"feature": features}
+    if fit._classes:
+        return {"feature": features, "class": list(fit._classes[1:])}
+    return {"feature": features, "output": list(range(fit.coef.shape[1]))}
+
+
+def _labels(fit: Fit, has_intercept: bool) -> list[Any]:
+    """Of each parameter, by feature and then by output."""
+    features, *rest = _axes(fit, has_intercept).values()
+    return [f"{name}, {output}" for name in features for output in rest[0]] if rest else features
