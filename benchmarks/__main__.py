@@ -39,7 +39,16 @@ def describe(bench: Bench) -> None:
     names = ["jax"]
     if bench.peer is not None:
         installed |= {"glmnet": external.glmnet_version(), "adelie": external.adelie_version()}
-        names += ["scikit-learn", "glmnet", "adelie", "skglm", "jaxopt", "himalaya", "glum", "cvxpy"]
+        names += [
+            "scikit-learn",
+            "glmnet",
+            "adelie",
+            "skglm",
+            "jaxopt",
+            "himalaya",
+            "glum",
+            "cvxpy",
+        ]
     print(", ".join(f"{name} {installed.get(name) or 'missing'}" for name in names))
     backend = bench.process.submit(jax.default_backend).result()
     print(f"{CORES} cores of {processor()}; JAX runs on {backend}")

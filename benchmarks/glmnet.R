@@ -6,6 +6,7 @@ read <- function(name) {
   if (file.exists(file(name))) readBin(file(name), "double", file.size(file(name)) / 8)
 }
 family <- args[2]
+is_joint <- family %in% c("multinomial", "cox")  # the columns of y make one target
 alpha <- as.numeric(args[3])
 registerDoParallel(as.integer(args[4]))
 
@@ -16,6 +17,7 @@ x <- if (file.exists(file("indptr"))) {
   matrix(read("X"), shape[1], byrow = TRUE)
 }
 y <- matrix(read("y"), shape[1], byrow = TRUE)
+if (family == "cox") y <- survival::Surv(y[, 1], y[, 2])
 lams <- read("lams")
 folds <- read("folds")
 offset <- read("offset")
@@ -25,11 +27,12 @@ updates <- if (nrow(x) > ncol(x)) "covariance" else "naive"
 
 fit_with <- function(method, x, y, lams, ...) {
   method(x, y, family = family, alpha = alpha, lambda = lams, offset = offset, standardize = FALSE,
-         type.gaussian = updates, control = control, ...)
+         type.gaussian = updates, control = control, cox.ties = "breslow", ...)
 }
 
 # A list of paths: one for each target or class.
 columns <- function(fit) {
+  if (family == "cox") fit$a0 <- 0 * fit$lambda
   if (family != "multinomial") return(list(fit[c("a0", "beta")]))
   lapply(seq_along(fit$beta), function(k) list(a0 = fit$a0[k, ], beta = fit$beta[[k]]))
 }
@@ -40,12 +43,12 @@ solve_all <- function(x, y, lams, parallel) {
     return(columns(cv$glmnet.fit))
   }
   one <- function(y) columns(fit_with(glmnet, x, y, lams))
-  if (ncol(y) == 1 || family == "multinomial") return(one(drop(y)))
+  if (ncol(y) == 1 || is_joint) return(one(drop(y)))
   mclapply(seq_len(ncol(y)), function(t) one(y[, t])[[1]], mc.cores = getDoParWorkers())
 }
 
 # The same calls on a sliver of the problem load its code here, where forked workers inherit it.
-few_targets <- if (family == "multinomial") y else y[, 1, drop = FALSE]
+few_targets <- if (is_joint) y else y[, 1, drop = FALSE]
 for (parallel in c(FALSE, TRUE)) solve_all(x[, 1:10], few_targets, lams[1:2], parallel)
 seconds <- system.time(fits <- solve_all(x, y, lams, TRUE))[["elapsed"]]
 # In a short run, forking may cost more than it saves.
