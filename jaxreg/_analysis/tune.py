@@ -31,6 +31,7 @@ from jaxreg._linear.problem import (
 from jaxreg._linear.results import Fit
 from jaxreg._newton.lanes import Model, lanes_of
 from jaxreg._newton.single import Method, solve_traced
+from jaxreg._penalties.names import match
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.sweeps import read_concrete
 
@@ -117,6 +118,7 @@ def tune(
         held_out = _HeldOut(
             as_pytree(penalty),
             data.coef_names,
+            data.outputs,
             Model.of(data, fit_intercept, standardize),
             Method.of(first, step_limit(None, data.loss)),
             y_by_lane,
@@ -188,6 +190,7 @@ class _HeldOut(Module):
 
     penalty: Callable[[Any], Penalty]
     names: tuple[Names, Names] = static()  # along the axes of the coefficients
+    outputs: tuple[int, ...] = static()
     model: Model
     method: Method
     y: Any  # (independent targets or 1, rows, ...), as is the offset
@@ -199,8 +202,9 @@ class _HeldOut(Module):
 
     def __call__(self, params: PyTree) -> Array:
         model, count = self.model, len(self.y)
-        terms = tuple(term.in_order_of(self.names) for term in self.penalty(params)._terms)
-        penalty = Boundary(self.tol.dtype, on_host=False, traced=True).cast(Penalty(terms))
+        shape = model.design.shape[1], *self.outputs
+        matched = match(self.penalty(params), self.names, shape)
+        penalty = Boundary(self.tol.dtype, on_host=False, traced=True).cast(matched)
 
         def fold(weights: tuple[Array, Array]) -> Array:
             train = jnp.broadcast_to(weights[0], (count, len(weights[0])))

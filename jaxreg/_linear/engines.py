@@ -17,6 +17,7 @@ from jaxreg._native.backend import GramBackend, RowsBackend
 from jaxreg._native.library import core
 from jaxreg._newton.backend import NewtonBackend
 from jaxreg._newton.gram_backend import BatchedGramBackend
+from jaxreg._newton.splitting.backend import SplitBackend
 from jaxreg._penalties.elementwise import is_plain_ridge
 
 _LARGEST_GRAM = 2048
@@ -32,6 +33,14 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
     is_held = not (data.is_shared or data.streams(job.resources.memory))
     if data.loss._couples_rows and not (is_held and is_native(job)):
         return CoxBackend(job, choose_backend)
+    if any(each.splits for each in job.resolved):
+        if data.streams(job.resources.memory):
+            raise ValueError(
+                f"a penalty with no exact prox needs all {data.X.nbytes:,} bytes of X in memory; "
+                "raise memory to that"
+            )
+        with data.boundary.computing():
+            return SplitBackend(job)
     is_quadratic = type(data.loss) is losses.Squared and data.is_dense
     is_quadratic &= data.target_weights is None  # or no two targets would share a decomposition
     is_tall = features <= max(rows, 64)
@@ -67,7 +76,8 @@ def is_native(job: Job) -> bool:
     """Whether the native engine is wanted for a job's device, has its penalties, and was built."""
     is_here = not job.resources.by_products and len(job.resources.devices) <= 1
     is_here |= job.data.loss._couples_rows  # for which JAX has only first-order steps
-    return is_here and all(serves(job.data, each) for each in job.resolved) and core() is not None
+    is_served = all(not each.splits and serves(job.data, each) for each in job.resolved)
+    return is_here and is_served and core() is not None
 
 
 def _once(make: Callable[[], Backend]) -> Callable[[], Backend]:

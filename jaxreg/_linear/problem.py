@@ -13,6 +13,7 @@ from jaxreg._data.dataset import Dataset
 from jaxreg._penalties.atom import Elementwise
 from jaxreg._penalties.composite import Composite, resolve
 from jaxreg._penalties.custom import CustomSet
+from jaxreg._penalties.names import match
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._penalties.simplex import Simplex
 
@@ -37,7 +38,7 @@ def read_lams(name: str, lams: Any) -> Any:
 
 def match_columns(data: Dataset, penalty: Penalty) -> Penalty:
     """The penalty, with whatever in it names columns put in their order."""
-    return Penalty(tuple(term.in_order_of(data.coef_names) for term in penalty._terms))
+    return match(penalty, data.coef_names, (data.X.shape[1], *data.outputs))
 
 
 def independent_targets(data: Dataset, penalty: Penalty) -> int:
@@ -65,9 +66,7 @@ def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> Composi
     entries = data.X.shape[1] * data.n_outputs + 4 * math.prod(shape)
     remedy = "use fewer columns, targets or classes"
     require_room("the coefficients and their penalty", entries, data.boundary.dtype, remedy)
-    composite = resolve(penalty._terms, np.zeros(shape, data.boundary.dtype))
-    if composite.conflict:
-        raise ValueError(composite.conflict)
+    composite = resolve(penalty._terms, np.zeros(shape, data.boundary.dtype), is_scaled=True)
     if not data.boundary.traced and np.isnan(composite.separable.lower).any():
         raise ValueError("the bounds in penalty contradict each other: no coefficient meets them")
     return composite

@@ -19,7 +19,7 @@ from jaxreg._designs.moments import Mean
 from jaxreg._designs.sharded import Shards
 from jaxreg._designs.streamed import Streamed
 from jaxreg._designs.system import column_scale
-from jaxreg._penalties.bounded import Bounded
+from jaxreg._penalties.bounded import with_bound_times
 from jaxreg._penalties.composite import Composite, resolve
 from jaxreg._penalties.penalty import Penalty
 from jaxreg.losses._own import first_intercepts
@@ -101,11 +101,7 @@ class Lane(Module):
     def penalty_at(self, lam: Array) -> Composite:
         if not self.sweeps_bound:
             return self.penalty.times(lam)
-        blocks = tuple(
-            block._replace(atom=block.atom.times(lam)) if isinstance(block.atom, Bounded) else block
-            for block in self.penalty.blocks
-        )
-        return self.penalty._replace(blocks=blocks)
+        return with_bound_times(self.penalty, lam)
 
     def mean(self, values: Array) -> Array:
         """The weighted mean over rows, summed over outputs. Rows of weight 0 may hold anything."""
@@ -134,14 +130,7 @@ def scaled_penalty(penalty: Penalty, target: Array | None, scale: Array, like: A
             lambda leaf: jnp.take(leaf, target, axis=1, mode="clip") if leaf.ndim == 2 else leaf,
             penalty,
         )
-    composite = resolve(penalty._terms, like)
-    form, factor = composite.separable, lead(scale, like)
-
-    def stretch(bound: Array) -> Array:
-        return jnp.where(jnp.isinf(bound), bound, jnp.where(jnp.isinf(bound), 0, bound) * factor)
-
-    bounded = form._replace(lower=stretch(form.lower), upper=stretch(form.upper))
-    return composite._replace(separable=bounded)
+    return resolve(penalty._terms, like, is_scaled=True).on_scaled(lead(scale, like))
 
 
 def build_lanes(

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreg._backend import Cells
@@ -14,12 +15,14 @@ from jaxreg._core.module import Module, static
 from jaxreg._newton.driver import Driver, Trail, has_null_model
 from jaxreg._newton.lane_problem import differentiable, solve_first_order, start_at
 from jaxreg._newton.lanes import Lane, Model
+from jaxreg._newton.splitting.lane import solve_in_turn, traced_paths
 from jaxreg._newton.steps import Start
 from jaxreg._penalties.elementwise import is_plain_net
 from jaxreg._penalties.penalty import Penalty, is_smooth
 from jaxreg._solvers.implicit import frozen
 from jaxreg._solvers.loop import History
 from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.splitting.primal_dual import PrimalDual
 
 _STAGES = 20
 _ROUGH = 1e-4  # the tolerance on the way
@@ -51,6 +54,8 @@ def start_of(model: Model, lanes: Lane, coef: Any, by_target: bool) -> Start | N
 def solve_lanes(
     model: Model, lanes: Lane, method: Method, tol: Any, start: Start | None
 ) -> tuple[Cells, History | None]:
+    if _is_split(lanes, method):
+        return _by_splitting(solve_in_turn, model, lanes, method, tol, start)
     if method.solver is not None:
         limits = tol, method.max_steps, method.is_smooth, method.log_length
         solved: tuple[Cells, History | None] = solve_first_order(
@@ -71,8 +76,25 @@ def solve_traced(
     model: Model, lanes: Lane, method: Method, tol: Array, start: Start | None = None
 ) -> tuple[Cells, History | None]:
     """Solve as one compiled program, with implicit derivatives."""
+    if _is_split(lanes, method):
+        return _by_splitting(traced_paths, model, lanes, method, tol, start)
     cells, log = frozen(lambda: solve_lanes(model, lanes, method, tol, start))
     return differentiable(model, lanes, cells, tol), log
+
+
+def _is_split(lanes: Lane, method: Method) -> bool:
+    if lanes.penalty.conflict and not isinstance(method.solver, PrimalDual | None):
+        raise ValueError(lanes.penalty.conflict)
+    return bool(lanes.penalty.splits) or isinstance(method.solver, PrimalDual)
+
+
+def _by_splitting(
+    solve: Any, model: Model, lanes: Lane, method: Method, tol: Any, start: Start | None
+) -> tuple[Cells, History | None]:
+    limits = tol, method.max_steps, method.log_length
+    paths = solve(model, lanes, np.ones(1, lanes.scale.dtype), start and start.w, *limits)
+    solved: tuple[Cells, History | None] = jax.tree.map(lambda values: values[0], paths)
+    return solved
 
 
 def _needs_the_path(model: Model, lanes: Lane, is_sparse: bool) -> bool:

@@ -1,6 +1,8 @@
 """What one kind of penalty provides, and the terms that sums are made of."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+import difflib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -11,11 +13,47 @@ from jax.typing import ArrayLike
 
 from jaxreg._core.arrays import lead, namespace
 from jaxreg._core.checks import count, is_traced, listing, numeric
-from jaxreg._core.labels import Names, axis_names, by_name
+from jaxreg._core.labels import Columns, Names, axis_names, by_name
 from jaxreg._core.module import Module, PyTree, static
 from jaxreg._penalties.separable import Separable
 
 _UNNAMED = {"weights": 1.0, "lower": -np.inf, "upper": np.inf}  # for columns that a mapping omits
+
+
+def find_columns(argument: str, wanted: Iterable[Any], columns: Names) -> list[list[int]]:
+    """The places of the coefficients that each of the ``wanted`` names stands for."""
+    known = columns if isinstance(columns, Columns) else Columns(columns or ())
+    if unknown := [name for name in wanted if not known.find(name)]:
+        texts = {str(name): name for name in (*known.terms, *known)}
+        close = difflib.get_close_matches(str(unknown[0]), texts, 1)
+        hint = f"it has {listing(list(dict.fromkeys(known.terms)))}"
+        hint = f"did you mean {texts[close[0]]!r}?" if close else hint
+        hint = hint if known else "its columns have no names, so pass a data frame"
+        raise ValueError(f"{argument} names {listing(unknown)}, but X has no such column; {hint}")
+    return [known.find(name) for name in wanted]
+
+
+def per_column(argument: str, given: Mapping[Any, Any], columns: Names, default: Any) -> list[Any]:
+    """Each coefficient's value in ``given``. Its own name wins over that of its column."""
+    values = [default] * len(columns or ())
+    pairs = zip(find_columns(argument, given, columns), given.values(), strict=True)
+    for places, value in sorted(pairs, key=lambda pair: -len(pair[0])):
+        for place in places:
+            values[place] = value
+    return values
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnMask:
+    """A mask of `on` that names columns. A linear model replaces it before anything calls it."""
+
+    names: tuple[Any, ...]
+
+    def __call__(self, params: PyTree) -> PyTree:
+        raise TypeError(
+            f"a penalty on the columns {listing(self.names)} needs a linear model, as in jr.fit; "
+            "elsewhere use a mask, weights, or jr.compose(penalty, lambda w: w[places])"
+        )
 
 
 class PerEntry(Module):
@@ -43,13 +81,9 @@ class PerEntry(Module):
         """For a linear model's coefficients, whose axes have these ``names``."""
         if not isinstance(self.values, Mapping):
             return self
-        columns = names[0] or ()
-        known = set(columns)
-        if unknown := [key for key in self.values if key not in known]:
-            raise ValueError(f"{self.name} names {listing(unknown)}, but X has no such column")
+        values = per_column(self.name, self.values, names[0], _UNNAMED[self.name])
         xp = namespace(*jax.tree.leaves(self.values))
-        values = [xp.asarray(self.values.get(column, _UNNAMED[self.name])) for column in columns]
-        return self._replace(values=xp.stack(xp.broadcast_arrays(*values)))
+        return self._replace(values=xp.stack(xp.broadcast_arrays(*map(xp.asarray, values))))
 
     def over(self, params: PyTree) -> PyTree:
         """A tree like ``params``. An array is matched with each leaf's leading axes."""
@@ -231,11 +265,12 @@ class Term(Module):
         return tuple(chosen)
 
     def __repr__(self) -> str:
-        text = f"on({self.atom!r}, ...)" if self.masks else repr(self.atom)
+        shown = [f"columns={list(m.names)}" for m in self.masks if isinstance(m, ColumnMask)]
+        text = f"on({self.atom!r}, {', '.join(shown) or '...'})" if self.masks else repr(self.atom)
         if self.atom.is_constraint or (isinstance(self.strength, float) and self.strength == 1):
             return text
-        shown = f"{self.strength:.4g}" if isinstance(self.strength, float) else self.strength
-        return f"{shown} * {text}"
+        factor = f"{self.strength:.4g}" if isinstance(self.strength, float) else self.strength
+        return f"{factor} * {text}"
 
 
 class NamedTerm(Term):
@@ -259,6 +294,11 @@ class Mapped(Block):
 
     def image(self, params: PyTree) -> PyTree:
         raise NotImplementedError
+
+    @property
+    def only_picks(self) -> bool:
+        """Whether the image is some entries of the parameters, each taken once."""
+        return False
 
     is_constraint = property(lambda self: self.core.atom.is_constraint)
     is_smooth = property(lambda self: self.core.atom.is_smooth)

@@ -69,6 +69,19 @@ class Split(Module):
         part = keep(self.layout.unpack(x if self.scale is None else x / self.scale), self.chosen)
         return flat(self.map.image(part) if self.map else part)
 
+    @property
+    def sets_entries(self) -> bool:
+        """Whether its image is entries of x, whose ties and order a solution should keep."""
+        if self.map is not None:
+            return self.map.only_picks
+        return any(b.atom.leads and b.atom.is_constraint for b in self.penalty.blocks)
+
+    def put(self, z: Array, x: Array) -> Array:
+        """x, with z as its image."""
+        back = jax.linear_transpose(self._replace(scale=None).image, x)
+        (entries,), (counts,) = back(z), back(jnp.ones_like(z))
+        return jnp.where(counts == 1, entries if self.scale is None else entries * self.scale, x)
+
     def indicator(self, x: Array) -> Array:
         """∞ outside its set, else 0. A solver meets it to a tolerance, so there is some slack."""
         x = lax.stop_gradient(x)
@@ -159,7 +172,10 @@ class Composite(Module):
         """All but the smooth terms."""
         rest = self._replace(smooth=(), splits=(), conflict=None)
         own = [Piece(rest, lambda x: x, put=lambda z, _: z)] * self.has_prox_part
-        return *own, *(Piece(s.penalty, s.image, s.map is not None) for s in self.splits)
+        return *own, *(
+            Piece(s.penalty, s.image, s.map is not None, s.put if s.sets_entries else None)
+            for s in self.splits
+        )
 
     def smooth_value(self, x: Array) -> Array:
         return sum((term.value(x) for term in self.smooth), jnp.zeros((), x.dtype))
@@ -318,8 +334,8 @@ def _divide(
         atom = term.atom
         if isinstance(atom, Mapped):
             return f"{atom.name} has no exact prox"
-        if is_scaled and isinstance(atom, Block) and atom.keeps_units:
-            return f"{atom.name} has no exact prox on standardized columns"
+        if is_scaled and isinstance(atom, Block) and atom.leads and atom.keeps_units:
+            return f"{atom.name} has no exact prox in a linear model, which may scale its columns"
         for rival, theirs in rivals:
             if not _share_prox(rival.atom, theirs, atom, chosen, is_scaled):
                 return f"the sum of {rival.atom.name} and {atom.name} has no exact prox"

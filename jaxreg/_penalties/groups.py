@@ -1,6 +1,7 @@
 """The group lasso and its relatives."""
 
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import jax
@@ -9,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import divide, lead, rescaling, sqrt
-from jaxreg._core.labels import axis_names, by_name
+from jaxreg._core.arrays import divide, lead, namespace, rescaling, sqrt
+from jaxreg._core.labels import Columns, axis_names, by_name
 from jaxreg._core.module import PyTree, static
-from jaxreg._penalties.atom import Norm, read_axes
+from jaxreg._penalties.atom import Norm, find_columns, per_column, read_axes
 from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.penalty import Penalty, over_features, single
 
@@ -144,16 +145,48 @@ class Rows(GroupsByAxis):
         return super().__repr__().replace("axis=()", "").replace(", )", ")")
 
 
+class GroupsByName(Groups):
+    """Groups that a linear model makes from its columns. Weights are as `group_lasso` got them."""
+
+    named: tuple[tuple[Any, Any], ...] = static()  # pairs of a column's name and its group
+    by_size: bool = static()
+
+    def reduce(self, how: str, leaf: Array) -> Array:
+        raise TypeError(f"{self} names columns, so it needs a linear model, as in jr.fit")
+
+    def by_id(self, columns: Columns) -> Groups:
+        found = per_column("groups", dict(self.named), columns, None)
+        labels = [t if own is None else own for own, t in zip(found, columns.terms, strict=True)]
+        ids = {label: code for code, label in enumerate(dict.fromkeys(labels))}
+        codes, weights = np.array([ids[label] for label in labels], np.int32), self.weights
+        if isinstance(weights, Mapping):
+            # A column's name finds its group too, as "age" does for a spline of it.
+            names = [name for name in weights if name not in ids]
+            places = dict(zip(names, find_columns("weights", names, columns), strict=True))
+            given = {int(c): weights[name] for name in names for c in codes[places[name]]}
+            given |= {ids[name]: weights[name] for name in weights if name in ids}
+            weights = [given.get(code, 1.0) for code in ids.values()]
+            weights = namespace(*weights).asarray(weights)
+        return _by_id(tuple(ids), codes, "sqrt_size" if self.by_size else weights)
+
+    def __repr__(self) -> str:
+        return f"group_lasso({dict(self.named) or 'columns'!r})"
+
+
 def group_lasso(groups: Any = None, *, axis: Any = None, weights: Any = None) -> Penalty:
     """Σ weight·‖group‖₂, which sets whole groups to exactly 0. Give ``groups`` or ``axis``.
 
     Args:
         groups: an id of any type for each feature, that is, along each leaf's first axis. With
-            several outputs, a group holds all the outputs of its features.
+            several outputs, a group holds all the outputs of its features. In a linear model,
+            ``"columns"`` makes a group of each column of a data frame or term of a formula, so that
+            a category's levels stay together. A mapping from names of columns to ids does the same,
+            but joins the columns that it gives one id.
         axis: the axis or axes along which the norms are taken, as in ``np.linalg.norm``. With
             ``axis=1``, each row of a matrix is a group.
         weights: one for each group, 1 by default: an array in the order of the sorted ids, a
-            mapping from the ids, or ``"sqrt_size"``. A weight of 0 leaves a group free.
+            mapping from the ids, or ``"sqrt_size"``. A weight of 0 leaves a group free. Where
+            ``groups`` names columns, a mapping may omit groups, and an array follows the columns.
 
     >>> jr.group_lasso(["a", "a", "b", "b"]).prox(np.array([0.5, 0.0, 3.0, 4.0]))
     array([0. , 0. , 2.4, 3.2])
@@ -165,9 +198,30 @@ def group_lasso(groups: Any = None, *, axis: Any = None, weights: Any = None) ->
         return single(atom) if 0 in atom.axis else over_features(atom, "weights", weights)
     if checks.is_traced(groups):
         raise TypeError("groups must be concrete; make the penalty outside jit, and pass it in")
+    if isinstance(groups, str | Mapping):
+        return single(_by_name(groups, weights))
     _, ids, codes = checks.labels("groups", groups)
     if codes.ndim != 1 or not codes.size:
         raise ValueError(f"groups must hold one id for each feature, not shape {codes.shape}")
+    return over_features(_by_id(ids, codes, weights), "groups", groups)
+
+
+def _by_name(groups: str | Mapping[Any, Any], weights: Any) -> GroupsByName:
+    if isinstance(groups, str) and groups != "columns":
+        raise ValueError(f'the only text that groups can be is "columns", not {groups!r}')
+    named = () if isinstance(groups, str) else tuple(groups.items())
+    if not all(isinstance(group, Hashable) for _, group in named):
+        raise TypeError("groups must map each column's name to one id, as in {'area': 'place'}")
+    if isinstance(weights, str) and weights == "sqrt_size":
+        return GroupsByName(None, named, True)
+    if (index := axis_names(weights)[0]) is not None:
+        weights = dict(zip(index, weights, strict=True))
+    if isinstance(weights, Mapping):  # a plain one would have JAX sort its keys
+        return GroupsByName(OrderedDict((k, _checked(v)) for k, v in weights.items()), named, False)
+    return GroupsByName(_checked(weights), named, False)
+
+
+def _by_id(ids: tuple[Any, ...], codes: np.ndarray, weights: Any) -> GroupsById:
     if isinstance(weights, Mapping):
         if missing := [name for name in ids if name not in weights]:
             raise ValueError(f"weights has no entry for group {checks.listing(missing)}")
@@ -178,7 +232,7 @@ def group_lasso(groups: Any = None, *, axis: Any = None, weights: Any = None) ->
     weights = by_name("weights", given, axis_names(weights), (ids,))
     if weights.shape != (len(ids),):
         raise ValueError(f"weights needs one entry for each of {len(ids)} groups: {weights.shape}")
-    return over_features(GroupsById(weights, codes.astype(np.int32)), "groups", groups)
+    return GroupsById(weights, codes.astype(np.int32))
 
 
 def sparse_group_lasso(

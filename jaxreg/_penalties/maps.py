@@ -1,6 +1,6 @@
 """Penalties and constraints on a linear map of the parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -11,10 +11,10 @@ from jax import Array
 from jax.experimental.sparse import JAXSparse
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import flat, lead
+from jaxreg._core.arrays import flat, lead, namespace
 from jaxreg._core.labels import Names, axis_names, by_name
 from jaxreg._core.module import Module, PyTree, as_pytree, static
-from jaxreg._penalties.atom import Mapped, Term, keep
+from jaxreg._penalties.atom import Mapped, PerEntry, Term, keep, per_column
 from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.elementwise import box
 from jaxreg._penalties.penalty import Penalty, as_penalty
@@ -31,7 +31,7 @@ class LinearMap(Module):
     def __call__(self, params: PyTree) -> PyTree:
         raise NotImplementedError
 
-    def in_order_of(self, columns: Names) -> Self:
+    def in_order_of(self, columns: Names) -> "LinearMap":
         return self
 
 
@@ -102,6 +102,38 @@ class SparseMatrix(Matrix):
         return jax.ops.segment_sum(values * leaf[self.columns], self.rows, self.shape[0])
 
 
+class NamedRow(LinearMap):
+    """One row, given as a mapping from names of columns. The other columns count 0."""
+
+    entries: PerEntry
+
+    def __call__(self, params: PyTree) -> PyTree:
+        raise TypeError(f"{self.name} names columns, so it needs a linear model, as in jr.fit")
+
+    def in_order_of(self, columns: Names) -> LinearMap:
+        row = per_column(self.name, self.entries.values, columns, 0.0)
+        if any(map(np.ndim, row)):
+            raise ValueError(f"{self.name} must give one number for each column that it names")
+        return _read_map(self.name, namespace(*row).asarray(row))
+
+    def __repr__(self) -> str:
+        return str(
+            jax.tree.map(lambda v: v if checks.is_traced(v) else v.tolist(), self.entries.values)
+        )
+
+
+class Pick(LinearMap):
+    """Some rows of the coefficients. The place −1 gives 0, as for a category's reference level."""
+
+    places: Any
+
+    def __call__(self, params: PyTree) -> PyTree:
+        return jnp.where(lead(self.places >= 0, params), params[self.places], 0)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.places)} columns>"
+
+
 class Composed(Mapped):
     """``term`` at ``map(params)``. The term's strength is 1, since the outer one holds it."""
 
@@ -113,6 +145,10 @@ class Composed(Mapped):
     def core(self) -> Term:
         atom = self.term.atom
         return atom.core if isinstance(atom, Composed) else self.term
+
+    @property
+    def only_picks(self) -> bool:
+        return isinstance(self.map, Pick) and not isinstance(self.term.atom, Composed)
 
     def image(self, params: PyTree) -> PyTree:
         image, atom = self.map(params), self.term.atom
@@ -166,8 +202,10 @@ def compose(penalty: Penalty, D: Any) -> Penalty:
 def linear_constraint(A: Any, lower: Any = None, upper: Any = None) -> Penalty:
     """The constraint lower ≤ A @ w ≤ upper. Equal bounds make it an equation; None is no bound.
 
-    ``A`` is a matrix or a function, as in `compose`, or a vector for one constraint. Each bound is
-    a number, or has an entry for each row of A. The solution meets it to within the tolerance.
+    ``A`` is a matrix or a function, as in `compose`. For one constraint it may be a vector, or a
+    mapping from names of columns, such as ``{"area": 1}`` for the sum of that category's levels.
+    Each bound is a number, or has an entry for each row of A. The solution meets the constraint to
+    within the tolerance.
 
     >>> zero_sum = jr.linear_constraint(np.ones(10), 0, 0)
     >>> fit = jr.fit(X, y, penalty=0.5 * jr.l1() + zero_sum)
@@ -189,6 +227,8 @@ def _read_map(name: str, given: Any) -> LinearMap:
         return _read_jax_sparse(name, given)
     if scipy.sparse.issparse(given):
         return _read_sparse(name, given)
+    if isinstance(given, Mapping):
+        return NamedRow(name, PerEntry.of(name, dict(given)))
     if callable(given):
         return Function(name, as_pytree(given))
     values, columns = checks.numeric(name, given), checks.column_names(given)

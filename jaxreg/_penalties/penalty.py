@@ -1,5 +1,6 @@
 """The public penalty object and its algebra."""
 
+from collections.abc import Iterable, Set
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jaxreg._core.boundary import Boundary
 from jaxreg._core.checks import number
 from jaxreg._core.labels import axis_names
 from jaxreg._core.module import Module, PyTree
-from jaxreg._penalties.atom import Atom, NamedTerm, Term
+from jaxreg._penalties.atom import Atom, ColumnMask, NamedTerm, Term
 from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.moduli import moduli, with_phases
 from jaxreg._penalties.per_target import times_each_target
@@ -100,22 +101,49 @@ def is_smooth(penalty: Penalty) -> bool:
     return all(term.atom.is_smooth for term in penalty._terms)
 
 
-def on(penalty: Penalty, mask: Any) -> Penalty:
-    """Apply ``penalty`` to some leaves only.
+def on(penalty: Penalty, mask: Any = None, *, columns: Any = None) -> Penalty:
+    """Apply ``penalty`` to some leaves only, or to some columns of a linear model.
 
-    ``mask`` is a pytree of booleans that is a prefix of the parameters, or a function from the
-    parameters to one, as in optax. True marks a penalized leaf.
+    Args:
+        penalty: any penalty or constraint. It sees only what is chosen, in the order given.
+        mask: a pytree of booleans that is a prefix of the parameters, or a function from the
+            parameters to one, as in optax. True marks a penalized leaf.
+        columns: a list of names, or of positions where X is an array. The name of a category or of
+            a formula's term stands for all its coefficients, in the order of its levels.
 
     >>> params = {"bias": np.array([2.0]), "weight": np.array([2.0])}
     >>> jr.on(jr.l2(), {"bias": False, "weight": True}).prox(params, 1.0)
     {'bias': array([2.]), 'weight': array([1.])}
+    >>> fit = jr.fit(X, y, penalty=jr.on(1e6 * jr.l1(), columns=[0, 2]))
+    >>> print(np.flatnonzero(fit.coef == 0))
+    [0 2]
     """
-    flags, structure = jax.tree.flatten(mask)
-    if not (callable(mask) and jax.tree_util.treedef_is_leaf(structure)):
-        if any(np.ndim(flag) or np.asarray(flag).dtype.kind not in "bi" for flag in flags):
-            raise TypeError("mask needs one boolean per leaf; for single entries use weights=")
-        mask = (structure, tuple(map(bool, flags)))
+    if mask is not None and columns is not None:
+        raise TypeError("on takes mask or columns, not both")
+    mask = _read_mask(mask) if columns is None else _read_columns(columns)
     return Penalty(tuple(t._replace(masks=(*t.masks, mask)) for t in as_penalty(penalty)._terms))
+
+
+def _read_mask(mask: Any) -> Any:
+    flags, structure = jax.tree.flatten(mask)
+    if mask is None or any(isinstance(flag, str) for flag in flags):
+        raise TypeError("on needs a mask of booleans, or names given as columns=[...]")
+    if callable(mask) and jax.tree_util.treedef_is_leaf(structure):
+        return mask
+    if any(np.ndim(flag) or np.asarray(flag).dtype.kind not in "bi" for flag in flags):
+        raise TypeError("mask needs one boolean per leaf; for single entries use weights=")
+    return structure, tuple(map(bool, flags))
+
+
+def _read_columns(columns: Any) -> ColumnMask:
+    if isinstance(columns, Set | slice):
+        raise TypeError(f"columns must be a list of names in order, not a {type(columns).__name__}")
+    is_one = isinstance(columns, str) or not isinstance(columns, Iterable)
+    given = columns.tolist() if hasattr(columns, "tolist") and not is_one else columns
+    names = (columns,) if is_one else tuple(given)
+    if not names or any(isinstance(name, bool | np.bool_ | list) for name in names):
+        raise ValueError(f"columns must list at least one name or position, not {columns!r}")
+    return ColumnMask(names)
 
 
 def restore(result: PyTree, params: PyTree) -> PyTree:

@@ -15,6 +15,7 @@ from jaxreg._linear.ridge_backend import is_ridge
 from jaxreg._linear.ridge_sweep import ridge_sweep
 from jaxreg._linear.scores import Score
 from jaxreg._native.survival import held_out_deviance
+from jaxreg._newton.splitting.backend import split_sweep
 from jaxreg._newton.sweep import sweep
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
@@ -33,7 +34,9 @@ def solve_purely(job: Job, plan: Plan, score: Score | None) -> tuple[Cells, Any]
         if job.data.loss._couples_rows:
             cells, z = cox_sweep(own, 0, lams[order])
             return as_returned(job.data, cells, None, point[1], 2), score and _of_cox(job, score, z)
-        cells, centre, scores = solve(own, 0, lams[order], in_loop)
+        cells, centre, scores = (split_sweep if point[1].splits else solve)(
+            own, 0, lams[order], in_loop
+        )
         if score and not pure_score(score, job.data.loss):
             scores = _of_predictors(job, score, scores)
         return as_returned(job.data, cells, centre, point[1], 2), scores

@@ -28,8 +28,9 @@ from jaxreg._solvers.splitting.system import LARGEST_DENSE
 
 
 class _State(NamedTuple):
-    x: Array  # the parameters are this, put through the prox of the terms that have one
+    x: Array  # the parameters are this, tidied
     multipliers: Duals
+    points: Duals  # z
     primal_steps: Array
     stiffness: Array  # for each piece: its natural steps over its steps
     violations: Array  # for each piece: how far Dx was from z, in natural units
@@ -67,10 +68,11 @@ class PrimalDual(Solver):
         curvature = None
         if params.size <= LARGEST_DENSE:
             curvature = Curvature(jnp.zeros((params.size,) * 2, params.dtype), jnp.array(True))
-        multipliers = tuple(map(jnp.zeros_like, lagrangian.images(params)))
+        images = lagrangian.images(params)
+        multipliers = tuple(map(jnp.zeros_like, images))
         steps = lagrangian.primal_steps(params)
         stiffness = _first_stiffness(lagrangian, params, problem.grad(params), steps)
-        return _State(params, multipliers, steps, stiffness, 0 * stiffness, curvature)
+        return _State(params, multipliers, images, steps, stiffness, 0 * stiffness, curvature)
 
     def warm_start(self, problem: Any, params: Array, state: _State) -> _State:
         lagrangian = Lagrangian.of(problem, params)
@@ -92,12 +94,21 @@ class PrimalDual(Solver):
             largest(times(changes, tuple(map(jnp.sqrt, natural))), params) / state.stiffness
         )
         stiffness = _stiffened(lagrangian, state, violations, end, count)
-        params = end.x
-        for piece, z in zip(lagrangian.pieces, end.points, strict=True):
-            params = piece.put(z, params) if piece.put else params
-        return params, _State(
-            end.x, end.multipliers, state.primal_steps, stiffness, violations, end.curvature
-        )
+        kept = state.primal_steps, stiffness, violations, end.curvature
+        state = _State(end.x, end.multipliers, end.points, *kept)
+        return _tidied(problem, lagrangian, state, end.size), state
+
+
+def _tidied(problem: Any, lagrangian: Lagrangian, state: _State, size: Array) -> Array:
+    """x, with the exact zeros and ties of the pieces' points, which are a violation away."""
+    x, eps = state.x, epsilon(state.x)
+    if not lagrangian.pieces:
+        return x
+    for piece, z in zip(lagrangian.pieces, state.points, strict=True):
+        x = piece.put(z, x) if piece.put else x
+    dust = jnp.minimum(eps**-0.2 * state.violations.max() + 4 * eps * size, eps**0.5 * size)
+    x = jnp.where(jnp.abs(x) <= dust * jnp.sqrt(state.primal_steps), 0, x)
+    return jnp.where(problem.composite.value(x) < jnp.inf, x, problem.composite.project(x))
 
 
 def _first_stiffness(lagrangian: Lagrangian, x: Array, gradient: Array, steps: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Linear models whose penalty has no exact prox, solved by `PrimalDual`."""
