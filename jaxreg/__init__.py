@@ -26,6 +26,7 @@ from jaxreg._penalties.custom import custom_constraint, custom_penalty
 from jaxreg._penalties.elementwise import box, elastic_net, l1, l2, nonnegative
 from jaxreg._penalties.groups import group_lasso, multi_task, sparse_group_lasso
 from jaxreg._penalties.k_sparse import k_sparse
+from jaxreg._penalties.laws import check_penalty
 from jaxreg._penalties.maps import compose, linear_constraint
 from jaxreg._penalties.nuclear import nuclear_norm
 from jaxreg._penalties.ordered import monotone, total_variation
@@ -86,6 +87,7 @@ __all__ = [
     "best_subset",
     "bias_variance",
     "box",
+    "check_penalty",
     "compose",
     "concordance",
     "cross_validate",

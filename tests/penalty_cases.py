@@ -93,6 +93,20 @@ CONVEX = {
 }
 
 
+ORDERED = {
+    "total variation": (0.4 * jr.total_variation(), lambda w: (0.4 * cp.tv(w), [])),
+    "fused + box": (
+        0.4 * jr.total_variation() + 0.2 * jr.elastic_net(0.5) + jr.box(-1, 2),
+        lambda w: (0.4 * cp.tv(w) + 0.1 * l1(w) + 0.1 * l2(w), [w >= -1, w <= 2]),
+    ),
+    "falling + l1": (
+        jr.monotone(False) + 0.2 * jr.l1(),
+        lambda w: (0.2 * l1(w), [cp.diff(w) <= 0]),
+    ),
+    "l2 ball along an axis": (jr.l2_ball(radius=2, axis=0), lambda w: (0, [cp.norm(w) <= 2])),
+}
+
+
 def mcp(w, lam, gamma):
     size = np.minimum(np.abs(w), gamma * lam)
     return lam * size - size**2 / (2 * gamma)

@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from penalty_cases import CONCAVE, CONVEX
+from penalty_cases import CONCAVE, ORDERED
+from penalty_cases import CONVEX as UNORDERED
 from support import P, close, cvx_solve
 
 import jaxreg as jr
 
+CONVEX = UNORDERED | ORDERED
 ALL = {name: case[0] for name, case in (CONVEX | CONCAVE).items()} | {"k-sparse": jr.k_sparse(2)}
 every_penalty = pytest.mark.parametrize("penalty", ALL.values(), ids=ALL)
 vectors = st.lists(st.integers(-12, 12), min_size=P, max_size=P).map(lambda v: np.array(v) / 4)
@@ -34,14 +36,6 @@ def test_prox_and_value_match_cvxpy(name, v, step):
     x = penalty.prox(v, step)
     assert np.sum((x - v) ** 2) / 2 + step * penalty(x) == pytest.approx(best, abs=1e-7)
     np.testing.assert_allclose(x, w.value, atol=2e-4)
-
-
-@pytest.mark.parametrize("name", CONVEX)
-@settings(max_examples=30)
-@given(u=vectors, v=vectors, step=steps)
-def test_a_convex_prox_is_firmly_nonexpansive(name, u, v, step):
-    moved = ALL[name].prox(u, step) - ALL[name].prox(v, step)
-    assert moved @ moved <= moved @ (u - v) + 1e-12
 
 
 @pytest.mark.parametrize("name", CONCAVE)
@@ -64,11 +58,47 @@ def test_k_sparse_keeps_the_largest(v):
 
 
 @every_penalty
-def test_a_prox_has_the_jacobian_of_finite_differences(penalty, x64):
-    point, nudges = V + np.arange(1, P + 1) / 99, 1e-6 * np.eye(P)
-    differences = [penalty.prox(point + d, 0.5) - penalty.prox(point - d, 0.5) for d in nudges]
-    jacobian = jax.jit(jax.jacrev(penalty.prox))(point, 0.5)
-    np.testing.assert_allclose(jacobian.T, np.array(differences) / 2e-6, atol=1e-7)
+def test_the_exported_laws_hold(penalty):
+    jr.check_penalty(penalty, V)
+
+
+def test_a_sum_with_no_exact_prox_is_checked_by_its_terms():
+    wrong = jr.custom_constraint(lambda w: w / 2)
+    with pytest.raises(AssertionError, match=r"^custom_constraint.* finite at the prox"):
+        jr.check_penalty(ALL["l1 ball"] + wrong, V)
+
+
+def size(w):
+    return jnp.sum(jnp.abs(w))
+
+
+def shrink(w, step):
+    return w - jnp.clip(w, -step, step)
+
+
+def keep_large(w, step):
+    return jnp.where(w**2 > 2 * step, w, 0)
+
+
+@pytest.mark.parametrize(
+    ("value", "prox", "law"),
+    [
+        (size, lambda w, step: shrink(w, 1.01 * step), "must minimize"),
+        (size, lambda w, step: shrink(w, 1.0), "must minimize"),
+        (size, lambda w, step: shrink(w, step) * w / w, "prox must be finite"),
+        (size, lambda w, step: jax.lax.stop_gradient(shrink(w, step)), "finite differences"),
+        (lambda w: jnp.sum(jnp.sqrt(w**2)), shrink, "derivatives must be finite"),
+        (lambda w: jnp.sum(w != 0), keep_large, "convex=False"),
+    ],
+)
+def test_a_broken_law_is_named(value, prox, law):
+    with pytest.raises(AssertionError, match=law):
+        jr.check_penalty(jr.custom_penalty(value, prox), V)
+
+
+def test_the_laws_take_any_pytree():
+    params = {"bias": 1, "weight": np.ones((2, 3), np.float32)}
+    jr.check_penalty(jr.on(jr.total_variation(axis=1), {"bias": False, "weight": True}), params)
 
 
 @every_penalty
@@ -83,18 +113,17 @@ def test_types_follow_the_input(penalty):
 
 
 @every_penalty
-def test_vmap_over_points_and_steps(penalty, x64):
+def test_mapped_calls_match_lone_ones_and_have_finite_derivatives_at_zero(penalty, x64):
+    def total(w, strength, step):
+        x = (strength * penalty).prox(w, step)
+        return jnp.sum(x * V) + (strength * penalty)(w), x
+
     points, sizes = np.stack([V, -V, 0 * V]), np.array([0.5, 2.0, 1.0])
+    mapped = jax.vmap(jax.grad(total, (0, 1), has_aux=True), (0, None, 0))
+    slopes, together = jax.jit(mapped)(points, 1.0, sizes)
     one_by_one = np.stack([penalty.prox(v, step) for v, step in zip(points, sizes, strict=True)])
-    chex.assert_trees_all_close(jax.vmap(penalty.prox)(points, sizes), one_by_one, atol=1e-12)
-
-
-@every_penalty
-def test_derivatives_are_finite_at_zero(penalty, x64):
-    def total(w, strength):
-        return jnp.sum((strength * penalty).prox(w, 0.5) * V) + (strength * penalty)(w)
-
-    chex.assert_tree_all_finite(jax.jit(jax.grad(total, (0, 1)))(jnp.zeros(P), 1.0))
+    chex.assert_trees_all_close(together, one_by_one, atol=1e-12)
+    chex.assert_tree_all_finite([each[-1] for each in slopes])
 
 
 @every_penalty

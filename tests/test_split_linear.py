@@ -23,10 +23,10 @@ SECOND = np.vstack([np.diff(np.eye(P), 2, axis=0), np.zeros(P)])  # one shape, s
 OVERLAP, OVERLAP_IDS = np.eye(P)[[0, 1, 2, 2, 3, 4, 4, 5, 6, 7]], [0, 0, 0, 1, 1, 1, 2, 2, 2, 2]
 LOSSES = {
     "squared": (Y, lambda y, z: cp.square(y - z) / 2),
-    "logistic": (Y > np.quantile(Y, 0.4), lambda y, z: cp.logistic(z) - cp.multiply(y, z)),
+    "logistic": (np.quantile(Y, 0.4) < Y, lambda y, z: cp.logistic(z) - cp.multiply(y, z)),
     "poisson": (np.round(np.exp(Y / 4)), lambda y, z: cp.exp(z) - cp.multiply(y, z)),
     "absolute": (Y, lambda y, z: cp.abs(y - z)),
-    "hinge": (Y > np.median(Y), lambda y, z: cp.pos(1 - cp.multiply(2 * y - 1, z))),
+    "hinge": (np.median(Y) < Y, lambda y, z: cp.pos(1 - cp.multiply(2 * y - 1, z))),
 }
 slow = pytest.mark.compiles_long
 

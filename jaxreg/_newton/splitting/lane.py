@@ -48,17 +48,21 @@ class Solved(NamedTuple):
 class _KinkedLoss(_LaneLoss):
     """Its call gives the linear part alone."""
 
+    @property
+    def _form(self) -> Any:
+        return self.model.loss._pieces(self.lane.y)
+
     def __call__(self, x: Array, rows: Array | None) -> Array:
-        _, lower, upper, _ = self.model.loss._pieces(self.lane.y)
+        _, lower, upper, _ = self._form
         return self.lane.mean((upper + lower) / 2 * self._beyond_knots(x))
 
     def _beyond_knots(self, x: Array) -> Array:
         z = self.lane.predictor(self.model.design, *self.split(x))
-        beyond: Array = z - self.model.loss._pieces(self.lane.y).knot
+        beyond: Array = z - self._form.knot
         return jnp.where(lead(self.lane.weights, z) == 0, 0, beyond)
 
     def kink(self) -> Piece:
-        lane, (_, lower, upper, _) = self.lane, self.model.loss._pieces(self.lane.y)
+        lane, (_, lower, upper, _) = self.lane, self._form
         weights = lead(lane.weights, lane.offset) * (upper - lower) / 2 + 0 * lane.offset
         unit = jax.tree.map(lambda leaf: jnp.asarray(leaf, weights.dtype), l1()._terms)
         penalty = resolve(unit, weights)
