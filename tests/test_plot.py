@@ -66,6 +66,12 @@ def test_no_term_crowds_out_the_others(ax):
         jr.plot.coefficients(fit, ax, terms=["city"])
 
 
+def test_the_intervals_of_a_class(ax):
+    found = jr.inference(X[:, :2], np.arange(len(X)) % 3, "multinomial")
+    segments = jr.plot.coefficients(found, ax, target=2).collections[0].get_segments()
+    close(np.array(segments)[..., 0], np.c_[found.lower[:, 1], found.upper[:, 1]])
+
+
 def test_calibration_has_each_bins_weighted_means(ax):
     labels, weights = np.where(Y > 0, "yes", "no"), np.random.default_rng(0).uniform(1, 2, len(Y))
     cv = jr.cross_validate(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxreg._analysis.inference import Inference
 from jaxreg._core import checks
 from jaxreg._data.dataset import read_dataset
 from jaxreg.plot._axes import axes, of_target
@@ -64,12 +65,13 @@ def coefficients(
         top, bottom = heights[bands == band][[0, -1]]
         ax.axhspan(top - 0.5, bottom + 0.5, color="0.94", linewidth=0, zorder=0)
     ax.axvline(0, color="0.5", linewidth=0.8, zorder=1)
-    ends = [np.zeros(len(rows)), values]
-    if table is not fit:
-        ends = [
-            of_target(end, target, fit._has_outputs)[rows] for end in (table.lower, table.upper)
-        ]
-    ax.hlines(heights, ends[0], ends[1], color="C0", linewidth=1, zorder=2)
+    lower, upper = np.zeros(len(rows)), values
+    if isinstance(table, Inference):
+        # Other classes are compared with the first, which has no interval.
+        padding = [(len(fit.coef.T) - len(table.coef.T), 0)] * fit._has_outputs
+        ends = (np.pad(end, [(0, 0), *padding]) for end in (table.lower, table.upper))
+        lower, upper = (of_target(end, target, fit._has_outputs)[rows] for end in ends)
+    ax.hlines(heights, lower, upper, color="C0", linewidth=1, zorder=2)
     fills = ["C0" if value else "white" for value in values]
     ax.scatter(values, heights, s=20, facecolors=fills, edgecolors="C0", zorder=3)
     labels = [shortened(ax, names[j]) for j in rows]
