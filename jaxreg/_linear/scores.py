@@ -233,7 +233,9 @@ def product(job: Job, rows: np.ndarray, centre: Any, coef: np.ndarray) -> np.nda
     def dense(X: np.ndarray, rows: np.ndarray) -> np.ndarray:
         z = np.empty((len(rows), flat.shape[1]), coef.dtype)
         for part in pieces(range(len(rows)), job.fitting(3 * X.shape[1], _MOST_ROWS)):
-            block = X[rows[part.start : part.stop]][:, used].astype(coef.dtype, copy=False)
+            own = rows[part.start : part.stop]
+            block = X[np.ix_(own, used)] if 4 * len(used) < X.shape[1] else X[own][:, used]
+            block = block.astype(coef.dtype, copy=False)
             z[part.start : part.stop] = (block - centre) @ flat
         return z
 
