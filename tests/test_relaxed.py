@@ -145,6 +145,8 @@ def test_it_is_stored_and_resumed(tmp_path):
         ({"relax": True}, "values of γ"),
         ({"relax": 0, "kernel": "rbf"}, "with a kernel"),
         ({"relax": 0, "penalty": jr.l1_ball(1.0)}, "no constraint but bounds"),
+        ({"relax": 0, "penalty": jr.l1() + jr.monotone()}, "no constraint but bounds"),
+        ({"relax": 0, "penalty": jr.compose(jr.l1(), np.ones((2, 6)))}, "exact prox"),
     ],
 )
 def test_bad_input_is_named(options, message):

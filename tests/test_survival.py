@@ -142,6 +142,15 @@ def test_what_the_strata_absorb_has_no_effect():
     close(jr.fit(np.float32(X), Y, "cox").coef, plain, 1e-4)
 
 
+def test_hazards_may_span_hundreds_of_powers_of_ten():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, 600, (400, 1))
+    y = jr.survival(np.log(rng.exponential(size=400)) - X[:, 0], np.ones(400))
+    fit = jr.fit(X, y, "cox")
+    assert np.ptp(fit.linear_predictor(X)) > 500
+    assert abs(X.T @ likelihood(y, X @ fit.coef, np.ones(400), "efron")[1]) < 1e-4
+
+
 def test_a_monotone_likelihood_has_no_minimizer():
     y = jr.survival(np.argsort(np.argsort(X[:, 0])), np.ones(90))
     spared = np.c_[X, ~Y["event"] & (FOLDS == 0)]
@@ -151,6 +160,16 @@ def test_a_monotone_likelihood_has_no_minimizer():
         assert jr.fit(X_, y_, "cox", 1e-6 * jr.l2()).converged
     with pytest.warns(jr.ConvergenceWarning):
         assert not jr.fit(X, y, "cox").converged
+
+
+@pytest.mark.parametrize("ties", TIES)
+def test_so_many_columns_that_they_order_the_events_have_no_minimizer(ties):
+    rng = np.random.default_rng(0)
+    X, time = rng.normal(size=(100, 90)), rng.permutation(100) // (1 + (ties == "efron"))
+    y = jr.survival(time, rng.random(100) < 0.7)
+    with pytest.warns(jr.ConvergenceWarning, match="no minimizer"):
+        assert jr.fit(X, y, jr.losses.Cox(ties)).status == jr.Status.NO_MINIMIZER
+    assert jr.fit(X[:, :30], y, jr.losses.Cox(ties)).converged
 
 
 @pytest.mark.parametrize("ties", TIES)

@@ -28,6 +28,11 @@ class RelaxedBackend(Backend):
 
     def __init__(self, job: Job, mixes: list[float]) -> None:
         super().__init__(job)
+        if any(each.splits for each in job.resolved):
+            raise ValueError(
+                "relax needs a penalty with an exact prox, whose zeros are exact; it cannot be "
+                "used with jr.compose, or with a sum that is solved by splitting"
+            )
         # A split that holds nothing out is sure to give its coefficients.
         splits = [Split(split.repeats) for split in job.splits]
         self._inner = choose_backend(

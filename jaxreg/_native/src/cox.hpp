@@ -10,6 +10,9 @@
 
 namespace jaxreg {
 
+// Risks are multiplied by this, so that their squares use both halves of the exponent's range.
+constexpr double kLift = 0x1p480;
+
 // The risk sets' sums at one z.
 struct Risks {
   Risks(const RiskSets& sets, bool is_efron, const double* weights, const double* z, Index length)
@@ -26,7 +29,7 @@ struct Risks {
       shifted[i] = counts ? z[i] - highest[sets.block_of[i]] : -1000;
     }
     for (Index i = 0; i < length; i += kWidth)
-      store(&u[i], load(weights + i) * exp(load(&shifted[i])));
+      store(&u[i], load(weights + i) * (kLift * exp(load(&shifted[i]))));
     sets.gather(u.data(), sums);
     for (const Index i : sets.events) {
       Tie& tie = ties[sets.time_of(i)];
@@ -192,6 +195,17 @@ class Cox final : public Loss {
     return value(Risks(sets, is_efron_, weights, z, padded(sets.rows)), weights);
   }
 
+  bool nears_underflow(const double* weights, const double* z) const override {
+    const Risks risks(sets, is_efron_, weights, z, padded(sets.rows));
+    double least = kInfinity;
+    for (Index t = 0; t < sets.times; ++t) {
+      risks.each_term(t, [&](double /*weight*/, double /*share*/, double denominator) {
+        least = std::min(least, denominator);
+      });
+    }
+    return least < 1e20 * kLeastDenominator;
+  }
+
   const RiskSets sets;
 
  private:
@@ -217,7 +231,7 @@ class Cox final : public Loss {
     terms.resize(padded(std::ssize(terms)), 1.0);
     for (size_t a = 0; a < terms.size(); a += kWidth) {
       const Vec term = load(&terms[a]);
-      store(&terms[a], term > kLeastDenominator ? log(risks.count * term) : all(kInfinity));
+      store(&terms[a], term > kLeastDenominator ? log(risks.count / kLift * term) : all(kInfinity));
     }
     const double* term = terms.data();
     for (Index t = 0; t < sets.times; ++t) {

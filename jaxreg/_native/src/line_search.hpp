@@ -34,15 +34,10 @@ class LineSearch {
   }
 
   // Whether the step went far on a flat objective, by entries that cost nothing.
-  bool drifts(double value) const {
-    if (!is_flat(value)) return false;
-    double free = 0, whole = 0;
-    for (const Index e : p_.working) {
-      const double move = p_.w[e] - w[e], size = p_.norms[e] * std::abs(move);
-      whole += size;
-      if (p_.penalty.is_free(e, p_.w[e], move)) free += size;
-    }
-    return free > 0.99 * whole && whole > 1e-6 && p_.stepped_far();
+  bool drifts(double value) const { return is_flat(value) && is_free() && p_.stepped_far(); }
+  // Columns that put a Cox model's events in order spread z too far before the objective is flat.
+  bool runs_out_of_range() const {
+    return p_.excess() < 0.1 * p_.null_excess && is_free() && p_.nears_underflow();
   }
 
   // Armijo's backtracking. Under a loss with flat parts, bisection then finds the minimum, since
@@ -80,6 +75,15 @@ class LineSearch {
   double length = 1;
 
  private:
+  bool is_free() const {
+    double free = 0, whole = 0;
+    for (const Index e : p_.working) {
+      const double move = p_.w[e] - w[e], size = p_.norms[e] * std::abs(move);
+      whole += size;
+      if (p_.penalty.is_free(e, p_.w[e], move)) free += size;
+    }
+    return free > 0.99 * whole && whole > 1e-6;
+  }
   double partway(Index e, double t) const {
     return p_.penalty.bounds(e).clip(w[e] + t * (p_.w[e] - w[e]));
   }

@@ -43,6 +43,11 @@ class Loss {
   // The least value under these weights, where that is no sum over the rows; or else NaN.
   virtual double infimum(const double* /*weights*/) const { return std::nan(""); }
 
+  // Whether z is about to leave the range in which the loss can be computed.
+  virtual bool nears_underflow(const double* /*weights*/, const double* /*z*/) const {
+    return false;
+  }
+
   virtual bool takes(Index /*rows*/, Index /*outputs*/) const { return true; }
 
   bool is_additive = true;  // whether it can be given a few rows at a time

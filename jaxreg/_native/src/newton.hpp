@@ -96,7 +96,8 @@ class Newton {
     const double last_worst = worst_;
     measure();
     if (was_round) review(value, last_worst);
-    if (was_round && escapes_ >= kEscapes && search_.is_flat(value)) {
+    const bool has_escaped = escapes_ >= kEscapes && search_.is_flat(value);
+    if (was_round && (has_escaped || (p_.loss.couples_rows && search_.runs_out_of_range()))) {
       return finish(Status::kNoMinimizer, residual_so_far());
     }
     // The last digits are dear without a factor, so a feature that was missed should come in first.

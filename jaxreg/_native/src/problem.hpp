@@ -46,6 +46,7 @@ class Problem {
   virtual void begin_step() {}
   virtual Section along_step(double /*length*/) { return {}; }
   virtual bool stepped_far() const { return false; }
+  virtual bool nears_underflow() const { return false; }
   // Whether each row keeps half its curvature over twice the moves that `hessian` holds.
   virtual bool keeps_curvature(Hessian& /*hessian*/) { return true; }
   // A bound b such that shrinking the slopes by a share t ≤ 1 costs at most t²·b; or infinity.

@@ -219,6 +219,7 @@ class RowProblem final : public Problem {
     }
     return move > std::max(0.3, 1e-3 * size);
   }
+  bool nears_underflow() const override { return loss.nears_underflow(weights_.data(), z_.data()); }
   bool keeps_curvature(Hessian& hessian) override {
     const auto& used = dynamic_cast<const RowHessian&>(hessian);
     Values z = z_, r, h;
