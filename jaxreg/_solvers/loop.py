@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreg._core.arrays import apply_if, conform, epsilon, flat, norm
@@ -37,9 +38,9 @@ class Measure(Module):
         """It may raise a residual that is about to pass."""
         return residual
 
-    def status(self, status: Array, residual: Array) -> Array:
-        """It may know better why a solve ended so."""
-        return status
+    def is_infeasible(self, verdict: Array) -> Any:
+        """Whether the audit that gave this residual proved that no point is feasible."""
+        return np.False_
 
     def minimizer(self, point: Point, solved: Array, tol: Array) -> Array:
         """``point.x``, with the derivatives of a solution; they are NaN unless it is ``solved``."""
@@ -181,7 +182,7 @@ def run(
 
     def needs_a_stage(last: _Stage) -> Any:
         can_improve = unfinished(last.verdict, tol) & is_going(last.state, 0, last_step)
-        return (last.until < 0) | can_improve
+        return (last.until < 0) | (can_improve & ~measure.is_infeasible(last.verdict))
 
     first = evaluate(start)
     state = _State(start, first, first.value, None)
@@ -205,12 +206,14 @@ def run(
         state = apply_if(unwatched | (answer.steps != end.steps), conclude, state)
     # x bypasses that, so that a compiled caller who reads nothing else pays nothing for it.
     point = state.point._replace(x=answer.x)
-    values = problem.objective(first), problem.objective(point)
-    status = ending(verdict if end.best else state.residual, tol, *values, end)
-    status = jnp.where(is_stuck & (status == Status.MAX_STEPS), jnp.int32(Status.STALLED), status)
-    return Outcome(
-        point, answer.state, state.residual, measure.status(status, verdict), state.log, end
+    # The start of a split problem may be infeasible, and so far below its optimum.
+    before = problem.objective(first) if not first.multipliers else jnp.full_like(verdict, jnp.inf)
+    status = ending(
+        verdict if end.best else state.residual, tol, before, problem.objective(point), end
     )
+    status = jnp.where(is_stuck & (status == Status.MAX_STEPS), jnp.int32(Status.STALLED), status)
+    status = jnp.where(measure.is_infeasible(verdict), jnp.int32(Status.INFEASIBLE), status)
+    return Outcome(point, answer.state, state.residual, status, state.log, end)
 
 
 def answer_of(end: Progress) -> Progress:

@@ -18,14 +18,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg._core.arrays import apply_if, divide, epsilon
-from jaxreg._core.status import Status
 from jaxreg._solvers.loop import Measure
 from jaxreg._solvers.problem import Point
+from jaxreg._solvers.splitting.farkas import is_refuted
 from jaxreg._solvers.splitting.krylov import conjugate_gradients
 from jaxreg._solvers.splitting.lagrangian import (
-    Duals,
     Lagrangian,
-    inner,
     largest,
     minus,
     natural_size,
@@ -39,10 +37,11 @@ _MOST_PRODUCTS = 500
 
 
 class _Errors(NamedTuple):
-    residual: Array  # infinite where the constraints are proved to contradict each other
-    is_final: Array  # whether only rounding is left, or that proof is
+    residual: Array
+    is_final: Array  # whether only rounding is left
     gradient: Array
     objective: Array  # the sum of its terms' sizes
+    size: Array  # of x and of the loss's gradient, in natural units
 
 
 class Saddle(Measure):
@@ -59,16 +58,17 @@ class Saddle(Measure):
         return jnp.where(errors.is_final, eps, jnp.maximum(errors.residual, eps))
 
     def audit(self, point: Point, calibration: Array, residual: Array, tol: Array) -> Array:
-        """Add the loss's share of the gap: along a narrow valley, a small gradient hides it."""
+        """Add the loss's share of the gap: along a narrow valley, a small gradient hides it.
+
+        The result is infinite where the constraints are proved to contradict each other.
+        """
         x, eps, errors = point.x, epsilon(point.x), _errors(self, point, calibration)
+        lagrangian = Lagrangian.of(self.problem, x)
+        images, steps = lagrangian.images(x), lagrangian.natural_steps(calibration)
+        offsets = times(steps, point.multipliers)
 
         def in_full(residual: Array) -> Array:
-            lagrangian = Lagrangian.of(self.problem, x)
-            images, steps = lagrangian.images(x), lagrangian.natural_steps(calibration)
-            _, weigh = jax.linearize(
-                lambda offsets: lagrangian.respond(images, offsets, steps)[0],
-                times(steps, point.multipliers),
-            )
+            _, weigh = jax.linearize(lambda u: lagrangian.respond(images, u, steps)[0], offsets)
             hessian, least = lagrangian.expand(x)[2], jnp.asarray(16 * eps, x.dtype)
             system = System(lagrangian, hessian, weigh, calibration, steps, least)
             cap = min(20 + 4 * x.size, _MOST_PRODUCTS)
@@ -76,11 +76,12 @@ class Saddle(Measure):
             share = divide(jnp.sum(move * errors.gradient) / 2, errors.objective)
             return jnp.maximum(jnp.fmax(errors.residual, jnp.minimum(share, 1)), residual)
 
-        return apply_if(residual <= jnp.maximum(tol, eps), in_full, residual)
+        is_empty = is_refuted(lagrangian, images, offsets, steps, calibration, errors.size)
+        verdict = apply_if(residual <= jnp.maximum(tol, eps), in_full, residual)
+        return jnp.where(is_empty & ~(verdict <= tol), jnp.inf, verdict)
 
-    def status(self, status: Array, residual: Array) -> Array:
-        is_refuted = (status == Status.STALLED) & (residual == jnp.inf)
-        return jnp.where(is_refuted, jnp.int32(Status.INFEASIBLE), status)
+    def is_infeasible(self, verdict: Array) -> Array:
+        return verdict == jnp.inf
 
     def minimizer(self, point: Point, solved: Array, tol: Array) -> Array:
         return as_saddle_point(self.problem, point.x, point.multipliers, solved)
@@ -117,29 +118,4 @@ def _errors(measure: Saddle, point: Point, primal_steps: Array) -> _Errors:
     worst = jnp.maximum(stationarity - 8 * eps * (size + pull), feasibility - 8 * eps * size)
     residual = jnp.minimum(jnp.maximum(divide(worst, scale), divide(gap, objective)), 1)
     is_final = (stationarity <= 16 * eps * (size + pull)) & (feasibility <= 16 * eps * size)
-    is_empty = _is_infeasible(lagrangian, images, offsets, steps, unit, size)
-    return _Errors(jnp.where(is_empty, jnp.inf, residual), is_final | is_empty, gradient, objective)
-
-
-def _is_infeasible(
-    lagrangian: Lagrangian, images: Duals, offsets: Duals, steps: Duals, unit: Array, size: Array
-) -> Array:
-    """Farkas's certificate: normals nᵢ of the sets at points zᵢ, with ΣDᵢᵀnᵢ = 0 < Σnᵢ·(Dᵢx − zᵢ).
-
-    That last sum is then the same for every x, but is at most 0 for one that is feasible. The
-    first must vanish to within rounding, so the proof holds for a D that is as close as that.
-    """
-    sets = [piece for piece in lagrangian.pieces if piece.penalty.has_set]
-    if len(sets) + any(piece.is_mapped for piece in sets) < 2:
-        return jnp.array(False)
-    normals, misses = [], []
-    for piece, image, offset, step in zip(lagrangian.pieces, images, offsets, steps, strict=True):
-        z = piece.penalty.times(0).prox(image + offset, step) if piece.penalty.has_set else image
-        normals.append(piece.penalty.has_set * (image + offset - z) / step)
-        misses.append(image - z)
-    eps, lengths = epsilon(unit), times(tuple(normals), tuple(map(jnp.sqrt, steps)))
-    strength = largest(lengths, unit).max()
-    imbalance = jnp.abs(lagrangian.backward(tuple(normals)) * unit).max()
-    total = sum(jnp.abs(each).sum() for each in lengths)
-    is_apart = inner(tuple(normals), tuple(misses), unit) > eps**0.5 * size * total
-    return jnp.logical_and(imbalance <= eps**0.85 * strength, is_apart)
+    return _Errors(residual, is_final, gradient, objective, size)

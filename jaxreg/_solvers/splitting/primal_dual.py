@@ -132,6 +132,4 @@ def _stiffened(
     # only by the conditioning of the Newton steps.
     are_exact = jnp.array([not piece.penalty.blocks for piece in lagrangian.pieces], bool)
     most = jnp.where(are_exact, eps**-0.95, jnp.maximum(shares.max(initial=0) / (4 * eps), 8))
-    # Where a violation stays large, the multipliers must be free to grow until they prove why.
-    most = jnp.where(shares > eps**0.5, eps**-2, most)
     return jnp.minimum(stiffness, most).astype(end.x.dtype)
