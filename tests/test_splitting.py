@@ -216,7 +216,7 @@ def test_a_matrix_may_come_in_any_form(form):
     ("make", "message"),
     [
         (lambda: jr.compose(jr.mcp(), np.eye(3)), "convex"),
-        (lambda: jr.compose(jr.l1(), np.full((3, 3), np.nan)), "finite"),
+        (lambda: jr.compose(jr.l1(), np.full((3, 3), np.nan)), "D has NaN"),
         (lambda: jr.compose(jr.l1(), np.eye(4)), "D has 4 columns"),
         (lambda: jr.compose(jr.l1(), jnp.square), "must be a linear function"),
         (lambda: jr.linear_constraint(np.ones(3)), "lower, upper or both"),

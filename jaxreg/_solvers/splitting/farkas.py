@@ -3,7 +3,7 @@
     Σ Dᵢᵀnᵢ = 0 < Σ nᵢ·(Dᵢx − zᵢ).
 
 The second sum is then the same for every x, but is at most 0 for one that is feasible. The first
-must vanish to within rounding, so the proof holds for a D that is as close as that to the given one.
+must vanish to within rounding, so the proof holds for a D that is that close to the given one.
 The multipliers of an infeasible problem grow along such normals.
 """
 
@@ -26,7 +26,7 @@ def is_refuted(
     primal_steps: Array,
     size: Array,
 ) -> Array:
-    """Whether the multipliers, ``offsets`` over ``steps``, give a proof. x has this natural size."""
+    """Whether the multipliers, ``offsets`` over ``steps``, give a proof. x is of this size."""
     sets = [piece for piece in lagrangian.pieces if piece.penalty.has_set]
     if len(sets) + any(piece.is_mapped for piece in sets) < 2:
         return jnp.array(False)
