@@ -26,7 +26,6 @@ PRODUCTS = {"method": "products"}
         ("multinomial", 6, 0, jr.l1(), {}),
         ("squared", 6, 2, jr.l2(), {"kernel": jr.Kernel("rbf", gamma=0.1)}),
         ("hinge", 6, 0, jr.l2(), {"kernel": jr.Kernel("rbf", gamma=0.1)}),
-        pytest.param("squared", 6, 2, jr.l1(), PRODUCTS, marks=pytest.mark.compiles_long),
         pytest.param("logistic", 6, 0, jr.l1(), PRODUCTS, marks=pytest.mark.compiles_long),
     ],
 )

@@ -207,6 +207,7 @@ ENDS = jr.survival(np.arange(ROWS), Y, strata=GROUPS % 2)
         ((X, np.c_[Y, Y]), {}, "one target"),
         ((X, Y), {"sample_weight": WEIGHTS / WEIGHTS.sum()}, "weighting='precision'"),
         ((X, Y), {"weighting": "survey"}, "weighting must be"),
+        ((X, Y), {"robust": "HC3"}, "robust must be True"),
         ((X, Y), {"level": 95}, "level must be"),
         ((X, Y), {"groups": GROUPS[1:]}, "a label for each of 120 rows"),
         ((X, Y), {"dispersion": 0}, "dispersion must be"),
@@ -214,5 +215,5 @@ ENDS = jr.survival(np.arange(ROWS), Y, strata=GROUPS % 2)
     ],
 )
 def test_what_has_no_answer_is_named(arguments, options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         jr.inference(*arguments, **options)

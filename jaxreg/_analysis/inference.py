@@ -184,6 +184,8 @@ def inference(
     [138.9 -36.1 926.9] [64.3 63.4 63.5] [0.03 0.57 0.  ]
     """
     loss = losses._as_loss(loss)
+    if not isinstance(robust, int | np.bool_):
+        raise TypeError(f"robust must be True (for HC0 errors) or False, not {robust!r}")
     robust, level = robust or groups is not None, float(checks.number("level", level))
     _check(loss, robust, weighting, dispersion, level)
     X, y, fit_intercept = encode(
@@ -254,12 +256,12 @@ def _check(loss: losses.Loss, robust: bool, weighting: Any, dispersion: Any, lev
         raise ValueError(f"level must be strictly between 0 and 1, not {level}")
     if dispersion is not None and robust:
         raise ValueError("robust errors do not depend on the dispersion, so leave it out")
-    if isinstance(dispersion, str) and dispersion != "pearson":
+    if not isinstance(dispersion, str):
+        checks.number("dispersion", 1 if dispersion is None else dispersion, positive=True)
+    elif dispersion != "pearson":
         raise ValueError(f"dispersion must be a number or 'pearson', not {dispersion!r}")
-    if dispersion == "pearson" and (loss._is_joint or not isinstance(loss, Likelihood)):
+    elif loss._is_joint or not isinstance(loss, Likelihood):
         raise ValueError(f"{loss} has no Pearson residuals; pass robust=True instead")
-    if dispersion not in (None, "pearson"):
-        checks.number("dispersion", dispersion, positive=True)
 
 
 def _weights(data: Dataset, y: Any, sample_weight: Any, weighting: str) -> tuple[Any, Any]:
