@@ -26,7 +26,16 @@ from benchmarks.measure import (
 from benchmarks.process import in_new_process
 
 HEADLINE = *real.SETS, *sweeps.PEERS
-OTHERS = "group-path", "mcp-path", "svc", "linear-svc", "kernel-ridge", "cox-wide", "cox-tall"
+OTHERS = (
+    "group-path",
+    "mcp-path",
+    "svc",
+    "linear-svc",
+    "kernel-ridge",
+    "cox-wide",
+    "cox-tall",
+    "tariff",
+)
 NAMES = *HEADLINE, *OTHERS
 COLUMNS = (
     *("Problem", "Peer", "Ratio", "jaxreg, s", "Peer, s", "Error", "Peer's error"),

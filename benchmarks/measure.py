@@ -14,7 +14,17 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from benchmarks import cox, fused, kernel_ridge, machines, optimizers, real, structured, sweeps
+from benchmarks import (
+    cox,
+    fused,
+    kernel_ridge,
+    machines,
+    optimizers,
+    real,
+    structured,
+    sweeps,
+    tariff,
+)
 from benchmarks.case import OURS, Answer, Contender, Unavailable
 from benchmarks.process import reset_peak, resident
 
@@ -22,7 +32,7 @@ REPEATS = 3
 TOLERANCES = tuple(10.0**-digits for digits in range(1, 15))
 CASES = {
     case.name: case
-    for module in (real, sweeps, cox, structured, fused, machines, kernel_ridge, optimizers)
+    for module in (real, sweeps, cox, tariff, structured, fused, machines, kernel_ridge, optimizers)
     for case in module.CASES
 }
 

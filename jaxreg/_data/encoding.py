@@ -22,7 +22,7 @@ from jaxreg._core.resources import require_room
 from jaxreg._data.columns import Category, Frame, require_usable
 from jaxreg._data.expressions import Code, Column, as_numbers, columns_of, evaluate
 
-_FEWEST_SPARSE = 32  # columns of a sparse matrix
+_FEWEST_SPARSE = 64  # columns of a sparse matrix; a narrower one is quicker dense
 _MOST_FILLED = 0.25  # the share of a sparse matrix's entries that may be non-zero
 _NAME = 128  # bytes of a column's name, roughly
 
