@@ -6,11 +6,12 @@ import json
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from support import QUANTILE, close, log_cosh, problem
+from support import QUANTILE, P, close, least_squares, log_cosh, problem
 
 import jaxreg as jr
 
@@ -33,6 +34,51 @@ RESULTS = {
     "path": lambda: jr.path(X, Y, lams=3, resamples=jr.Bootstrap(2)),
     "cv": lambda: jr.cross_validate(
         FRAME, np.c_[Y, Y**2], penalty=jr.elastic_net, grid={"l1_ratio": [0.5, 1]}, lams=3, folds=3
+    ),
+}
+POLICIES = pd.DataFrame(
+    {
+        "a": X[:, 0],
+        "b": np.exp(X[:, 1]),
+        "kind": LABELS,
+        "band": pd.Categorical(np.arange(len(X)) % 3),
+    }
+)
+FORMULA = (
+    "bs(a, df=4) + cr(log(b), df=3, constraints='center') + C(band, contr.sum) + kind:poly(a, 2)"
+)
+OWN_FORMULA = "scale(a.abs()) + band"
+RIDGE = 0.1 * jr.l2()
+ENCODED = {
+    "categories": lambda: jr.fit(POLICIES, Y, penalty=RIDGE),
+    "formula": lambda: jr.fit(POLICIES, Y, penalty=RIDGE, formula=FORMULA),
+    "code": lambda: jr.fit(POLICIES, Y, penalty=RIDGE, formula=OWN_FORMULA),
+    "relaxed": lambda: jr.cross_validate(POLICIES, Y, lams=3, folds=3, relax=[0, 1], keep=True),
+    "cox": lambda: jr.fit(POLICIES, jr.survival(np.exp(Y), X[:, 2] > 0), "cox", RIDGE),
+    "inference": lambda: jr.inference(POLICIES, Y, "squared", robust=True),
+}
+SMALL = least_squares, jnp.zeros(P), (X, Y)
+OTHERS = {
+    "loo": lambda: jr.loo(POLICIES, Y, penalty=jr.l2(), lams=[0.1, 1]),
+    "criteria": lambda: jr.information_criteria(POLICIES, Y, penalty=jr.l2(), lams=[0.1, 1]),
+    "curves": lambda: jr.survival_curves(ENCODED["cox"](), POLICIES, jr.survival(np.exp(Y), Y > 2)),
+    "counts": lambda: jr.fit(X, np.abs(Y), jr.losses.NegativeBinomial(3.0)),
+    "no path": lambda: jr.cross_validate(POLICIES, Y, lams=3, folds=3, keep_path=False),
+    "solution": pytest.param(
+        lambda: jr.minimize(
+            lambda w, data: (least_squares(w, data), {"size": w @ w}),
+            *SMALL[1:],
+            solver=jr.SGD(0.01, epochs=2, key=jax.random.key(0)),
+            tol=0,
+            has_aux=True,
+            history=True,
+            monitor=jnp.sum,
+        ),
+        marks=pytest.mark.compiles_long,
+    ),
+    "minimize_cv": pytest.param(
+        lambda: jr.minimize_cv(*SMALL, penalty=jr.l2(), lams=[0.1, 1], folds=2),
+        marks=pytest.mark.compiles_long,
     ),
 }
 
@@ -68,6 +114,29 @@ def test_files_of_version_1_always_load(kind):
     assert (loaded.feature_names, repr(loaded.loss)) == (fresh.feature_names, repr(fresh.loss))
     np.testing.assert_array_equal(loaded.classes, fresh.classes)
     close(loaded.linear_predictor(X), fresh.linear_predictor(X), 1e-6)
+
+
+@pytest.mark.parametrize("make", [*ENCODED.values(), *OTHERS.values()], ids=[*ENCODED, *OTHERS])
+def test_every_kind_of_result_comes_back_whole(make):
+    result = make()
+    loaded = jr.load(stored(result), formula=OWN_FORMULA)
+    assert jax.tree.structure(loaded) == jax.tree.structure(result)
+    for pair in zip(jax.tree.leaves(loaded), jax.tree.leaves(result), strict=True):
+        is_key = hasattr(pair[1], "dtype") and jnp.issubdtype(pair[1].dtype, jax.dtypes.prng_key)
+        np.testing.assert_array_equal(*(map(jax.random.key_data, pair) if is_key else pair))
+
+
+@pytest.mark.parametrize("kind", ENCODED)
+def test_files_of_version_2_always_load(kind):
+    """Never write these files again either."""
+    formula = OWN_FORMULA if kind == "code" else None
+    loaded, fresh = jr.load(STORED / f"version-2-{kind}.npz", formula=formula), ENCODED[kind]()
+    assert type(loaded) is type(fresh)
+    pd.testing.assert_frame_equal(loaded.to_frame(), fresh.to_frame(), rtol=1e-5)
+    if kind != "inference":
+        close(loaded.predict(POLICIES[5:9]), fresh.predict(POLICIES)[5:9], 1e-6)
+    if kind == "relaxed":
+        close(loaded.held_out, fresh.held_out, 1e-6)
 
 
 def test_code_is_not_stored_but_given_again():

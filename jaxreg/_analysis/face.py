@@ -27,6 +27,11 @@ class Face(NamedTuple):
 
 def face_of(penalty: Composite, w: np.ndarray, gradient: np.ndarray, diagonal: np.ndarray) -> Face:
     """The face at the solution ``w``, where the loss has this gradient and Hessian diagonal."""
+    if penalty.splits:
+        raise ValueError(
+            "degrees of freedom and leave-one-out need a penalty with an exact prox; use "
+            "jr.cross_validate"
+        )
     steps, start, is_free, curvature = _inspect(penalty, w, gradient, diagonal)
     free = np.flatnonzero(is_free)
     unit = np.sqrt(np.ravel(steps)[free])
