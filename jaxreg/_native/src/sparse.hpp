@@ -31,7 +31,8 @@ class Sparse final : public Design {
         rows_.push_back(i), values_.push_back(full[i] - shift);
     };
     for (Index j = 0; j + 1 < columns; ++j) {
-      if (weights && 2 * (starts[j + 1] - starts[j]) > rows) {
+      is_full_.push_back(weights && 2 * (starts[j + 1] - starts[j]) > rows);
+      if (is_full_[j]) {
         full.assign(rows, 0.0);
         for (Index k = starts[j]; k < starts[j + 1]; ++k) full[places[k]] = entries[k];
         append_full(centre[j] = median_of_medians(sample, [&](Index i) { return full[i]; }));
@@ -61,6 +62,7 @@ class Sparse final : public Design {
   }
   double dot(Index j, const double* a, const double* b) const override {
     if (j == columns - 1) return jaxreg::dot(a, b ? b : ones_.data(), rows);
+    if (!b && is_full_[j]) return jaxreg::dot(a, &values_[starts_[j]], rows);
     if (!b) return total(j, [&](Index i) { return a[i]; });
     return total(j, [&](Index i) { return a[i] * b[i]; });
   }
@@ -73,6 +75,8 @@ class Sparse final : public Design {
   void axpy(Index j, double factor, const double* b, double* u) const override {
     if (j == columns - 1) {
       jaxreg::axpy(factor, b ? b : ones_.data(), u, rows);
+    } else if (!b && is_full_[j]) {
+      jaxreg::axpy(factor, &values_[starts_[j]], u, rows);
     } else if (b) {
       each(j, [&](Pair x, Index i, Index k) {
         x *= factor, u[i] += x[0] * b[i], u[k] += x[1] * b[k];
@@ -98,6 +102,8 @@ class Sparse final : public Design {
     std::vector<std::int32_t, Aligned<std::int32_t>> places(size);
     Values root(length), norms(count + 1);
     Indices ends{0};
+    std::vector<char> is_full;
+    for (const Index j : list.first(count)) is_full.push_back(is_full_[j]);
     for (Index i = 0; i < length; ++i) root[i] = std::sqrt(h[i]);
     for (Index c = 0; c <= count; ++c)
       norms[c] = std::sqrt(squares(c < count ? list[c] : columns - 1, h));
@@ -119,16 +125,25 @@ class Sparse final : public Design {
       const Quad* const x = reinterpret_cast<const Quad*>(packed.data());
       const float level = has_ones ? float(v[count] * norms[count] * unit) : 0;
       for (size_t i = 0; i < z.size(); ++i) sums[i] = level * ones[i];
+      Quad* const quads = reinterpret_cast<Quad*>(sums);
       for (Index c = 0, k = 0; c < count; ++c) {
         const auto factor = float(v[c] * norms[c] * unit);
-        for (const Index end = ends[c + 1]; k < end; k += 4) {
+        const Index end = ends[c + 1];
+        if (is_full[c]) {
+          for (Quad* sum = quads; k < end; k += 4) *sum++ += factor * x[k >> 2];
+        }
+        for (; k < end; k += 4) {
           const Quad terms = factor * x[k >> 2];
           for (int r = 0; r < 4; ++r) sums[row[k + r]] += terms[r];
         }
       }
       for (Index c = 0, k = 0; c < count; ++c) {
         Quad total{};
-        for (const Index end = ends[c + 1]; k < end; k += 4) {
+        const Index end = ends[c + 1];
+        if (is_full[c]) {
+          for (const Quad* sum = quads; k < end; k += 4) total += *sum++ * x[k >> 2];
+        }
+        for (; k < end; k += 4) {
           total +=
               x[k >> 2] * Quad{sums[row[k]], sums[row[k + 1]], sums[row[k + 2]], sums[row[k + 3]]};
         }
@@ -168,6 +183,7 @@ class Sparse final : public Design {
   Indices starts_{0};
   std::vector<std::int32_t> rows_;
   std::vector<double> values_;
+  std::vector<char> is_full_;  // whether a column has every row, in order
   Values ones_;
 };
 
