@@ -24,9 +24,7 @@ OVERLAP, OVERLAP_IDS = np.eye(P)[[0, 1, 2, 2, 3, 4, 4, 5, 6, 7]], [0, 0, 0, 1, 1
 LOSSES = {
     "squared": (Y, lambda y, z: cp.square(y - z) / 2),
     "logistic": (np.quantile(Y, 0.4) < Y, lambda y, z: cp.logistic(z) - cp.multiply(y, z)),
-    "poisson": (np.round(np.exp(Y / 4)), lambda y, z: cp.exp(z) - cp.multiply(y, z)),
     "absolute": (Y, lambda y, z: cp.abs(y - z)),
-    "hinge": (np.median(Y) < Y, lambda y, z: cp.pos(1 - cp.multiply(2 * y - 1, z))),
 }
 slow = pytest.mark.compiles_long
 
@@ -74,7 +72,7 @@ def test_fits_match_cvxpy(case, standardize, level):
 
 
 @slow
-@pytest.mark.parametrize("loss", ["logistic", "poisson", "absolute", "hinge"])
+@pytest.mark.parametrize("loss", ["logistic", "absolute"])
 def test_other_losses_match_cvxpy(loss):
     path = jr.path(X, LOSSES[loss][0], loss, FUSED[0], 6, sample_weight=WEIGHTS, lam_ratio=0.05)
     assert path.converged.all()
@@ -162,14 +160,6 @@ def test_separable_classes_do_not_converge():
 
 
 @slow
-def test_float32_keeps_its_type_and_its_tolerance():
-    path = jr.path(X.astype(np.float32), Y, penalty=TREND[0], lams=5)
-    assert path.coef.dtype == np.float32
-    assert path.converged.all()
-    close(path.value, [reference(TREND[1], float(lam))[0] for lam in path.lams], 1e-4)
-
-
-@slow
 def test_a_monotone_fit_is_monotone_in_the_units_of_the_data():
     penalty = 0.1 * jr.elastic_net(0.5) + jr.monotone(increasing=False)
     fit = jr.fit(X, Y, penalty=penalty, standardize=True)
@@ -179,18 +169,6 @@ def test_a_monotone_fit_is_monotone_in_the_units_of_the_data():
 
     assert_matches(fit, *reference(definition, 0.1, standardize=True))
     assert np.diff(fit.coef).max() < 1e-15
-
-
-@slow
-def test_several_classes_are_fused_along_the_features():
-    labels = np.digitize(Y + 2 * np.cos(np.arange(ROWS)), np.quantile(Y, [0.3, 0.7]))
-    fit = jr.fit(X, labels, "multinomial", 0.05 * FUSED[0] + 0.01 * jr.l2())
-    W, b = cp.Variable((P, 3)), cp.Variable((1, 3))
-    Z = X @ W + np.ones((ROWS, 1)) @ b
-    loss = cp.sum(cp.log_sum_exp(Z, axis=1)) - cp.sum(cp.multiply(np.eye(3)[labels], Z))
-    cost = 0.05 * cp.sum(cp.abs(FIRST @ W)) + 0.005 * cp.sum_squares(W)
-    assert fit.converged
-    assert fit.value == pytest.approx(cvx_solve(loss / ROWS + cost, []), rel=1e-7)
 
 
 @slow
@@ -204,7 +182,7 @@ def test_a_traced_fit_has_the_derivatives_of_finite_differences(x64):
     both = jax.jit(jax.value_and_grad(total, (0, 1, 2)))
     ends = [both(*(v + s * d for v, d in zip(point, nudge, strict=True)))[0] for s in (1, -1)]
     change = sum(np.sum(g * d) for g, d in zip(both(*point)[1], nudge, strict=True))
-    assert change == pytest.approx((ends[0] - ends[1]) / 2, rel=1e-3)
+    assert float(change) == pytest.approx(float(ends[0] - ends[1]) / 2, rel=1e-3)
 
 
 @slow

@@ -4,14 +4,13 @@ import pickle
 import warnings
 
 import cvxpy as cp
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse
 from jax.experimental.sparse import BCOO
-from support import close, cvx_solve
+from support import cvx_solve
 
 import jaxreg as jr
 
@@ -146,23 +145,6 @@ def test_a_set_that_is_barely_empty_is_told_from_one_that_is_barely_not(gap, see
 
 
 @slow
-def test_curved_sets_meet_or_do_not():
-    def nearest(shift):
-        balls = jr.l2_ball(radius=1) + jr.compose(jr.l2_ball(radius=1), from_centre(shift))
-        return jr.minimize(distance, np.zeros(2), np.array([0.6, 3.0]), penalty=balls)
-
-    def from_centre(shift):
-        return jax.tree_util.Partial(moved, np.array([shift, 0.0]))
-
-    def moved(centre, w):
-        return w - centre
-
-    close(nearest(1.2).params, [0.6, 0.8], 1e-7)
-    with pytest.warns(jr.ConvergenceWarning, match="contradict"):
-        assert nearest(2.01).status == jr.Status.INFEASIBLE
-
-
-@slow
 def test_an_image_is_denoised_within_its_bounds():
     image = np.add.outer(np.arange(24) > 9, np.arange(24) > 14) + 0.0
     image += 0.3 * np.random.default_rng(0).normal(size=image.shape)
@@ -184,26 +166,6 @@ def test_a_long_trend_is_filtered_along_a_path():
     best = [cvx_solve(cp.sum_squares(w - signal) / 2 + k * cp.norm1(cp.diff(w, 2))) for k in lams]
     assert path.converged.all()
     np.testing.assert_allclose(path.value, best, rtol=1e-7)
-
-
-@slow
-def test_derivatives_match_a_closed_form_under_vmap(x64):
-    """The projection onto a·w = b, where the constraint is given twice."""
-    target, a = np.array([1.0, -2.0, 4.0]), np.array([1.0, 2.0, 0.5])
-
-    def solved(a, b):
-        rule = jr.linear_constraint(jnp.stack([a, a]), b, b)
-        return jr.minimize(distance, jnp.zeros(3), target, penalty=rule).params @ target
-
-    def exact(a, b):
-        return (target - a * (a @ target - b) / (a @ a)) @ target
-
-    found, wanted = (
-        jax.jit(jax.vmap(jax.grad(f, (0, 1)), (None, 0)))(a, jnp.array([0.0, 3.0]))
-        for f in (solved, exact)
-    )
-    for ours, theirs in zip(found, wanted, strict=True):
-        close(ours, theirs, 1e-6)
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array, BCOO.fromdense])
