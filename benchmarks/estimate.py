@@ -6,12 +6,14 @@ Nothing here is a measurement of a GPU: `python -m benchmarks.accelerator` makes
 import argparse
 import collections
 import dataclasses
+from unittest import mock
 
 import jax
 import numpy as np
 
 from benchmarks import problems, sweeps
 from benchmarks.counting import Counts, Kernel, count
+from jaxreg._newton import gram
 
 # The rates are 70% of those published for the H100 SXM. The delays are assumed.
 BANDWIDTH = 0.7 * 3.35e12  # bytes a second
@@ -58,7 +60,10 @@ def report(name: str, scale: int, dtype: type, sampled: int) -> None:
     def solve(X: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
         ids = None if folds is None else np.resize(folds, len(X))
         given = dataclasses.replace(problem, X=X, y=y, folds=ids)
-        (coef, _), result, _ = sweeps.jaxreg(given, None, method="products", memory=MEMORY)
+        share = y[0].size / np.prod(shapes[1][1:])  # a sample of targets is solved as the whole is
+        busy = {kind: int(share * size) for kind, size in gram._BUSY.items()}
+        with mock.patch.multiple(gram, _BUSY=busy, _STEADY=share * gram._STEADY):
+            (coef, _), result, _ = sweeps.jaxreg(given, None, method="products", memory=MEMORY)
         return result.converged.mean(), coef, getattr(result, "mean", 0)
 
     with jax.enable_x64(dtype == np.float64):

@@ -74,6 +74,21 @@ def test_all_folds_and_lams_are_solved_in_one_batch(monkeypatch):
     assert jr.cross_validate(X, Y, lams=8, folds=3, method="products").converged.all()
 
 
+@pytest.mark.compiles_long
+@pytest.mark.parametrize("shared", [0.3, 30], ids=["easy", "nearly collinear"])
+def test_a_large_batch_at_a_fixed_step_meets_the_optimality_conditions(shared, monkeypatch):
+    monkeypatch.delattr(backend.NewtonBackend, "__init__")  # nothing may fall back on the rows
+    monkeypatch.setattr(Job, "shares", 1)
+    rng, lams = np.random.default_rng(0), np.geomspace(1, 0.01, 50)
+    X = (rng.normal(size=(200, 32)) + shared * rng.normal(size=(200, 1))) * rng.uniform(0.1, 3, 32)
+    X[:, 7], Y = 5, X[:, :4] @ rng.normal(size=(4, 90)) + rng.normal(size=(200, 90))
+    path = jr.path(X, Y, lams=lams, method="products")
+    assert path.coef.size >= gram._STEADY
+    pull = (X - X.mean(axis=0)).T @ (Y - path.predict(X)) / len(X) / lams[:, None, None]
+    assert abs(pull).max() <= 1 + 1e-4
+    close(pull[path.coef != 0], np.sign(path.coef[path.coef != 0]), 1e-4)
+
+
 def test_a_batch_keeps_to_its_memory_budget(monkeypatch):
     sizes, solve = [], gram_backend.solve_systems
 

@@ -17,7 +17,7 @@ from jaxreg._designs.system import System
 from jaxreg._newton.certificate import Magnitudes, certify
 from jaxreg._newton.hessian import Unfactored
 from jaxreg._newton.lanes import scaled_penalty
-from jaxreg._newton.quadratic import Minimum, Quadratic, minimize_quadratic
+from jaxreg._newton.quadratic import Minimum, Quadratic, minimize_quadratic, minimize_steadily
 from jaxreg._newton.steps import on_line
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
@@ -25,6 +25,7 @@ from jaxreg._penalties.penalty import Penalty
 _ARRAYS_PER_CELL = 32  # alive during a step
 _MATRICES = 6  # for each split
 _BUSY = {True: 2**19, False: 2**14}  # coefficients that keep an accelerator busy, or a core
+_STEADY = 2**17  # coefficients in a batch that is too large for its members to adapt
 _ROUNDS = 40
 _SQUARINGS = 4
 
@@ -54,11 +55,13 @@ def solve_systems(
     """Cells of shape (split, λ, [features,] target), from systems with a leading axis of splits."""
     length = -(-len(lams) // segments)
     cut = lams[padded(range(len(lams)), -(-len(lams) // length) * length)].reshape(-1, length)
-    limits = tol, jnp.minimum(max_steps, _ROUNDS)
+    is_steady = systems.train.yx.size * len(cut) >= _STEADY
+    cap = jnp.minimum(max_steps, _ROUNDS * (1 + is_steady))
 
     def of_split(system: System) -> Cells:
         xx, yx, yy = system.scaled()
         hessian, flattest = Unfactored(jnp.maximum(xx.diagonal(), 0), xx), least_curvature(xx)
+        limits = tol, cap, 1 / _largest_eigenvalue(_correlations(xx)) if is_steady else None
 
         def of_target(target: Array, yx: Array, yy: Array) -> tuple[Minimum, Array]:
             own = scaled_penalty(penalty, target, system.scale, yx)
@@ -81,14 +84,21 @@ def solve_systems(
 
 
 def _along(
-    quadratic: Quadratic, penalty: Composite, flattest: Array, lams: Array, tol: Array, cap: Array
+    quadratic: Quadratic,
+    penalty: Composite,
+    flattest: Array,
+    lams: Array,
+    tol: Array,
+    cap: Array,
+    step: Array | None,
 ) -> tuple[Minimum, Array]:
     """The minimum and the objective at each λ, each started from the two before it."""
 
     def at(known: tuple[Array, Array], three: Array) -> tuple[Any, tuple[Minimum, Array]]:
         own = penalty.times(three[2])
         start = own.project(on_line(*known, three)[0])
-        best = minimize_quadratic(quadratic, own, tol, cap, start)
+        problem = quadratic, own, tol, cap, start
+        best = minimize_quadratic(*problem) if step is None else minimize_steadily(*problem, step)
         value = best.excess + own.cost(best.w)
         residual = jnp.maximum(best.residual, _proved_gap(quadratic, own, best.w, value, flattest))
         return (best.w, known[0]), (best._replace(residual=residual), value)
@@ -113,17 +123,25 @@ def _proved_gap(
 
 
 def least_curvature(xx: Array) -> Array:
-    """A lower bound on the least eigenvalue of the correlations C between the columns that vary.
-
-    It is 1/‖C⁻¹⁶‖^(1/16) in the Frobenius norm, which is within features^(1/32) of it. A GPU takes
-    eigenvalues one matrix at a time, and slowly; this takes a Cholesky factor and products.
-    """
-    norms, identity = sqrt(xx.diagonal()), jnp.eye(len(xx), dtype=xx.dtype)
-    correlations = jnp.where(identity, 1, divide(divide(xx, norms), norms[:, None]))
-    power = jax.scipy.linalg.cho_solve((lax.linalg.cholesky(correlations), True), identity)
-    bound = jnp.ones((), xx.dtype)
-    for k in range(_SQUARINGS + 1):
-        size = jnp.linalg.norm(power)
-        bound, power = bound / size ** (0.5**k), (power / size) @ (power / size)
+    """A lower bound on the least eigenvalue of the correlations between the columns that vary."""
+    factor = lax.linalg.cholesky(_correlations(xx))
+    inverse = jax.scipy.linalg.cho_solve((factor, True), jnp.eye(len(xx), dtype=xx.dtype))
     # The factor is that of a matrix within this distance. It is NaN where that is singular.
-    return jnp.fmax(bound - len(xx) ** 0.5 * epsilon(xx), 0)
+    return jnp.fmax(1 / _largest_eigenvalue(inverse) - len(xx) ** 0.5 * epsilon(xx), 0)
+
+
+def _correlations(xx: Array) -> Array:
+    norms = sqrt(xx.diagonal())
+    return jnp.where(jnp.eye(len(xx), dtype=bool), 1, divide(divide(xx, norms), norms[:, None]))
+
+
+def _largest_eigenvalue(matrix: Array) -> Array:
+    """The upper bound ‖matrix¹⁶‖^(1/16) in the Frobenius norm, which is within order^(1/32) of it.
+
+    A GPU takes eigenvalues one matrix at a time, and slowly; this takes only products.
+    """
+    bound = jnp.ones((), matrix.dtype)
+    for k in range(_SQUARINGS + 1):
+        size = jnp.linalg.norm(matrix)
+        bound, matrix = bound * size ** (0.5**k), (matrix / size) @ (matrix / size)
+    return bound

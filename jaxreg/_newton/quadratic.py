@@ -17,6 +17,8 @@ from jaxreg._newton.polish import polish_face, polish_fixed_point
 from jaxreg._penalties.composite import Composite
 
 _LARGEST_FIXED_POINT = 512
+_STEADY_STEPS = 16  # between certificates, and between restarts of the momentum
+_STEADY_GAIN = 0.7  # the share of the residual that so many steps may leave, on average
 
 
 class Quadratic(Module):
@@ -97,6 +99,49 @@ def minimize_quadratic(
     first = _State(*at, one * jnp.inf, one, one, jnp.int32(0))
     end, _ = repeat_while(lambda state: unfinished(state.residual, tol), advance, first, max_rounds)
     return Minimum(end.w, end.residual, end.excess, end.rounds)
+
+
+def minimize_steadily(
+    quadratic: Quadratic,
+    penalty: Composite,
+    tol: Array,
+    max_rounds: Array,
+    start: Array,
+    step: Array,
+) -> Minimum:
+    """`minimize_quadratic` for a large batch of convex problems, which all wait for the last.
+
+    FISTA at a fixed ``step``, in the Hessian's diagonal metric, has no branch and reads few arrays.
+    It goes first, for as long as it gains quickly.
+    """
+    steps = step * inverse_curvature(quadratic.hessian.diagonal)
+
+    def descend(k: Array, points: tuple[Array, Array]) -> tuple[Array, Array]:
+        old, ahead = points
+        w = penalty.prox(ahead - steps * quadratic.gradient_at(ahead), steps)
+        return w, w + (k + 1) / (k + 4).astype(w.dtype) * (w - old)
+
+    def advance(state: Minimum) -> Minimum:
+        w, _ = lax.fori_loop(
+            0, _STEADY_STEPS, lambda k, at: descend(jnp.int32(k), at), (state.w,) * 2
+        )
+        gradient = quadratic.gradient_at(w)
+        sizes = quadratic.sizes_at(w, gradient)
+        residual = certify(penalty, w, gradient, sizes).residual
+        return Minimum(w, residual, sizes.excess, state.rounds + 1)
+
+    def is_gaining(state: Minimum) -> Array:
+        return unfinished(state.residual, tol) & (state.residual <= _STEADY_GAIN**state.rounds)
+
+    def finish(state: Minimum) -> Minimum:
+        end = minimize_quadratic(quadratic, penalty, tol, max_rounds - state.rounds, state.w)
+        return end._replace(rounds=end.rounds + state.rounds)
+
+    one = jnp.ones((), start.dtype)
+    end, _ = repeat_while(
+        is_gaining, advance, Minimum(start, one, one, jnp.int32(0)), max_rounds // 2
+    )
+    return apply_if((end.rounds == 0) | unfinished(end.residual, tol), finish, end)
 
 
 class _Momentum(NamedTuple):
