@@ -101,6 +101,7 @@ def test_any_container_equals_the_float64_cast(run):
         ({"y": Y[1:]}, "y has 47 rows, but X has 48"),
         ({"y": spoil(Y, 3, np.nan)}, "y must be free of NaN.*row 3"),
         ({"y": pd.Series([1, None] * (N // 2), dtype="Int64")}, "y must be free of NaN.*row 1"),
+        ({"y": spoil(np.c_[Y, Y], (3, 1), np.nan)}, r"column 1, first at row 3\. Drop those"),
         ({"y": ["a"] * N}, "y must be numeric.*row 0"),
         ({"sample_weight": spoil(np.ones(N), 5, -1.0)}, "sample_weight must be ≥ 0, but row 5"),
         ({"sample_weight": np.zeros(N)}, "sample_weight must have a positive entry"),

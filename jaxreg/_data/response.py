@@ -66,7 +66,8 @@ def read_response(
     except ValueError as error:
         if "missing values" not in str(error) or not checks.missing("y", y)[1].any():
             raise
-        raise ValueError(f"{error}. {_REMEDY}") from None
+        fault = str(error).removesuffix(f". {checks.FILL_OR_DROP}")
+        raise ValueError(f"{fault}. {_REMEDY}") from None
     y = response.y
     check_rows("y", y, rows, max_ndim=2)
     _check_domain(y, loss, names)
