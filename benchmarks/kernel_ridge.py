@@ -39,7 +39,7 @@ def ours(problem: Targets, tol: float | None) -> Answer:
     X, y, lams, folds, gamma = problem
     options = {"kernel": jr.Kernel(gamma=gamma), "fit_intercept": False, "keep_path": False}
     cv = jr.cross_validate(X, y, lams=lams, folds=folds, tol=tol, **options)
-    return Answer((cv.best.coef, cv.lam_min), cv)
+    return Answer((cv.best.coef, cv.lam_min), cv._replace(path=cv.best))  # all that is left of it
 
 
 def theirs(problem: Targets, tol: float | None) -> Answer:
