@@ -198,7 +198,7 @@ def test_a_traced_cross_validation_maps_over_targets(x64):
 def test_the_solver_may_be_named_and_given_a_start():
     fit = jr.fit(X, Y, penalty=0.3 * FUSED[0], solver=jr.PrimalDual(), start=TRUTH, history=True)
     assert_matches(fit, *reference(FUSED[1], 0.3))
-    assert fit.history.value[-1] == pytest.approx(fit.value)
+    assert fit.history.objective[-1] == pytest.approx(fit.value)
     assert fit.history.norm[0] > 0.9 * np.linalg.norm(TRUTH)
 
 
