@@ -7,6 +7,8 @@ must vanish to within rounding, so the proof holds for a D that is that close to
 The multipliers of an infeasible problem grow along such normals.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -49,7 +51,7 @@ def is_refuted(
 
     first, nearest = normals_at(jax.tree.map(jnp.add, images, offsets))
 
-    def balanced(share: Array) -> Array:
+    def balanced(share: Array) -> Any:
         """The loss's gradient still tilts the normals. A Newton step without it removes that."""
         # Short normals need a short step, which meets no other face of a set.
         factor = 8 * size / largest(times(first, units), unit).max()
@@ -65,4 +67,4 @@ def is_refuted(
         return jnp.minimum(share, imbalance(*normals_at(moved)))
 
     share = imbalance(first, nearest)
-    return apply_if(share <= 0.01, balanced, share) <= eps**0.85
+    return jnp.less_equal(apply_if(share <= 0.01, balanced, share), eps**0.85)
