@@ -51,14 +51,14 @@ def is_refuted(
 
     first, nearest = normals_at(jax.tree.map(jnp.add, images, offsets))
 
-    def balanced(share: Array) -> Any:
+    def balanced(share: Array) -> Array:
         """The loss's gradient still tilts the normals. A Newton step without it removes that."""
         # Short normals need a short step, which meets no other face of a set.
         factor = 8 * size / largest(times(first, units), unit).max()
         points = jax.tree.map(lambda z, n, t: z + factor * t * n, nearest, first, steps)
         normals, change, _ = jax.linearize(normals_at, points, has_aux=True)
 
-        def matrix(v: Array) -> Array:
+        def matrix(v: Array) -> Any:
             return lagrangian.backward(change(lagrangian.forward(v))) + eps**0.75 / primal_steps * v
 
         b, cap = -lagrangian.backward(normals), min(20 + 4 * unit.size, _MOST_PRODUCTS)
