@@ -46,8 +46,8 @@ from jaxreg._solvers.splitting.primal_dual import PrimalDual
 from jaxreg._solvers.svrg import SVRG
 from jaxreg._solvers.transformations import proximal_adagrad, proximal_adam, proximal_sgd
 from jaxreg._solvers.watch import History
-from jaxreg._sweep.model_results import SolutionCV, SolutionPath
-from jaxreg._sweep.model_sweeps import minimize_cv, minimize_path
+from jaxreg._sweep.models.results import SolutionCV, SolutionPath
+from jaxreg._sweep.models.sweeps import minimize_cv, minimize_path
 from jaxreg._sweep.selection import CrossValidation
 from jaxreg._sweep.splits import Bootstrap, Subsample
 from jaxreg._sweep.sweeps import cross_validate, path

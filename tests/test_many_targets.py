@@ -18,7 +18,7 @@ from support import N, close, normal_equations, problem
 import jaxreg as jr
 from jaxreg._kernels.backend import KernelBackend
 from jaxreg._linear import ridge_dual
-from jaxreg._linear.ridge_backend import RidgeBackend
+from jaxreg._linear.closed_form.backend import RidgeBackend
 
 FOLDS, LAMS = np.arange(N) % 5, np.array([0.03, 30, 1e-3, 1, 0.2])
 WEIGHTS = np.random.default_rng(0).uniform(0.5, 2, N)

@@ -31,7 +31,7 @@ from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.results import Fit, Path
 from jaxreg._solvers.entry import Solution
 from jaxreg._solvers.loop import History
-from jaxreg._sweep.model_results import SolutionCV, SolutionPath
+from jaxreg._sweep.models.results import SolutionCV, SolutionPath
 from jaxreg._sweep.selection import CrossValidation, DroppedPath
 
 _RESULTS = (

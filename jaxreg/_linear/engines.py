@@ -8,10 +8,10 @@ from typing import Any
 from jaxreg import losses
 from jaxreg._backend import Backend, Job
 from jaxreg._kernels.backend import KernelBackend
+from jaxreg._linear.closed_form.backend import RidgeBackend
+from jaxreg._linear.closed_form.dual import DualRidgeBackend, KernelRidgeBackend
+from jaxreg._linear.closed_form.gram import GramRidgeBackend
 from jaxreg._linear.cox import CoxBackend
-from jaxreg._linear.ridge_backend import RidgeBackend
-from jaxreg._linear.ridge_dual import DualRidgeBackend, KernelRidgeBackend
-from jaxreg._linear.ridge_gram import GramRidgeBackend
 from jaxreg._native.adapter import serves
 from jaxreg._native.backend import GramBackend, RowsBackend
 from jaxreg._native.library import core

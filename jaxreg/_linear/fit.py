@@ -19,6 +19,7 @@ from jaxreg._data.folds import everything
 from jaxreg._data.frames import encode
 from jaxreg._kernels.backend import refuse_with_kernel
 from jaxreg._linear.assembly import as_returned, result_fields
+from jaxreg._linear.closed_form.backend import is_least_squares, solve_each_at
 from jaxreg._linear.cox import solve_cox
 from jaxreg._linear.engines import choose_backend, is_native
 from jaxreg._linear.problem import (
@@ -29,7 +30,6 @@ from jaxreg._linear.problem import (
     step_limit,
 )
 from jaxreg._linear.results import Fit
-from jaxreg._linear.ridge_backend import is_least_squares, solve_each_at
 from jaxreg._linear.traced import called_back, ridge_start
 from jaxreg._newton.lane_problem import differentiable
 from jaxreg._newton.lanes import Model, build_lanes

@@ -15,7 +15,7 @@ from jaxreg._core.callbacks import on_host
 from jaxreg._core.status import Status
 from jaxreg._data.dataset import Dataset
 from jaxreg._designs.moments import Mean
-from jaxreg._linear.spectrum import centred_rows, solve_by_rows
+from jaxreg._linear.closed_form.spectrum import centred_rows, solve_by_rows
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._solvers.implicit import as_root, is_solution, with_derivative
 

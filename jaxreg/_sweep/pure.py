@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxreg import losses
 from jaxreg._backend import Cells, Job
 from jaxreg._linear.assembly import as_returned
+from jaxreg._linear.closed_form.backend import is_ridge
+from jaxreg._linear.closed_form.sweep import ridge_sweep
 from jaxreg._linear.cox import cox_sweep
-from jaxreg._linear.ridge_backend import is_ridge
-from jaxreg._linear.ridge_sweep import ridge_sweep
 from jaxreg._linear.scores import Score
 from jaxreg._native.survival import held_out_deviance
 from jaxreg._newton.splitting.backend import split_sweep

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg._backend import Backend, Cells, Job, Paths, Task
+from jaxreg._linear.closed_form.backend import RidgeBackend
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import step_limit
-from jaxreg._linear.ridge_backend import RidgeBackend
 from jaxreg._linear.scores import Score
 from jaxreg._newton.backend import NewtonBackend
 from jaxreg._sweep.checkpoint import Checkpoint, fingerprints

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg._linear.results import Path
-from jaxreg._sweep.model_results import SolutionPath
+from jaxreg._sweep.models.results import SolutionPath
 from jaxreg.plot._axes import along_lams, axes, of_target, scale_for
 from jaxreg.plot._names import SIZE, lines_in, name_curves, names_of
 

@@ -21,8 +21,15 @@ from jaxreg._backend import Backend, Job, Paths, pieces
 from jaxreg._core.arrays import epsilon, namespace, sqrt
 from jaxreg._designs.moments import Mean
 from jaxreg._kernels.backend import KernelBackend
-from jaxreg._linear.ridge_backend import MOST_TARGETS, RidgeBackend, of_targets
-from jaxreg._linear.spectrum import centred_rows, coefficients, eigen, gains_of, relative, summed
+from jaxreg._linear.closed_form.backend import MOST_TARGETS, RidgeBackend, of_targets
+from jaxreg._linear.closed_form.spectrum import (
+    centred_rows,
+    coefficients,
+    eigen,
+    gains_of,
+    relative,
+    summed,
+)
 
 _UNEVEN = 1e6  # a held-out row whose weight is this far below the largest would lose digits in Q
 _EIGEN_COST = 6  # of a decomposition, in products of two matrices of its size

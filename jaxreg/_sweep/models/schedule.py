@@ -21,7 +21,7 @@ from jaxreg._data.folds import Split
 from jaxreg._solvers.entry import Solution
 from jaxreg._solvers.path import Sweep, Warm, along, along_folds
 from jaxreg._sweep.checkpoint import Checkpoint, digest
-from jaxreg._sweep.model_checkpoint import open_folder, remembered
+from jaxreg._sweep.models.checkpoint import open_folder, remembered
 
 
 @dataclasses.dataclass(frozen=True)

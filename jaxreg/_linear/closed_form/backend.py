@@ -12,7 +12,7 @@ from jaxreg._backend import Backend, Cells, Job, Paths, Task, pieces
 from jaxreg._core.arrays import namespace
 from jaxreg._core.status import Status
 from jaxreg._data.dataset import Dataset
-from jaxreg._linear.spectrum import centred_rows, solve_by_rows, status_of
+from jaxreg._linear.closed_form.spectrum import centred_rows, solve_by_rows, status_of
 from jaxreg._penalties.elementwise import is_plain_ridge
 
 MOST_TARGETS = 512

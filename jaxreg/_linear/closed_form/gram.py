@@ -10,8 +10,8 @@ from jaxreg._backend import Backend, Job, Paths, pieces
 from jaxreg._core.arrays import divide, epsilon, namespace, sqrt
 from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.system import HeldOut, System, unless_cancelled
-from jaxreg._linear.ridge_backend import MOST_TARGETS, RidgeBackend, of_targets
-from jaxreg._linear.spectrum import Spectrum, coefficients, gains_of, summed
+from jaxreg._linear.closed_form.backend import MOST_TARGETS, RidgeBackend, of_targets
+from jaxreg._linear.closed_form.spectrum import Spectrum, coefficients, gains_of, summed
 
 _CACHED = 2**20  # coefficients formed at once: new pages would cost as much as the products
 

@@ -20,8 +20,8 @@ from jaxreg._solvers.problem import Problem
 from jaxreg._solvers.solve import read_task
 from jaxreg._solvers.solver import Solver
 from jaxreg._sweep.choice import choose
-from jaxreg._sweep.model_results import SolutionCV, SolutionPath
-from jaxreg._sweep.model_schedule import ModelSchedule
+from jaxreg._sweep.models.results import SolutionCV, SolutionPath
+from jaxreg._sweep.models.schedule import ModelSchedule
 
 
 def minimize_path(

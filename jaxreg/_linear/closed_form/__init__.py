@@ -1,0 +1,1 @@
+"""Ridge by decompositions, each of which serves every λ and target."""

@@ -1,0 +1,1 @@
+"""Paths and cross-validation of any model, by the solvers of `minimize`."""
