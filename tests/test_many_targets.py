@@ -17,7 +17,7 @@ from support import N, close, normal_equations, problem
 
 import jaxreg as jr
 from jaxreg._kernels.backend import KernelBackend
-from jaxreg._linear import ridge_dual
+from jaxreg._linear.closed_form import dual
 from jaxreg._linear.closed_form.backend import RidgeBackend
 
 FOLDS, LAMS = np.arange(N) % 5, np.array([0.03, 30, 1e-3, 1, 0.2])
@@ -44,8 +44,8 @@ def kernel_ridge(K, Y, lam, weights, fit_intercept=True):
 @pytest.fixture
 def decompositions(monkeypatch):
     """The sizes of the matrices that get decomposed. Nothing may fall back on a slower route."""
-    sizes, eigen = [], ridge_dual.eigen
-    monkeypatch.setattr(ridge_dual, "eigen", lambda G, d: sizes.append(len(G)) or eigen(G, d))
+    sizes, eigen = [], dual.eigen
+    monkeypatch.setattr(dual, "eigen", lambda G, d: sizes.append(len(G)) or eigen(G, d))
     monkeypatch.delattr(RidgeBackend, "_paths")
     monkeypatch.delattr(KernelBackend, "solve")
     return sizes
