@@ -176,3 +176,11 @@ def test_the_memory_of_a_gradient_does_not_grow_with_the_steps(x64):
         return jax.jit(jax.grad(outer)).lower(0.1).compile().memory_analysis().temp_size_in_bytes
 
     assert memory(10**6) == memory(10)
+
+
+def test_a_second_derivative_through_a_scan_is_never_wrong(x64):
+    def coef(lam):
+        return jr.ridge(2 * jnp.eye(4), jnp.ones(4), lam, fit_intercept=False).coef
+
+    second = jax.jit(jax.grad(jax.grad(lambda lam: jax.lax.map(coef, jnp.full(2, lam)).sum())))(0.5)
+    assert np.isclose(second, 8 / 1.5**3) or (np.isnan(second) and jax.__version_info__ < (0, 12))

@@ -1,6 +1,7 @@
 """`fit` and `ridge` as pure JAX programs, with implicit derivatives."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,21 +38,24 @@ def traced_ridge(
     x, y = (Mean.of(values, weights).times(fit_intercept) for values in (X, Y))
     X, Y = x.remove(X), y.remove(Y)
 
-    def at(lam: Array, cells: Cells) -> Cells:
-        def gradient(W: Array) -> Any:
-            return X.T @ (weights[:, None] * (X @ W - Y)) + lam * scale**2 * W
+    def along_lams(function: Callable[[Array, Array], Array], W: Array) -> Array:
+        each: Array = jax.lax.map(lambda pair: function(*pair), (lams, W))  # or each would copy Y
+        return each
 
-        def solve(_: object, B: Array) -> Any:
-            solved = is_solution(cells.status, cells.residual)
-            return jnp.where(solved, spectrum.invert(B / scale, lam) / scale, jnp.nan)
+    def gradient(lam: Array, W: Array) -> Any:
+        return X.T @ (weights[:, None] * (X @ W - Y)) + lam * scale**2 * W
 
-        W = as_root(gradient, cells.coef, solve, solve)
-        value = (weights @ (X @ W - Y) ** 2 + lam * jnp.sum((scale * W) ** 2, axis=0)) / 2
-        level = with_derivative(cells.level, jnp.add(*y) - jnp.add(*x) @ W)
-        return cells._replace(coef=W, level=level, value=with_derivative(cells.value, value))
+    def objective(lam: Array, W: Array) -> Any:
+        return (weights @ (X @ W - Y) ** 2 + lam * jnp.sum((scale * W) ** 2, axis=0)) / 2
 
-    path: Cells = jax.lax.map(lambda pair: at(*pair), (lams, cells))  # or each λ would copy Y
-    return path
+    def solve(_: object, B: Array) -> Array:
+        change = along_lams(lambda lam, B: spectrum.invert(B / scale, lam) / scale, B)
+        return jnp.where(is_solution(cells.status, cells.residual)[:, None], change, jnp.nan)
+
+    W = as_root(functools.partial(along_lams, gradient), cells.coef, solve, solve)
+    level = with_derivative(cells.level, jnp.add(*y) - jnp.add(*x) @ W)
+    value = with_derivative(cells.value, along_lams(objective, W))
+    return cells._replace(coef=W, level=level, value=value)
 
 
 @jax.jit

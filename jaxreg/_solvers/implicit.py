@@ -43,8 +43,19 @@ def as_root(condition: Linear, x: Array, solve: Solve, transposed: Solve) -> Arr
         change: Array = lax.custom_linear_solve(jacobian, b, solve, transposed)
         return change
 
-    root: Array = lax.custom_root(condition, x, lambda _, x: x, tangent)
+    root: Array = lax.custom_root(condition, x, _given, tangent)
     return root
+
+
+def _given(condition: Linear, x: Array) -> Array:
+    """The root that was found already.
+
+    For a second derivative through a scan, older JAX drops the root's rule and differentiates this
+    instead. That would be wrong in silence, so there it gets a term of value 0 and slope NaN.
+    """
+    if jax.__version_info__ >= (0, 12):
+        return x
+    return x + jnp.sqrt(jnp.abs(0 * jnp.nan_to_num(condition(x))))
 
 
 def is_solution(status: Array, residual: Array) -> Array:
