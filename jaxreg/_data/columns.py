@@ -159,7 +159,10 @@ def _read_category(column: Any) -> Category:
     else:
         if column.implementation.is_pandas_like():  # an Arrow dictionary
             column = nw.from_native(native.array.__arrow_array__(), series_only=True)
-        levels = column.cat.get_categories().drop_nulls().to_list()
+        if column.dtype == nw.Enum:
+            levels = list(column.dtype.categories)
+        else:
+            levels = column.cat.get_categories().drop_nulls().to_list()
         codes = _codes(column, levels)
     return Category(tuple(map(as_level, levels)), codes)
 
