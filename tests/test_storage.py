@@ -132,7 +132,9 @@ def test_files_of_version_2_always_load(kind):
     formula = OWN_FORMULA if kind == "code" else None
     loaded, fresh = jr.load(STORED / f"version-2-{kind}.npz", formula=formula), ENCODED[kind]()
     assert type(loaded) is type(fresh)
-    pd.testing.assert_frame_equal(loaded.to_frame(), fresh.to_frame(), rtol=1e-5)
+    # A lasso may share an effect between a category's two levels in any way, so counts can differ.
+    tables = (each.to_frame().drop(columns="nonzero", errors="ignore") for each in (loaded, fresh))
+    pd.testing.assert_frame_equal(*tables, rtol=1e-5)
     if kind != "inference":
         close(loaded.predict(POLICIES[5:9]), fresh.predict(POLICIES)[5:9], 1e-6)
     if kind == "relaxed":
