@@ -1,6 +1,7 @@
 """Set-up shared by the tests and by the examples in docstrings and docs."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
@@ -45,6 +46,11 @@ def pytest_addoption(parser):
         default="native",
         help="jax runs the linear models' tests as an install with no compiled core would",
     )
+    parser.addoption(
+        "--cases",
+        type=int,
+        help="run only so many cases of each parametrized test, unless it is compiles_long",
+    )
 
 
 def pytest_configure(config):
@@ -63,8 +69,17 @@ def pytest_collection_modifyitems(config, items):
             and not item.get_closest_marker("native_only")
         )
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    wanted = set(filter(is_wanted, items))
+    if most := config.getoption("--cases"):
+        tests = defaultdict(list)
+        for item in items:
+            if item in wanted and not item.get_closest_marker("compiles_long"):
+                tests[item.nodeid.partition("[")[0]].append(item)
+        for cases in tests.values():
+            spread = np.linspace(0, len(cases) - 1, most).round().astype(int)
+            wanted -= set(cases) - {cases[k] for k in spread}
+    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+    items[:] = [item for item in items if item in wanted]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -43,13 +43,12 @@ def test_both_engines_cross_validate_alike(loss, penalty):
 
 @pytest.mark.compiles_long
 def test_a_wide_path_outgrows_its_working_set_on_the_device(monkeypatch):
-    monkeypatch.delattr(driver.Driver, "_iterate")  # which goes to the host between steps
     X, y = problem("logistic", n=50, p=200)
     options = {"loss": "logistic", "penalty": jr.elastic_net(0.05), "lams": 6, "folds": 3}
-    one, other = (
-        jr.cross_validate(X, y, offset=np.cos(np.arange(50)), method=method, **options)
-        for method in ("coordinates", "products")
-    )
+    options["offset"] = np.cos(np.arange(50))
+    one = jr.cross_validate(X, y, method="coordinates", **options)
+    monkeypatch.delattr(driver.Driver, "_iterate")  # which goes to the host between steps
+    other = jr.cross_validate(X, y, method="products", **options)
     sizes = (other.path.coef != 0).sum(axis=1)
     assert 0 < sizes[1] < plan.fixed_capacities(Dense(X), 1)[0] < sizes[-1]
     close(other.lams, one.lams)

@@ -53,6 +53,7 @@ def test_parameters_and_defaults_are_scikit_learns(name):
     ours = inspect.signature(getattr(models, name)).parameters
     for key, theirs in inspect.signature(peer_class(name)).parameters.items():
         is_changing = name.startswith("Logistic") and key in ("C", "Cs", "solver")
+        is_changing |= (key, theirs.default) == ("solver", "lbfgs")  # "auto" from 1.10 on
         assert is_changing or theirs.default in (ours[key].default, "deprecated", "warn")
         # 1.9 still takes this deprecated one by position. We follow 1.10, which takes none so.
         is_leaving = (name, key) == ("LogisticRegression", "penalty")

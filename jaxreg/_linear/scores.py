@@ -296,6 +296,8 @@ def _by_user(function: Callable[..., Any], y: Any, z: Any, weights: Any) -> Any:
     if values.shape[: weights.ndim] == weights.shape:
         shares = lead(weights, values) / weights.sum(axis=0).mean()
         return xp.sum(shares * xp.where(shares > 0, values, 0))
+    if is_traced(weights) and not values.ndim:  # whether they are equal is not known yet
+        return xp.where(xp.ptp(weights) > 0, np.nan, values)
     if values.ndim or is_weighted:
         each = "row" if weights.ndim == 1 else "row and target"
         raise ValueError(
