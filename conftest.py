@@ -1,7 +1,7 @@
 """Set-up shared by the tests and by the examples in docstrings and docs."""
 
 import os
-from collections import defaultdict
+import zlib
 from pathlib import Path
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
@@ -47,9 +47,10 @@ def pytest_addoption(parser):
         help="jax runs the linear models' tests as an install with no compiled core would",
     )
     parser.addoption(
-        "--cases",
+        "--one-in",
         type=int,
-        help="run only so many cases of each parametrized test, unless it is compiles_long",
+        default=1,
+        help="run a fixed sample of the tests, and all of those that are compiles_long",
     )
 
 
@@ -62,24 +63,18 @@ def pytest_collection_modifyitems(config, items):
     """The JAX engine compiles for every shape, so each run takes only its own share."""
 
     def is_wanted(item):
-        if config.getoption("--engine") == "native":
-            return not item.get_closest_marker("compiles_long") or config.option.keyword
-        return item.get_closest_marker("compiles_long") or (
+        is_native = config.getoption("--engine") == "native"
+        if item.get_closest_marker("compiles_long"):
+            return not is_native or config.option.keyword
+        if zlib.crc32(item.nodeid.encode()) % config.getoption("--one-in"):
+            return False
+        return is_native or (
             item.path.stem.removeprefix("test_") in ON_BOTH_ENGINES
             and not item.get_closest_marker("native_only")
         )
 
-    wanted = set(filter(is_wanted, items))
-    if most := config.getoption("--cases"):
-        tests = defaultdict(list)
-        for item in items:
-            if item in wanted and not item.get_closest_marker("compiles_long"):
-                tests[item.nodeid.partition("[")[0]].append(item)
-        for cases in tests.values():
-            spread = np.linspace(0, len(cases) - 1, most).round().astype(int)
-            wanted -= set(cases) - {cases[k] for k in spread}
-    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
-    items[:] = [item for item in items if item in wanted]
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True, scope="session")
