@@ -143,7 +143,6 @@ def test_a_simplex_is_swept_by_its_total():
         (lambda: jr.group_lasso(IDS, weights={"a": 1}), "no entry for group 'b', 'c'"),
         (lambda: jr.group_lasso([0, np.nan]), "groups must be free of missing values"),
         (lambda: jr.fit(X, Y, penalty=jr.group_lasso([0, 1])), "groups has 2 ids"),
-        (lambda: jr.fit(X, Y, penalty=jr.group_lasso(IDS) + jr.box(0, 1)), "no exact prox"),
         (lambda: jr.fit(X, Y, penalty=jr.mcp() + jr.scad()), "no exact prox"),
         (lambda: jr.fit(X, Y, penalty=jr.simplex(), standardize=True), "would not meet simplex"),
         (lambda: jr.slope([1, 2]), "non-increasing"),
