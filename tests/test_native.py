@@ -249,3 +249,13 @@ if sys.platform == "linux":
             with pytest.raises(RuntimeError, match="spawn"):
                 pool.apply_async(compiled, [k]).get(200)
 """)
+
+
+def test_rows_that_round_alike_do_not_stall_a_sparse_path():
+    rng, rows = np.random.default_rng(0), 100_000
+    has = rng.random(rows) < 0.05
+    labels = rng.random(rows) < 0.3 + 0.4 * has
+    path = jr.path(scipy.sparse.csc_array(has[:, None] * 1.0), labels, "logistic", lams=30)
+    assert path.converged.all()
+    chances = 1 / (1 + np.exp(-path.intercept - path.coef[:, 0]))
+    close(chances[1:], labels[has].mean() - path.lams[1:] / has.mean(), 1e-8)

@@ -84,7 +84,10 @@ class Tally {
     const Vec value = weight * kept(row.value), slope = kept(row.slope), bend = kept(row.curvature);
     store(rows_.slope + output * rows_.out_stride + i, weight * slope);
     store(rows_.curvature + output * rows_.out_stride + i, weight * bend);
-    value_ += value, size_ += abs(value);
+    // Rows that are alike, as in sparse data, round alike, and that would veto the last steps.
+    const Vec total = value_ + value;
+    lost_ += value - (total - value_);
+    value_ = total, size_ += abs(value);
     squares_ += weight * slope * slope, sizes_ += abs(weight * slope);
     curvature_ += weight * bend, steepest_ = max(steepest_, bend);
     if constexpr (std::is_same_v<Row, Enveloped>) {
@@ -94,7 +97,8 @@ class Tally {
 
   void finish() const {
     Sums& sums = *rows_.sums;
-    sums.value += sum(value_), sums.size += sum(size_);
+    const double lost = sum(lost_);
+    sums.value += sum(value_) + (std::isfinite(lost) ? lost : 0), sums.size += sum(size_);
     sums.slope_squares += sum(squares_), sums.slope_sizes += sum(sizes_);
     sums.curvature += sum(curvature_), sums.exact += sum(exact_), sums.gap += sum(gap_);
     for (int k = 0; k < kWidth; ++k) sums.steepest = std::max(sums.steepest, steepest_[k]);
@@ -102,7 +106,7 @@ class Tally {
 
  private:
   const Rows rows_;
-  Vec value_{}, size_{}, squares_{}, sizes_{}, curvature_{}, steepest_{}, exact_{}, gap_{};
+  Vec value_{}, lost_{}, size_{}, squares_{}, sizes_{}, curvature_{}, steepest_{}, exact_{}, gap_{};
 };
 
 // For a loss that is a sum over rows and outputs: formula(y, z, rows, place) is its expansion.
