@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxreg._core.arrays import epsilon, scatter
-from jaxreg._solvers.splitting.krylov import Linear
+from jaxreg._solvers.implicit import Linear
 
 _WIDTH = 16  # of a block, and so the widest band that is sure to fit
 

@@ -1,6 +1,5 @@
 """Symmetric linear systems, by products with the matrix and with a preconditioner."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,8 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreg._core.arrays import divide, repeat_while, sqrt
-
-Linear = Callable[[Array], Array]
+from jaxreg._solvers.implicit import Linear
 
 
 class _Search(NamedTuple):

@@ -17,9 +17,8 @@ from jax import Array
 
 from jaxreg._core.arrays import clip, divide, inverse_curvature
 from jaxreg._penalties.composite import Piece
-from jaxreg._solvers.implicit import balance
+from jaxreg._solvers.implicit import Linear, balance
 from jaxreg._solvers.problem import PackedProblem
-from jaxreg._solvers.splitting.krylov import Linear
 
 Duals = tuple[Array, ...]
 """An array for each piece, shaped like its image."""

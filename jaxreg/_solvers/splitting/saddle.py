@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg._core.arrays import Layout, divide, epsilon, sqrt
-from jaxreg._solvers.implicit import as_root, frozen
+from jaxreg._solvers.implicit import Linear, as_root, frozen
 from jaxreg._solvers.problem import PackedProblem
 from jaxreg._solvers.splitting.banded import Banded
-from jaxreg._solvers.splitting.krylov import Linear, minimum_residual
+from jaxreg._solvers.splitting.krylov import minimum_residual
 from jaxreg._solvers.splitting.lagrangian import Duals, Lagrangian, minus, times
 from jaxreg._solvers.splitting.system import LARGEST_DENSE, System, matrix_of
 

@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from jaxreg._core.arrays import apply_if, epsilon, select
+from jaxreg._solvers.implicit import Linear
 from jaxreg._solvers.splitting.banded import Banded
-from jaxreg._solvers.splitting.krylov import Linear
 from jaxreg._solvers.splitting.lagrangian import Duals, Lagrangian, probes, times
 
 LARGEST_DENSE = 512  # parameters
