@@ -54,7 +54,7 @@ def best_subset(
     >>> print(best.support, best.proven)
     [2 3 8] True
     """
-    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight)
     data = read_concrete("best_subset", X, y, "squared", sample_weight, offset)
     (n, p), k = data.X.shape, checks.count("k", k, 0)
     if data.y.ndim != 1:

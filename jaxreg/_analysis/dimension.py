@@ -61,7 +61,7 @@ def ridge_lam(
     >>> print(jr.effective_dim(X, y, penalty=jr.ridge_lam(X, 5) * jr.l2()).round(6))
     5.0
     """
-    X, _, fit_intercept = encode(X, None, formula, fit_intercept, dense=True)
+    X, _, fit_intercept = encode(X, None, formula, fit_intercept, sample_weight, dense=True)
     y = np.zeros(read_features(X.values).shape[0])
     data = read_concrete("ridge_lam", X, y, "squared", sample_weight, None)
     if not data.is_dense:

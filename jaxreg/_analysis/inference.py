@@ -189,7 +189,7 @@ def inference(
     robust, level = robust or groups is not None, float(checks.number("level", level))
     _check(loss, robust, weighting, dispersion, level)
     X, y, fit_intercept = encode(
-        X, y, formula, fit_intercept or loss._couples_rows, identifiable=True
+        X, y, formula, fit_intercept or loss._couples_rows, sample_weight, identifiable=True
     )
     data = read_concrete("inference", X, y, loss, sample_weight, offset)
     if data.outputs and not loss._is_joint:

@@ -70,8 +70,9 @@ class Study:
         if refused := {"kernel", "start"} & set(options):
             raise TypeError(f"{what} takes no {refused.pop()}")
         formula, fit_intercept = options.pop("formula", None), options.get("fit_intercept", True)
-        X, y, options["fit_intercept"] = encode(X, y, formula, fit_intercept)
-        data = read_concrete(what, X, y, loss, options.get("sample_weight"), options.get("offset"))
+        sample_weight = options.get("sample_weight")
+        X, y, options["fit_intercept"] = encode(X, y, formula, fit_intercept, sample_weight)
+        data = read_concrete(what, X, y, loss, sample_weight, options.get("offset"))
         require_curvature(what, data.loss)
         data.require_row_weights(what)
         if data.loss.outputs is not None or data.loss._couples_rows:

@@ -99,7 +99,7 @@ def tune(
     """
     if isinstance(penalty, Penalty) or not callable(penalty):
         raise TypeError("penalty must be a function of the hyperparameters: lambda a: a * jr.l1()")
-    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight)
     data = read_concrete("tune", X, y, loss, sample_weight, offset)
     require_curvature("tune", data.loss)
     data.require_row_weights("tune")

@@ -33,6 +33,7 @@ def encode(
     y: Any,
     formula: Any,
     fit_intercept: bool = True,
+    sample_weight: Any = None,
     *,
     identifiable: bool = False,
     dense: bool = False,

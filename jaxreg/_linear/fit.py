@@ -102,7 +102,7 @@ def fit(
     >>> print(fit.coef, fit.converged)
     [ 1.5 -0.5  0.   0. ] True
     """
-    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight)
     resources = Resources.of(None, memory, method)
     data = read_dataset(X, y, loss, sample_weight, offset, resources.holds(X))
     penalty = match_columns(data, as_penalty(penalty))

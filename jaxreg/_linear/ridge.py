@@ -46,7 +46,7 @@ def ridge(
     >>> jr.ridge(2 * np.eye(4), [4, -2, 0.2, 0], lam=1, fit_intercept=False).coef.round(6)
     array([ 1.  , -0.5 ,  0.05,  0.  ])
     """
-    X, y, fit_intercept = encode(X, y, formula, fit_intercept, dense=True)
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight, dense=True)
     data = read_dataset(X, y, "squared", sample_weight, offset)
     if not data.is_dense:
         raise TypeError("ridge needs a dense X; for a sparse one use jr.fit with lam * jr.l2()")

@@ -69,7 +69,7 @@ def path(
     >>> (path.coef != 0).sum(axis=1)
     array([ 2,  4, 10])
     """
-    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight)
     resources = Resources.of(devices, memory, method, X)
     data = _read(X, y, loss, sample_weight, offset, resources)
     options = Options.among(locals() | {"keep": False, "keep_path": True})
@@ -133,7 +133,7 @@ def cross_validate(
     >>> print(cv.lam_min < cv.lam_1se, cv.mean.shape, cv.best.coef.shape)
     True (100,) (10,)
     """
-    X, y, fit_intercept = encode(X, y, formula, fit_intercept)
+    X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight)
     resources = Resources.of(devices, memory, method, X)
     data = _read(X, y, loss, sample_weight, offset, resources)
     if is_traced((folds, groups)):
