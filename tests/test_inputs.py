@@ -247,34 +247,77 @@ def test_a_start_is_matched_by_name():
     close(fit.coef, jr.fit(X, y, start=WEIGHTS.values, max_steps=1, **options).coef)
 
 
-@pytest.mark.parametrize(("held", "fault"), [(X, "no names"), (FRAME.add_prefix("x"), "unknown")])
-def test_names_that_match_nothing_are_read_by_position_with_a_warning(held, fault):
-    wanted = jr.fit(held, Y, penalty=jr.l1(WEIGHTS.reset_index(drop=True))).coef
-    with pytest.warns(UserWarning, match=f"{fault}.*by position"):
-        close(jr.fit(held, Y, penalty=jr.l1(WEIGHTS)).coef, wanted)
+@pytest.mark.parametrize(
+    ("held", "fault"),
+    [(X, "no names"), (FRAME.rename(columns={"a": "A"}), "unknown: 'a'; missing: 'A'")],
+)
+def test_names_that_cannot_be_matched_are_refused(held, fault):
+    for options in [
+        {"penalty": jr.l1(WEIGHTS)},
+        {"penalty": jr.box(WEIGHTS)},
+        {"penalty": jr.group_lasso(GROUPS)},
+        {"start": WEIGHTS},
+    ]:
+        with pytest.raises(ValueError, match=f"{fault}.*to_numpy"):
+            jr.fit(held, Y, **options)
+    numbered = jr.l1(WEIGHTS.reset_index(drop=True))
+    close(jr.fit(held, Y, penalty=numbered).coef, jr.fit(X, Y, penalty=jr.l1(WEIGHTS.values)).coef)
+
+
+def test_a_lone_column_serves_every_target_unless_it_names_one():
+    targets = pd.DataFrame({"u": Y, "v": -Y})
+    fit = jr.fit(X, targets, offset=FRAME[["a"]])
+    close(fit.coef, jr.fit(X, targets.values - X[:, :1]).coef)
+    with pytest.raises(ValueError, match="missing: 'v'"):
+        jr.fit(X, targets, offset=targets[["u"]])
+
+
+def test_a_score_matches_targets_and_their_weights_by_name():
+    targets, weights = pd.DataFrame({"u": Y, "v": Y**2}), FRAME[["a", "b"]] ** 2
+    weights.columns = ["u", "v"]
+    fit = jr.fit(X, targets)
+    wanted = np.average((targets - fit.predict(X)) ** 2, axis=0, weights=weights)
+    for y in targets, targets[["v", "u"]], targets.values:
+        close(fit.score(X, y, "squared_error", sample_weight=weights[["v", "u"]]), wanted)
 
 
 @every_entry_point
 @pytest.mark.parametrize("name", ["y", "sample_weight", "offset"])
-def test_rows_pair_by_position_with_a_warning_where_indexes_differ(run, name):
+def test_rows_whose_indexes_differ_are_refused(run, name):
     backwards = pd.Series(Y**2)[::-1]
-    with pytest.warns(UserWarning, match=f"X and {name} have different indexes"):
-        result = run(FRAME, **{"y": Y, name: backwards})
-    close(result.coef, run(X, **{"y": Y, name: backwards.to_numpy()}).coef)
+    with pytest.raises(ValueError, match=f"X and {name} have different indexes"):
+        run(FRAME, **{"y": Y, name: backwards})
+    wanted = run(X[::-1], **{"y": Y, name: backwards.to_numpy()}).coef
+    for index in backwards.index.astype("Int64"), pd.CategoricalIndex(backwards.index):
+        close(run(FRAME[::-1].set_axis(index), **{"y": Y, name: backwards}).coef, wanted)
 
 
-def test_fold_ids_with_another_index_warn():
-    with pytest.warns(UserWarning, match="X and folds have different indexes"):
-        jr.cross_validate(FRAME, Y, lams=2, folds=pd.Series(np.arange(N) % 3)[::-1])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda fit, other: jr.cross_validate(FRAME, Y, lams=2, folds=other.round() % 3),
+        lambda fit, other: jr.fit(X, pd.Series(Y), sample_weight=other),
+        lambda fit, other: fit.predict(FRAME, other),
+        lambda fit, other: fit.score(FRAME, other),
+        lambda fit, other: fit.score(FRAME, Y, sample_weight=other),
+        lambda fit, other: fit.score(X, pd.Series(Y), offset=other),
+    ],
+)
+def test_any_two_indexes_must_agree(call):
+    with pytest.raises(ValueError, match="have different indexes"):
+        call(jr.fit(FRAME, Y), pd.Series(Y**2)[::-1])
 
 
-def test_a_model_fitted_with_an_offset_warns_when_it_predicts_without_one():
+def test_a_model_fitted_with_an_offset_needs_one_to_predict():
     fit, file = jr.fit(X, Y, offset=X[:, 0]), io.BytesIO()
     jr.save(file, fit)
     copies = jr.load(io.BytesIO(file.getvalue())), pickle.loads(pickle.dumps(fit))
     for model in fit, *copies, *(run(X, Y, offset=X[:, 0]) for run in ENTRY_POINTS.values()):
-        with pytest.warns(UserWarning, match="fitted with an offset"):
-            close(model.predict(X), model.predict(X, offset=0))
+        with pytest.raises(ValueError, match=r"fitted with an offset.*offset=0"):
+            model.predict(X)
+        with pytest.raises(ValueError, match="fitted with an offset"):
+            model.score(X, Y)
+        close(model.predict(X, offset=0).T, X @ model.coef.T + model.intercept)
 
 
 @pytest.mark.parametrize("values", [(0.2, 0.6), (0.0, 0.5), (0.5, 1.0), (0.3, 0.3)])

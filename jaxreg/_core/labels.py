@@ -1,4 +1,4 @@
-"""What a pandas index means: names of columns are matched, and rows pair up by position."""
+"""What pandas' labels mean: names of columns are matched, and indexes of rows must agree."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg._core.boundary import warn
 from jaxreg._core.checks import column_names, listing
 
 Names: TypeAlias = tuple[Any, ...] | None
+
+INDEX = "index"  # the field in which a structured array keeps the labels of its rows
 
 
 class Columns(tuple[Any, ...]):
@@ -55,9 +56,12 @@ class Columns(tuple[Any, ...]):
 
 
 def index_of(values: Any) -> Any:
-    """The index of a series or a data frame that has one; else None."""
-    if values is None or isinstance(values, np.ndarray | float):
+    """The index of a series, a data frame or a structured array that has one; else None."""
+    if values is None or isinstance(values, float):
         return None
+    if isinstance(values, np.ndarray):
+        pandas = INDEX in (values.dtype.names or ()) and nw.dependencies.get_pandas()
+        return pandas.Index(values[INDEX].ravel()) if pandas else None
     native = nw.to_native(values, pass_through=True)
     kinds = nw.dependencies.is_pandas_like_series, nw.dependencies.is_pandas_like_dataframe
     return native.index if any(is_kind(native) for is_kind in kinds) else None
@@ -69,18 +73,23 @@ def axis_names(values: Any) -> tuple[Names, Names]:
     return None if index is None else tuple(index), column_names(values)
 
 
-def compare_indexes(indexes: Mapping[str, Any]) -> None:
-    """Warn about each argument whose index differs from the first that there is."""
+def compare_indexes(indexes: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse arguments whose indexes differ. Return the first index, under its argument's name."""
     given = [(name, index) for name, index in indexes.items() if index is not None]
     for name, index in given[1:]:
         first, wanted = given[0]
-        if len(index) == len(wanted) and not index.equals(wanted):
-            warn(
-                f"{first} and {name} have different indexes, and their rows are paired by "
-                f"position. To pair them by label, reindex {name}; to silence this, pass "
-                f"{name}.to_numpy().",
-                UserWarning,
+        if len(index) == len(wanted) and not _are_equal(index, wanted):
+            raise ValueError(
+                f"{first} and {name} have different indexes, so their rows could be paired by "
+                f"label or by position. To pair them by label, reindex one like the other; to "
+                "pair them by position, take the values of either with .to_numpy()"
             )
+    return dict(given[:1])
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Whether two indexes hold the same labels in the same order, whatever their types."""
+    return bool(first.equals(second) or first.astype(object).equals(second.astype(object)))
 
 
 def by_name(name: str, array: Any, given: tuple[Names, ...], wanted: tuple[Names, ...]) -> Any:
@@ -98,16 +107,17 @@ def _order(name: str, own: tuple[Any, ...], columns: Names) -> list[int] | None:
     if own == tuple(range(len(own))):  # pandas numbers what has no names
         return None
     if columns is None:
-        fault = "the data's columns have no names"
-    else:
-        known = set(columns)
-        faults = {
-            "unknown": [label for label in own if label not in known],
-            "missing": [column for column in columns if column not in places],
-        }
-        fault = "; ".join(f"{k}: {listing(v)}" for k, v in faults.items() if v) or "some repeat"
-    message = f"the names in {name} cannot be matched with the columns ({fault})"
-    if columns is not None and len(own) not in (1, len(columns)):
-        raise ValueError(message)
-    warn(f"{message}, so it is read by position. To silence this, pass an array.", UserWarning)
-    return None
+        raise ValueError(
+            f"{name} has names ({listing(own)}), but what it applies to has no names to match "
+            "them with. Name both, or pass its values with .to_numpy() to go by position"
+        )
+    known = set(columns)
+    faults = {
+        "unknown": [label for label in own if label not in known],
+        "missing": [column for column in columns if column not in places],
+    }
+    fault = "; ".join(f"{k}: {listing(v)}" for k, v in faults.items() if v) or "some repeat"
+    raise ValueError(
+        f"the names in {name} cannot be matched with the columns ({fault}). Correct them, or "
+        "pass its values with .to_numpy() to go by position"
+    )

@@ -250,9 +250,8 @@ def require_enough(data: Dataset, weights: np.ndarray, where: str) -> None:
 
 
 def _read_indexes(of_X: Any, **arguments: Any) -> dict[str, Any]:
-    indexes = {"X": of_X} | {name: index_of(values) for name, values in arguments.items()}
-    compare_indexes(indexes)
-    return next(({name: index} for name, index in indexes.items() if index is not None), {})
+    others = {name: index_of(values) for name, values in arguments.items()}
+    return compare_indexes({"X": of_X} | others)
 
 
 def _as_float(array: Any, boundary: Boundary) -> Any:

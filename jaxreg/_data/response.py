@@ -32,8 +32,10 @@ def read_array(name: str, values: Any) -> Any:
 def in_order_of(name: str, values: Any, columns: Names) -> Any:
     """`read_array`, with the columns of a data frame in the order of those names."""
     array, names = read_array(name, values), checks.column_names(values)
-    is_bare = names is None or len(names) == 1
-    return array if is_bare else by_name(name, array, (None, names), (None, columns))
+    # A lone column serves every target, unless it bears the name of one.
+    if names is None or names == (0,) or (len(names) == 1 and names[0] not in (columns or ())):
+        return array
+    return by_name(name, array, (None, names), (None, columns))
 
 
 def check_rows(name: str, array: Any, rows: int, max_ndim: int) -> None:

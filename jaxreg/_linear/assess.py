@@ -12,7 +12,7 @@ from jaxreg._core.resources import Resources
 from jaxreg._core.workers import Workers
 from jaxreg._data.columns import Frame
 from jaxreg._data.dataset import Dataset, read_offset
-from jaxreg._data.response import read_response
+from jaxreg._data.response import in_order_of, read_response
 from jaxreg._linear.fit import lone_job, solve_path
 from jaxreg._linear.problem import step_limit
 from jaxreg._linear.results import LinearResult
@@ -29,7 +29,8 @@ def assess(model: LinearResult, X: Any, y: Any, score: Any, sample_weight: Any, 
     z = np.asarray(model.linear_predictor(X, offset), float)
     axes = z.shape[: z.ndim - 1 - model._has_outputs]
     z = z.reshape(-1, *z.shape[len(axes) :])
-    compare_indexes({"X": index_of(X), "y": index_of(y), "sample_weight": index_of(sample_weight)})
+    given = {"X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
+    compare_indexes({name: index_of(values) for name, values in given.items()})
     data = _read(model, z.shape[1:], y, sample_weight, offset)
     by_target, used = bool(data.outputs) and not model.loss._is_joint, data.weights > 0
 
@@ -68,6 +69,8 @@ def _read(
     loss, names, outputs = model.loss, checks.column_names(y), model._output_names
     if names and outputs and names != outputs:
         y = Frame(y, names, "y").select(outputs)
+    if outputs and checks.column_names(sample_weight):
+        sample_weight = in_order_of("sample_weight", sample_weight, outputs)
     response, weights = read_response(y, sample_weight, loss, shape[0], float, model._classes)
     y = np.asarray(response.y, float)
     if loss._shape_of_z(y) != shape:

@@ -12,7 +12,7 @@ from jax.experimental.sparse import JAXSparse
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.arrays import divide, namespace
-from jaxreg._core.boundary import Boundary, warn
+from jaxreg._core.boundary import Boundary
 from jaxreg._core.labels import Names, compare_indexes, index_of
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified, Table
@@ -88,16 +88,15 @@ class LinearResult(Certified):
         """X @ coef + intercept + offset, of shape (..., rows) or (..., rows, outputs).
 
         A data frame's columns are found by name, in any order, and others are ignored. A model that
-        was fitted with an offset warns if it gets none; ``offset=0`` leaves it out on purpose.
+        was fitted with an offset needs one here too; ``offset=0`` leaves it out on purpose.
         """
         matrix = new_rows(X, self.feature_names, self._encoding)
         X, names = matrix.values, matrix.names
         compare_indexes({"X": matrix.index, "offset": index_of(offset)})
         if self._has_offset and offset is None:
-            warn(
-                "this model was fitted with an offset, and is predicting without one. Pass the "
-                "offset of these rows, or offset=0 to leave it out.",
-                UserWarning,
+            raise ValueError(
+                "this model was fitted with an offset, so it needs one to predict or score. Pass "
+                "the offset of these rows, or offset=0 to leave it out"
             )
         xp: Any = np if Boundary.of(self.coef, _arrays(X, offset)).on_host else jnp
         X, coef = read_features(X, xp is jnp and not self._basis), xp.asarray(self.coef)
