@@ -20,13 +20,16 @@ class Columns(tuple[Any, ...]):
     Attributes:
         terms: for each coefficient, its column of the data frame, or its term of the formula.
         sources: for each term that is a function of one column, such as a spline, that column.
-        references: for each categorical term that dropped a level, that level's place among all
-            its levels. The level has no coefficient, and counts as 0.
+        references: for each category or B-spline that dropped a level or a basis function, its
+            place among them all. It has no coefficient, and counts as 0.
+        objections: for the name of a penalty on neighbours and that of a term or column, why the
+            order of its coefficients does not serve that penalty.
     """
 
     terms: tuple[Any, ...]
     sources: Mapping[Any, Any]
     references: Mapping[Any, int]
+    objections: Mapping[tuple[str, Any], str]
 
     def __new__(
         cls,
@@ -34,10 +37,13 @@ class Columns(tuple[Any, ...]):
         terms: Iterable[Any] | None = None,
         sources: Mapping[Any, Any] | None = None,
         references: Mapping[Any, int] | None = None,
+        objections: Mapping[tuple[str, Any], str] | None = None,
     ) -> "Columns":
         self = super().__new__(cls, names)
         self.terms = tuple(self if terms is None else terms)
-        self.sources, self.references = sources or {}, references or {}
+        self.sources = sources or {}
+        self.references = references or {}
+        self.objections = objections or {}
         return self
 
     @functools.cached_property

@@ -45,6 +45,7 @@ class LinearResult(Certified):
     _basis: Basis | None = static()
     _: dataclasses.KW_ONLY
     _has_offset: bool = static(default=False)
+    _has_weights: bool = static(default=False)  # of a Cox model, whose curves need them again
     _encoding: Encoding | None = static(default=None)
 
     @property
@@ -237,7 +238,7 @@ class Fit(LinearResult):
     Attributes:
         coef: (features,), or (features, T) for T targets, classes or outputs, in the data's units.
             With a kernel, it has an entry for each training row.
-        intercept: a scalar, or (T,).
+        intercept: a scalar, or (T,). A Cox model's is 0, unless eᶻ needs one to stay in range.
         value: the objective.
         status: a `Status` code. This and the next two have shape (T,) for independent targets.
         residual: the larger of the relative duality gap and the KKT residual.
