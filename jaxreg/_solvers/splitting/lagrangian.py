@@ -36,11 +36,15 @@ class Lagrangian:
     @classmethod
     def of(cls, problem: PackedProblem, like: Array) -> Self:
         pieces = () if problem.is_smooth else problem.composite.pieces()
+        return cls.over(pieces, problem.smooth, like)
+
+    @classmethod
+    def over(cls, pieces: tuple[Piece, ...], smooth: Callable[[Array], Array], like: Array) -> Self:
         _, forward = jax.linearize(
             lambda x: tuple(p.image(x) for p in pieces), jnp.zeros_like(like)
         )
         transposed = jax.linear_transpose(forward, like)
-        return cls(problem.smooth, pieces, forward, lambda duals: transposed(duals)[0])
+        return cls(smooth, pieces, forward, lambda duals: transposed(duals)[0])
 
     def images(self, x: Array) -> Duals:
         return tuple(piece.image(x) for piece in self.pieces)
