@@ -210,12 +210,106 @@ def test_survival_curves(ties):
     curves = jr.survival_curves(fit, X, Y, X[:3], times=times, strata=strata, sample_weight=WEIGHTS)
     close(curves.hazard, wanted, 1e-12)
     close(curves.survival, np.exp(-wanted), 1e-12)
+    fit = jr.fit(X, Y, "cox")
     assert jr.survival_curves(fit, X, Y).survival.shape == (90, len(set(Y["time"][Y["event"]])))
     doubled = jr.survival_curves(fit, X, Y, new_offset=np.log(2))
     close(doubled.hazard, 2 * jr.survival_curves(fit, X, Y).hazard)
     for strata, message in ((None, "give strata"), ("c", "lacks: 'c'"), (["a"] * 2, "each of 3")):
         with pytest.raises(ValueError, match=message):
             jr.survival_curves(fit, X, Y, X[:3], strata=strata)
+
+
+def reloaded(result):
+    jr.save(file := io.BytesIO(), result)
+    return jr.load(io.BytesIO(file.getvalue()))
+
+
+def test_curves_need_the_fits_weights_and_offset():
+    cv = jr.cross_validate(X, Y, "cox", lams=[0.1], folds=FOLDS, sample_weight=WEIGHTS)
+    for fit in (cv.best, cv.path[0], reloaded(cv.best)):
+        with pytest.raises(ValueError, match="fitted with weights"):
+            jr.survival_curves(fit, X, Y)
+    fit = jr.fit(X, Y, "cox", offset=FOLDS, sample_weight=np.full(90, 0.5))
+    with pytest.raises(ValueError, match="fitted with an offset"):
+        jr.survival_curves(fit, X, Y)
+    options = {"offset": FOLDS, "strata": Y["stratum"]}
+    with pytest.raises(ValueError, match="new_offset=0"):
+        jr.survival_curves(fit, X, Y, X, **options)
+    given = jr.survival_curves(fit, X, Y, X, new_offset=FOLDS, **options)
+    close(given.hazard, jr.survival_curves(fit, X, Y, offset=FOLDS).hazard)
+
+
+ENTRY = np.random.default_rng(1).uniform(40, 80, 90).round(1)
+CLOCKS = {
+    "ages": lambda t: (ENTRY + t / 10) - ENTRY,
+    "years": lambda t: (1950 + ENTRY + t / 365) - (1950 + ENTRY),
+    "tiny units": lambda t: ((ENTRY + t / 10) - ENTRY) * 1e-20,
+    "large units": lambda t: ((ENTRY + t / 10) - ENTRY) * np.pi * 1e7,
+    "around zero": lambda t: (ENTRY + t / 10) - 0.3 - ENTRY,
+    "float32": lambda t: np.float32(ENTRY + t / 10) - np.float32(ENTRY),
+    "seconds": lambda t: 1.7e9 + t,
+    "milliseconds": lambda t: 1.7e9 + t / 1e3 + 1e7 * (t > 9),
+    "microseconds": lambda t: 1.7e9 + t / 1e6,
+    "whole microseconds": lambda t: 1.7e15 + t + 1e14 * (t > 9),
+    "powers of ten": lambda t: 10.0 ** (t - 40),
+}
+
+
+@pytest.mark.parametrize("name", CLOCKS)
+def test_times_tie_if_only_rounding_parts_them(name):
+    y = jr.survival(CLOCKS[name](Y["time"]), Y["event"], CLOCKS[name](Y["start"]), Y["stratum"])
+    z = X[:, 0] - X[:, 1]
+    close(jr.losses.Cox()(y, z).sum(), likelihood(Y, z, np.ones(90), "efron")[0], 1e-12)
+    assert jr.concordance(y, z) == pytest.approx(concordance(Y, z, np.ones(90)), 1e-12)
+    fit = jr.fit(X, y, "cox")
+    close(fit.coef, jr.fit(X, Y, "cox").coef)
+    curves = jr.survival_curves(fit, X, y, times=CLOCKS[name](Y["time"]))
+    close(curves.hazard, jr.survival_curves(fit, X, Y, times=Y["time"]).hazard)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_continuous_times_stay_apart(dtype):
+    time = np.unique(np.random.default_rng(0).exponential(size=3000).astype(dtype))
+    assert len(np.unique(as_table(jr.survival(time, time > 0))[:, 0])) == len(time)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "form"),
+    [(float, np.asarray), (np.float32, np.asarray), (float, scipy.sparse.csc_array)],
+)
+@pytest.mark.parametrize("origin", [-1e4, 1e4])
+def test_hazards_stay_in_range_if_a_column_is_far_from_zero(origin, dtype, form):
+    near = X.round(2)
+    far = form((near + origin * np.eye(5)[0]).astype(dtype))
+    wanted = np.exp(
+        (near - WEIGHTS @ near / WEIGHTS.sum()) @ jr.fit(near, Y, "cox", sample_weight=WEIGHTS).coef
+    )
+    cv = jr.cross_validate(far, Y, "cox", lams=[1, 0], folds=FOLDS, sample_weight=WEIGHTS)
+    for fit in (jr.fit(far, Y, "cox", sample_weight=WEIGHTS), reloaded(cv).path[1]):
+        close(fit.predict(far), wanted, 1e-8 if dtype is float else 2e-3)
+        close(fit.predict(far[:1]), fit.predict(far)[:1], 1e-8 if dtype is float else 2e-3)
+        with pytest.raises(ValueError, match="linear_predictor gives"):
+            fit.predict(near)
+    assert jr.inference(far, Y, "cox").intercept == 0
+
+
+def test_the_response_keeps_its_index():
+    table = pd.DataFrame(X, [f"p{k}" for k in range(90)]).assign(time=Y["time"], event=Y["event"])
+    y = jr.survival(table.pop("time"), table.pop("event"))
+    order = np.argsort(X[:, 0])
+    mixed = table.iloc[order]
+    fit = jr.fit(mixed, y[order], "cox")
+    close(fit.coef, jr.fit(X, jr.survival(Y["time"], Y["event"]), "cox").coef)
+    for call in (
+        lambda: jr.fit(mixed, y, "cox"),
+        lambda: jr.inference(mixed, y, "cox"),
+        lambda: fit.score(mixed, y),
+        lambda: jr.concordance(y, mixed[0]),
+        lambda: jr.survival_curves(fit, mixed, y),
+        lambda: jr.survival_curves(fit, table, y, mixed, strata=0 * table[0]),
+    ):
+        with pytest.raises(ValueError, match="different indexes"):
+            call()
 
 
 @pytest.mark.compiles_long
@@ -320,6 +414,7 @@ def test_results_are_stored_and_resumed(tmp_path):
         (lambda: jr.survival([1, 2], [1, 1], [0, 2]), "start must be before time.*row 1"),
         (lambda: jr.survival([1, 2], [1, 1], strata=["a"]), r"strata must have shape \(2,\)"),
         (lambda: jr.survival([1, 2], [1, 1], strata=["a", None]), "strata must be free of missing"),
+        (lambda: jr.concordance(jr.survival([0.1 + 0.2], [1], [0.3]), [0]), "more than rounding"),
         (lambda: jr.losses.Cox("exact"), "ties must be"),
         (lambda: jr.fit(X, Y), "needs loss='cox'"),
         (lambda: jr.fit(X, X[:, :2], "cox"), "needs a y from jr.survival"),

@@ -5,12 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
+from jax.experimental.sparse import BCOO
 
 from jaxreg._backend import Cells
+from jaxreg._core.arrays import namespace
 from jaxreg._core.checks import is_traced
 from jaxreg._data.dataset import Dataset
 from jaxreg._kernels.matrix import Basis
 from jaxreg._penalties.composite import Composite
+
+_FARTHEST = 20  # from 0, of a mean z whose eᶻ leaves room for the other rows' in float32
 
 
 def as_returned(
@@ -60,8 +65,10 @@ def as_returned(
 def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> dict[str, Any]:
     """The fields that `Fit` and `Path` share, from cells whose level is the intercept."""
     fields = cells._asdict()
+    level = fields.pop("level")
+    is_cox = data.loss._couples_rows
     return {
-        "intercept": fields.pop("level"),
+        "intercept": _centring(data, cells.coef) if is_cox else level,
         **fields,
         "loss": data.loss,
         "feature_names": data.feature_names,
@@ -70,5 +77,22 @@ def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> di
         "_has_outputs": bool(data.outputs),
         "_basis": basis,
         "_has_offset": data.has_offset,
+        "_has_weights": is_cox and (is_traced(data.weights) or bool(np.ptp(data.weights))),
         "_encoding": data.encoding,
     }
+
+
+def _centring(data: Dataset, coef: Any) -> Any:
+    """A Cox model's intercept: 0, unless the training rows' z are so far out that eᶻ needs one.
+
+    Hazards are then relative to that of the mean row, and not to that of a row of zeros.
+    """
+    X, weights = data.X, data.weights
+    if scipy.sparse.issparse(X) and is_traced(weights):
+        X = BCOO.from_scipy_sparse(X)
+    if data.is_dense and namespace(weights, X) is np:
+        centre = np.einsum("i,ij->j", weights, X)  # a product would cast all of X at once
+    else:
+        centre = X.T @ weights
+    mean = coef @ centre + weights @ data.offset
+    return namespace(mean).where(abs(mean) > _FARTHEST, -mean, 0).astype(coef.dtype)

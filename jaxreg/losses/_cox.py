@@ -13,16 +13,20 @@ import numpy as np
 
 from jaxreg._core import checks
 from jaxreg._core.arrays import namespace
-from jaxreg._core.labels import Names, compare_indexes, index_of
+from jaxreg._core.labels import INDEX, Names, compare_indexes, index_of
 from jaxreg._core.module import static
 from jaxreg.losses._base import Loss, Response, read_numbers
 from jaxreg.losses._risk_sets import Incidence, PartialLikelihood, RiskSets
+from jaxreg.losses._times import without_rounding
 
 _FIELDS = "time", "event", "start", "stratum"
 
 
 def survival(time: Any, event: Any, start: Any = None, strata: Any = None) -> np.ndarray:
     """The y of a Cox model: a structured array, with the fields time, event, start and stratum.
+
+    If an argument is a pandas series, a fifth field, index, keeps the labels of the rows, which
+    must then agree with those of X. Times that differ only by rounding count as equal.
 
     Args:
         time: when each row had its event, or was censored.
@@ -34,7 +38,7 @@ def survival(time: Any, event: Any, start: Any = None, strata: Any = None) -> np
     array([False,  True])
     """
     given = {"time": time, "event": event, "start": start, "strata": strata}
-    compare_indexes({name: index_of(values) for name, values in given.items()})
+    indexes = compare_indexes({name: index_of(values) for name, values in given.items()})
     if checks.is_traced(given):
         raise TypeError("survival needs values that are known; call it outside jit, grad and vmap")
     columns = {
@@ -50,8 +54,12 @@ def survival(time: Any, event: Any, start: Any = None, strata: Any = None) -> np
     checks.require("event", event, (event == 0) | (event == 1), "1 (an event) or 0 (censored)")
     start, strata = columns.get("start", -np.inf), columns.get("strata", np.int8(0))
     checks.require("start", start, start < time, "before time")
-    y = np.empty(len(time), list(zip(_FIELDS, (float, bool, float, strata.dtype), strict=True)))
-    y["time"], y["event"], y["start"], y["stratum"] = time, event, start, strata
+    fields = {"time": time, "event": event == 1, "start": start, "stratum": strata}
+    if indexes:
+        (fields[INDEX],) = indexes.values()
+    y = np.empty(len(time), [(name, np.asarray(values).dtype) for name, values in fields.items()])
+    for name, values in fields.items():
+        y[name] = values
     return y
 
 
@@ -62,7 +70,7 @@ def _numbers(name: str, values: Any) -> np.ndarray:
 
 
 def is_survival(y: Any) -> bool:
-    return isinstance(y, np.ndarray) and y.dtype.names == _FIELDS
+    return isinstance(y, np.ndarray) and y.dtype.names in (_FIELDS, (*_FIELDS, INDEX))
 
 
 def as_table(y: Any) -> np.ndarray:
@@ -71,8 +79,10 @@ def as_table(y: Any) -> np.ndarray:
         raise ValueError("the Cox loss needs a y from jr.survival(time, event)")
     read_numbers(y["time"], None)  # the array may have been edited
     checks.require("start", y["start"], y["start"] < y["time"], "before time")
+    time, start = without_rounding(y["time"], y["start"])
+    checks.require("start", y["start"], start < time, "before time by more than rounding")
     codes = np.unique(y["stratum"], return_inverse=True)[1]
-    return np.column_stack([y["time"], y["event"], y["start"], codes])
+    return np.column_stack([time, y["event"], start, codes])
 
 
 def given_survival(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,8 +101,8 @@ class Cox(Loss):
     """Minus the log partial likelihood of proportional hazards, for a y from `jaxreg.survival`.
 
     It is a function of all the rows at once. Called on them, it gives each row's share, which is 0
-    for a censored row. ``ties`` is ``"efron"`` or ``"breslow"``. There is no intercept, and
-    ``predict`` gives the relative hazard eᶻ.
+    for a censored row. ``ties`` is ``"efron"`` or ``"breslow"``. ``predict`` gives the
+    relative hazard eᶻ. No intercept is fitted, since one would not change the loss.
 
     >>> jr.losses.Cox()(jr.survival([1, 2, 3], [1, 1, 0]), np.zeros(3)).round(3)
     array([1.099, 0.693, 0.   ])
@@ -124,6 +134,13 @@ class Cox(Loss):
         return PartialLikelihood.of(RiskSets.of(table), self.ties == "efron")
 
     def mean(self, z: Any) -> Any:
+        if isinstance(z, np.ndarray) and z.dtype.kind == "f":
+            limit = -np.log(np.finfo(z.dtype).tiny)
+            if (abs(z) > limit).any():  # hazards of 0 or infinity would rank no rows
+                raise ValueError(
+                    f"a relative hazard is beyond the range of {z.dtype}, since its logarithm is "
+                    f"beyond ±{limit:.0f}; linear_predictor gives those, which rank the rows alike"
+                )
         return namespace(z).exp(z)
 
     def _read(self, y: Any, names: Names, dtype: Any) -> Response:
