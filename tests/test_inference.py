@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import scipy.stats
 import statsmodels.api as sm
 from statsmodels.formula.api import glm
 from support import close, expected, frame, needs_reference, problem
@@ -42,7 +43,7 @@ def agree(ours, theirs, tol=1e-6):
     close(ours.covariance, theirs.cov_params(), tol)
 
 
-@pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.parametrize("robust", [False, "HC0"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_weights_are_repeated_rows(name, robust):
     kind, loss, family = FAMILIES[name]
@@ -63,9 +64,9 @@ def test_weights_are_repeated_rows(name, robust):
     ("ours", "theirs"),
     [
         ({}, {}),
-        ({"robust": True}, {"cov_type": "HC0"}),
+        ({"robust": "HC0"}, {"cov_type": "HC0"}),
         (
-            {"groups": GROUPS},
+            {"groups": GROUPS, "robust": "HC0"},
             {"cov_type": "cluster", "cov_kwds": {"groups": GROUPS, "use_correction": False}},
         ),
     ],
@@ -88,13 +89,13 @@ def test_counts_of_successes_and_overdispersion():
     y = np.c_[rng.poisson(np.exp(X[:, 0] / 3)), 1 + rng.poisson(2, ROWS)]
     model = sm.GLM(y, sm.add_constant(X), sm.families.Binomial())
     agree(jr.inference(X, y, "binomial"), model.fit(tol=1e-13))
-    agree(jr.inference(X, y, "binomial", True), model.fit(tol=1e-13, cov_type="HC0"))
+    agree(jr.inference(X, y, "binomial", "HC0"), model.fit(tol=1e-13, cov_type="HC0"))
     model = sm.GLM(y[:, 0], sm.add_constant(X), sm.families.Poisson())
     agree(jr.inference(X, y[:, 0], "poisson", dispersion="pearson"), model.fit(scale="X2"))
     agree(jr.inference(X, y[:, 0], "poisson", dispersion=2), model.fit(scale=2.0))
 
 
-@pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.parametrize("robust", [False, "HC0"])
 def test_classes_are_compared_with_the_first(robust):
     X, y = problem("multinomial", n=ROWS)
     ours = jr.inference(X, np.array(list("abc"))[y], "multinomial", robust, level=0.9)
@@ -123,17 +124,17 @@ class Normal(jr.losses.Loss):
 def test_a_users_own_likelihood():
     X, y = problem("logistic", n=ROWS)
     model = sm.Probit(y, sm.add_constant(X))
-    agree(jr.inference(X, y, probit), model.fit(disp=0))
-    agree(jr.inference(X, y, probit, robust=True), model.fit(disp=0, cov_type="HC0"))
+    agree(jr.inference(X, y, probit, dispersion=1), model.fit(disp=0))
+    agree(jr.inference(X, y, probit, robust="HC0"), model.fit(disp=0, cov_type="HC0"))
     # Of two equal groups, each has a mean and a logarithm of its variance, with known errors.
     y, is_odd = problem(n=ROWS)[1], np.arange(ROWS) % 2
     errors = np.sqrt([(y[::2].var() + y[1::2].var()) / 60, 4 / 60])
-    close(jr.inference(is_odd[:, None], y, Normal()).se, errors[None], 1e-6)
+    close(jr.inference(is_odd[:, None], y, Normal(), dispersion=1).se, errors[None], 1e-6)
 
 
 def test_hubers_sandwich():
     X, y = problem(n=ROWS)
-    ours, A = jr.inference(X, y, "huber", robust=True), sm.add_constant(X)
+    ours, A = jr.inference(X, y, "huber", robust="HC0"), sm.add_constant(X)
     misses = y - ours.fit.predict(X)
     influence = np.linalg.solve((A.T * (abs(misses) < 1)) @ A, A.T * misses.clip(-1, 1))
     close(ours.covariance, influence @ influence.T)
@@ -177,8 +178,170 @@ def test_robust_cox_errors_add_up_the_effect_of_each_rows_weight(ties):
     effects = (
         np.array([coef(h) - coef(-h) for h in 1e-4 * (np.arange(30)[:, None] == GROUPS)]) / 2e-4
     )
-    ours = jr.inference(*arguments, sample_weight=WEIGHTS, groups=GROUPS, **options)
+    ours = jr.inference(*arguments, robust="HC0", sample_weight=WEIGHTS, groups=GROUPS, **options)
     close(ours.covariance, effects.T @ effects, 1e-6 if ties == "breslow" else 1e-5)
+
+
+def bell_mccaffrey(A, misses, groups, contrasts):
+    """CR2 and its degrees of freedom by their definitions, with matrices of rows by rows."""
+    solver = contrasts @ np.linalg.pinv(A)
+    residual = np.eye(len(A)) - A @ np.linalg.pinv(A)
+    members = np.unique(groups)[:, None] == groups
+    correction = np.zeros_like(residual)
+    for rows in members:
+        values, vectors = np.linalg.eigh(residual[np.ix_(rows, rows)])
+        kept = vectors[:, values > 1e-9] / values[values > 1e-9] ** 0.25
+        correction[np.ix_(rows, rows)] = kept @ kept.T
+    terms = (solver @ correction)[:, None] * members
+    spectra = np.linalg.eigvalsh(terms @ residual @ terms.swapaxes(1, 2))
+    return np.linalg.norm(terms @ misses, axis=1), spectra.sum(1) ** 2 / (spectra**2).sum(1)
+
+
+UNEVEN = np.sqrt(np.arange(ROWS)).astype(int)  # groups of 1 to 20 rows
+
+
+@pytest.mark.parametrize("groups", [None, GROUPS, UNEVEN], ids=["rows", "even", "uneven"])
+@pytest.mark.parametrize("name", ["squared", "poisson"])
+def test_robust_errors_are_corrected_for_leverage(name, groups, monkeypatch):
+    X, y = problem(name, n=ROWS)
+    options = {"groups": groups, "sample_weight": WEIGHTS, "weighting": "precision"}
+    theirs = sm.GLM(y, sm.add_constant(X), FAMILIES[name][2], var_weights=WEIGHTS).fit(tol=1e-13)
+    variance = theirs.family.variance(theirs.mu)
+    A = np.sqrt(WEIGHTS * variance)[:, None] * sm.add_constant(X)
+    misses = np.sqrt(WEIGHTS / variance) * (y - theirs.mu)
+    se, df = bell_mccaffrey(A, misses, np.arange(ROWS) if groups is None else groups, np.eye(7))
+    for form in (X, scipy.sparse.csr_array(X)):
+        table = jr.inference(form, y, name, True, **options).to_frame(intercept=True)
+        close(table["se"], se, 1e-6)
+        close(table["upper"], theirs.params + scipy.stats.t.ppf(0.975, df) * se, 1e-6)
+        close(table["p_value"], 2 * scipy.stats.t.sf(abs(theirs.params / se), df), 1e-6)
+    monkeypatch.setattr("jaxreg._analysis.sandwich._ENTRIES", 100)  # as if the data were large
+    large = jr.inference(X, y, name, True, **options)
+    close(large.se, se[1:], 1e-6)
+    assert np.all((df / 2 < large.df) & (large.df <= df))
+
+
+def test_robust_errors_of_two_samples_are_welchs():
+    y = problem(n=ROWS)[1]
+    is_rare = np.arange(ROWS) < 3
+    ours = jr.inference(is_rare[:, None], y, robust=True)
+    close(ours.statistic, [scipy.stats.ttest_ind(y[:3], y[3:], equal_var=False).statistic])
+    close(ours.df[0], ROWS - 4)  # the intercept is the mean of the other rows
+    close(ours.se, sm.OLS(y, sm.add_constant(1.0 * is_rare)).fit().HC2_se[1:])
+
+
+@pytest.mark.parametrize("name", ["squared", "gamma", "multinomial"])
+def test_corrected_errors_take_whole_weights_for_repeats(name):
+    X, y = problem(name, n=ROWS)
+    rows = np.repeat(np.arange(ROWS), WEIGHTS - 1)
+    ours = jr.inference(X, y, name, True, sample_weight=WEIGHTS - 1)
+    repeated = jr.inference(X[rows], y[rows], name, True)
+    close(ours.covariance, repeated.covariance, 1e-6)
+    close(ours.df, repeated.df, 1e-6)
+
+
+def test_corrected_errors_do_not_depend_on_the_reference_class():
+    X, y = problem("multinomial", n=ROWS)
+    ours = jr.inference(X, y, "multinomial", groups=UNEVEN)
+    swapped = jr.inference(X, np.array([1, 0, 2])[y], "multinomial", groups=UNEVEN)
+    close(ours.p_value[:, 0], swapped.p_value[:, 0], 1e-6)
+
+
+def test_intervals_from_few_uneven_groups_cover():
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(6), [2, 3, 5, 10, 20, 40])
+    covered = 0
+    for _ in range(200):
+        x, y = rng.normal(size=(2, 6))[:, groups] + [[0], [3]] * rng.normal(size=(2, 80))
+        covered += jr.inference(x[:, None], y, groups=groups).p_value[0] > 0.05
+    assert 180 <= covered < 200
+
+
+@pytest.mark.parametrize("robust", [True, "HC0"])
+@pytest.mark.parametrize("name", ["squared", "gamma", "cox"])
+@pytest.mark.parametrize("groups", [None, GROUPS], ids=["row", "group"])
+def test_a_level_that_one_unit_has_gets_no_robust_error(groups, name, robust):
+    X, y = problem("gamma", n=ROWS)
+    y = jr.survival(y, np.ones(ROWS)) if name == "cox" else y
+    is_rare = (np.arange(ROWS) if groups is None else groups) == 7
+    ours = jr.inference(np.c_[is_rare, X], y, name, robust, groups=groups, sample_weight=WEIGHTS)
+    assert np.isnan([ours.se[0], ours.p_value[0], ours.lower[0]]).all()
+    assert "rests on a single row or group" in repr(ours)
+    options = {"groups": None if groups is None else groups[~is_rare]}
+    rest = jr.inference(
+        X[~is_rare], y[~is_rare], name, robust, sample_weight=WEIGHTS[~is_rare], **options
+    )
+    np.testing.assert_allclose(
+        ours.se[1:], rest.se, 1e-6 if groups is None and name != "cox" else 0.2
+    )
+
+
+def test_a_slope_has_a_clustered_error_beside_the_groups_own_levels():
+    X, y = problem(n=ROWS)
+    A = np.c_[X[:, 0], np.eye(30)[GROUPS]]
+    ours = jr.inference(pd.DataFrame({"x": X[:, 0], "g": pd.Categorical(GROUPS)}), y, groups=GROUPS)
+    se, df = bell_mccaffrey(
+        A, y - ours.fit.intercept - A[:, [0, *range(2, 31)]] @ ours.coef, GROUPS, np.eye(31)[:1]
+    )
+    close(ours.se[:1], se, 1e-6)
+    close(ours.df[1:2], df, 1e-6)
+    assert np.isnan(ours.se[1:]).all()
+
+
+class Doubled(jr.losses.Squared):
+    def __call__(self, y, z):
+        return (y - z) ** 2
+
+
+@pytest.mark.parametrize("loss", [Doubled(), lambda y, z: (y - z) ** 2 / 900, jr.losses.Huber(1e3)])
+def test_a_loss_of_unknown_scale_gets_robust_errors(loss):
+    X, y = problem(n=ROWS)
+    ours = jr.inference(X, 30 * y, loss)
+    assert ours.method == "robust"
+    close(ours.se, sm.OLS(30 * y, sm.add_constant(X)).fit().HC2_se[1:], 1e-6)
+
+
+def test_the_units_of_amounts_do_not_set_their_poisson_errors():
+    X, y = problem("gamma", n=ROWS)
+    close(jr.inference(X, 1e4 * y, "poisson").se, jr.inference(X, y, "poisson").se, 1e-6)
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_weights_that_count_nothing_need_a_stated_meaning(robust):
+    X, y = problem("logistic", n=ROWS)
+    for loss in ("squared", "logistic"):
+        whole = jr.inference(X, y, loss, robust, sample_weight=WEIGHTS)
+        close(jr.inference(X, y, loss, robust, sample_weight=WEIGHTS + 1e-9).se, whole.se)
+        for weights in (WEIGHTS + 0.01, WEIGHTS * 1e-9, WEIGHTS * 1e18 / 7):
+            with pytest.raises(ValueError, match=r"weighting='precision'.*weighting='frequency'"):
+                jr.inference(X, y, loss, robust, sample_weight=weights)
+
+
+def test_the_sizes_of_groups_are_not_taken_for_repeats():
+    X, y = problem(n=ROWS)
+    with pytest.raises(ValueError, match=r"many distinct values.*weighting='precision'"):
+        jr.inference(X, y, sample_weight=50 * WEIGHTS)
+    rows = np.repeat(np.arange(ROWS), 50 * WEIGHTS)  # a table of ratings does hold repeats
+    ours = jr.inference(X, y.round(), sample_weight=50 * WEIGHTS)
+    agree(ours, sm.OLS(y.round()[rows], sm.add_constant(X[rows])).fit())
+
+
+def test_weights_need_no_meaning_where_it_changes_nothing():
+    X, y = problem(n=ROWS)
+    A = sm.add_constant(X)
+    known = jr.inference(X, y, sample_weight=WEIGHTS / 7, dispersion=1)
+    close(known.covariance, np.linalg.inv(A.T * WEIGHTS / 7 @ A))
+    clustered = (jr.inference(X, y, sample_weight=w, groups=GROUPS) for w in (WEIGHTS, WEIGHTS / 7))
+    close(*(each.p_value for each in clustered))
+
+
+@pytest.mark.parametrize("options", [{}, {"robust": True}, {"dispersion": "pearson"}])
+@pytest.mark.parametrize("exposure", [7 * WEIGHTS, WEIGHTS / 0.7], ids=["whole", "fractional"])
+def test_rates_with_exposures_have_the_errors_of_counts_with_an_offset(exposure, options):
+    X, y = problem("poisson", n=ROWS)
+    ours = jr.inference(X, y / exposure, "poisson", sample_weight=exposure, **options)
+    counts = jr.inference(X, y, "poisson", offset=np.log(exposure), **options)
+    close(ours.upper, counts.upper, 1e-6)
 
 
 def test_large_means_lose_no_digits():
@@ -203,11 +366,15 @@ ENDS = jr.survival(np.arange(ROWS), Y, strata=GROUPS % 2)
         ((np.c_[X, (Y == 0) & (GROUPS < 3)], ENDS, "cox"), {}, "separation"),
         ((X[:5], Y[:5]), {}, "more rows than coefficients"),
         ((X, Y, "quantile", True), {}, "has a kink"),
-        ((X, Y, "huber"), {}, "pass robust=True"),
+        ((X, Y, "huber", False), {}, "pass robust=True"),
+        ((X, Y, probit, False), {}, "dispersion=1 if it is exactly"),
+        ((X, Y, Doubled()), {"dispersion": "pearson"}, "no Pearson residuals"),
+        ((GROUPS[:, None] % 2, Y), {"groups": GROUPS % 2}, "no coefficient has a robust error"),
+        ((X, Y), {"sample_weight": WEIGHTS / 999, "weighting": "frequency"}, "cannot be estimated"),
         ((X, np.c_[Y, Y]), {}, "one target"),
         ((X, Y), {"sample_weight": WEIGHTS / WEIGHTS.sum()}, "weighting='precision'"),
         ((X, Y), {"weighting": "survey"}, "weighting must be"),
-        ((X, Y), {"robust": "HC3"}, "robust must be True"),
+        ((X, Y), {"robust": "HC3"}, "robust must be True, False or"),
         ((X, Y), {"level": 95}, "level must be"),
         ((X, Y), {"groups": GROUPS[1:]}, "a label for each of 120 rows"),
         ((X, Y), {"dispersion": 0}, "dispersion must be"),

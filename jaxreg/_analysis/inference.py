@@ -1,18 +1,26 @@
 """`inference`: Wald standard errors, intervals and p-values of an unpenalized fit.
 
 With H the information and sᵢ the score of row i, the covariance is φ·H⁻¹ for a dispersion φ, or
-the sandwich H⁻¹·(Σ sᵢsᵢᵀ)·H⁻¹ (White, 1982).
+the sandwich H⁻¹·(Σ sᵢsᵢᵀ)·H⁻¹ (White, 1982), whose scores are corrected for leverage.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse
 import scipy.special
 
 from jaxreg import losses
-from jaxreg._analysis.information import gram, of_cox, of_rows
+from jaxreg._analysis.information import Matrix, has_pearson_residuals, of_cox, of_rows
+from jaxreg._analysis.sandwich import Middle, middle
+from jaxreg._analysis.weighting import (
+    Weighting,
+    check_weighting,
+    has_unit_dispersion,
+    likelihood_weights,
+    observations,
+)
 from jaxreg._backend import Cells
 from jaxreg._core import checks
 from jaxreg._core.labels import compare_indexes, index_of
@@ -33,7 +41,6 @@ from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.sweeps import read_concrete
 from jaxreg.losses._base import Likelihood
 
-_DISPERSED = losses.Squared, losses.Gamma, losses.Tweedie
 _SHOWN = 40  # rows of a summary
 
 
@@ -42,12 +49,14 @@ class Inference(Certified):
 
     The properties are shaped like ``coef``, and leave out the intercept. Under the multinomial loss
     they have a column for each class but the first, with which the others are compared.
+    A robust error is NaN if the estimate rests on a single row or group, which is fitted exactly.
 
     Attributes:
         fit: the unpenalized `Fit`.
         covariance: of the estimates, in the order of ``to_frame(intercept=True)``.
         dispersion: the φ that scales the plain covariance; None where the errors are robust.
         df: the degrees of freedom of Student's t; infinite where the normal distribution is used.
+            Robust errors have one for each row of ``covariance``.
         level: the coverage of the intervals.
         method: ``"plain"``, ``"robust"`` or ``"clustered"``.
     """
@@ -93,7 +102,8 @@ class Inference(Certified):
     @property
     def intercept(self) -> Any:
         """The estimate of the intercept; 0 if the model has none."""
-        return _compared(self.fit, self.fit.intercept)[()]
+        estimate = _compared(self.fit, self.fit.intercept)
+        return (estimate if self._has_intercept else np.zeros_like(estimate))[()]
 
     @property
     def intercept_se(self) -> Any:
@@ -121,9 +131,10 @@ class Inference(Certified):
         se, tail = np.sqrt(self.covariance.diagonal()).reshape(coef.shape), (1 - self.level) / 2
         with np.errstate(all="ignore"):  # a perfect fit has no error
             statistic = coef / se
-        if np.isfinite(self.df):
-            p = scipy.special.stdtr(self.df, -abs(statistic))
-            margin = -scipy.special.stdtrit(self.df, tail) * se
+        if np.isfinite(self.df).any():
+            df = np.broadcast_to(self.df, coef.size).reshape(coef.shape)
+            p = scipy.special.stdtr(df, -abs(statistic))
+            margin = -scipy.special.stdtrit(df, tail) * se
         else:
             p, margin = scipy.special.ndtr(-abs(statistic)), -scipy.special.ndtri(tail) * se
         found = {"coef": coef, "se": se, "statistic": statistic, "p_value": 2 * p}
@@ -136,10 +147,12 @@ class Inference(Certified):
             [label, *(f"{v:.{digits}g}" for v, digits in zip(row, (5, 4, 3, 2, 4, 4), strict=True))]
             for label, row in zip(labels, numbers, strict=False)
         ]
-        header = "", "coef", "se", "t" if np.isfinite(self.df) else "z", "p", "lower", "upper"
+        header = "", "coef", "se", "t" if np.isfinite(self.df).any() else "z", "p", "lower", "upper"
         caption = f"with {100 * self.level:g}% intervals"
         if self.fit.loss._is_shift_invariant and self.fit._classes:
             caption += f", against class {self.fit._classes[0]}"
+        if np.isnan(columns["se"]).any():
+            caption += "; nan where an estimate rests on a single row or group"
         if len(labels) > _SHOWN:
             caption += f"; the first {_SHOWN} of {len(labels)}, and to_frame() has them all"
         dispersion = None if self.dispersion == 1 else self.dispersion
@@ -151,11 +164,11 @@ def inference(
     X: Any,
     y: Any = None,
     loss: Any = "squared",
-    robust: bool = False,
+    robust: bool | Literal["HC0"] | None = None,
     *,
     formula: Any = None,
     sample_weight: Any = None,
-    weighting: str = "frequency",
+    weighting: Weighting = None,
     offset: Any = None,
     fit_intercept: bool = True,
     groups: Any = None,
@@ -170,13 +183,17 @@ def inference(
     way. Each category loses a reference level. Arguments that are not listed are those of `fit`.
 
     Args:
-        loss: any smooth loss. Plain errors take your own for a negative log-likelihood.
-        robust: use the sandwich (HC0), which stays right if the variance is not the model's.
+        loss: any smooth loss.
+        robust: use the sandwich (HC2), which stays right if the variance is not the model's. It is
+            the default unless the loss is a built-in likelihood, or ``dispersion`` is given.
+            ``"HC0"`` leaves out its corrections for small samples, also with ``groups``.
         weighting: what ``sample_weight`` means. A ``"frequency"`` weight counts repeated rows. A
-            ``"precision"`` weight, such as an exposure, divides the variance of one row.
+            ``"precision"`` weight, such as an exposure, divides the variance of one row. It must
+            be given unless the weights are plainly repeats, or the exposures of rates.
         groups: a label for each row. The errors are then robust to dependence within a group.
         dispersion: a number, or ``"pearson"`` to estimate it. By default it is estimated under the
-            squared, Gamma and Tweedie losses, and is 1 under the others.
+            squared, Gamma and Tweedie losses, and is 1 under the other likelihoods. Pass 1 if your
+            own loss is exactly minus a log-likelihood, for its plain errors.
         level: the coverage of the intervals.
 
     >>> result = jr.inference(X[:, :3], y)
@@ -184,22 +201,26 @@ def inference(
     [138.9 -36.1 926.9] [64.3 63.4 63.5] [0.03 0.57 0.  ]
     """
     loss = losses._as_loss(loss)
-    if not isinstance(robust, int | np.bool_):
-        raise TypeError(f"robust must be True (for HC0 errors) or False, not {robust!r}")
-    robust, level = robust or groups is not None, float(checks.number("level", level))
-    _check(loss, robust, weighting, dispersion, level)
+    level = float(checks.number("level", level))
+    _check(loss, robust, dispersion, level)
+    check_weighting(weighting)
     X, y, fit_intercept = encode(
         X, y, formula, fit_intercept or loss._couples_rows, sample_weight, identifiable=True
     )
     data = read_concrete("inference", X, y, loss, sample_weight, offset)
     if data.outputs and not loss._is_joint:
         raise ValueError("inference takes one target; call it once for each column of y")
-    used, has_intercept = (
-        np.flatnonzero(data.weights),
-        bool(fit_intercept) and not loss._couples_rows,
-    )
-    weights, counts = (values[used] for values in _weights(data, y, sample_weight, weighting))
-    members = None if groups is None else _members(data, groups, used)
+    method = _method(data, sample_weight, robust, groups, dispersion)
+    if groups is not None or not isinstance(dispersion, str | None):
+        weighting = "precision"  # both meanings give the same errors
+    used = np.flatnonzero(data.weights)
+    weights = likelihood_weights(data, y, sample_weight)[used]
+    counts = observations(data, sample_weight, weighting)[used]
+    units = np.arange(len(used))
+    if groups is not None:
+        units = _clusters(data, groups, used)
+        counts = np.ones(units.max() + 1)
+    has_intercept = bool(fit_intercept) and not loss._couples_rows
     size = data.X.shape[1] + has_intercept
     if size > len(used):
         raise ValueError(
@@ -212,70 +233,79 @@ def inference(
     X = data.X[used].astype(float)
     z = X @ np.asarray(fit.coef, float) + np.asarray(fit.intercept) + data.offset[used]
     A, centre = _centred(X, weights, fit_intercept, has_intercept)
-    rows = A, np.asarray(data.y[used], float), z, weights
-    found = (
-        of_cox(loss, *rows) if isinstance(loss, losses.Cox) else of_rows(loss, *rows, not robust)
-    )
-    labels, k = _labels(fit, has_intercept), len(found.matrix) // size
-    covariance = found.inverse([label for a in range(k) for label in labels[a::k]])
-
-    df = np.inf
-    if robust:
-        scores = found.scores if members is None else members @ found.scores
-        middle = gram(scores, 1 / counts if members is None else np.ones(members.shape[0]))
-        covariance = covariance @ middle @ covariance
+    y = np.asarray(data.y[used], float)
+    if isinstance(loss, losses.Cox):
+        found = of_cox(loss, A, y, z, weights)
     else:
-        if dispersion == "pearson" or (dispersion is None and isinstance(loss, _DISPERSED)):
-            spare = _spare(counts, size)
-            dispersion = found.pearson / spare
-            df = spare if isinstance(loss, losses.Squared) else df
-        dispersion = 1.0 if dispersion is None else float(dispersion)
-        covariance = dispersion * covariance
-    covariance = covariance.reshape(k, size, k, size).transpose(1, 0, 3, 2)
-    for _ in range(
-        2 * has_intercept
-    ):  # the intercept is that of the centred columns, less centre·w
-        covariance[0] -= np.tensordot(centre, covariance[1:], 1)
-        covariance = covariance.transpose(2, 3, 0, 1)
-    method = "clustered" if groups is not None else "robust" if robust else "plain"
-    numbers = covariance.reshape(size * k, -1), dispersion, df, level
-    return Inference(fit.status, fit.residual, fit, *numbers, method, has_intercept)
+        found = of_rows(loss, A, y, z, weights, is_expected=method == "plain")
+    labels = _labels(fit, has_intercept)
+    outputs = len(found.matrix) // size
+    inverse = found.inverse([label for k in range(outputs) for label in labels[k::outputs]])
+    report = _report(centre, has_intercept, outputs)
+
+    if method == "plain":
+        dispersion, df = _dispersion(loss, dispersion, found.pearson, counts.sum(), size)
+        covariance = dispersion * report @ (report @ inverse).T
+    else:
+        corrects = robust != "HC0"
+        summed = middle(found, units, counts, report, corrects)
+        covariance = _sandwich(report @ inverse, summed, has_intercept * outputs)
+        df = np.where(summed.is_unknown, np.nan, summed.df) if corrects else np.inf
+    return Inference(
+        fit.status, fit.residual, fit, covariance, dispersion, df, level, method, has_intercept
+    )
 
 
-def _check(loss: losses.Loss, robust: bool, weighting: Any, dispersion: Any, level: float) -> None:
+def _check(loss: losses.Loss, robust: object, dispersion: object, level: float) -> None:
     if isinstance(loss, losses._Kinked):
         raise ValueError(
             f"inference needs a smooth loss, but {loss} has a kink; bootstrap it with "
             "jr.path(..., lams=[0], resamples=jr.Bootstrap())"
         )
-    if loss._is_built_in and not (robust or isinstance(loss, Likelihood | losses.Cox)):
-        raise ValueError(f"{loss} is no likelihood, so it has no plain errors; pass robust=True")
-    if weighting not in ("frequency", "precision"):
-        raise ValueError(f"weighting must be 'frequency' or 'precision', not {weighting!r}")
+    if not (isinstance(robust, int | np.bool_ | str | None) and robust in (None, 0, 1, "HC0")):
+        raise TypeError(f"robust must be True, False or 'HC0', not {robust!r}")
     if not 0 < level < 1:
         raise ValueError(f"level must be strictly between 0 and 1, not {level}")
-    if dispersion is not None and robust:
-        raise ValueError("robust errors do not depend on the dispersion, so leave it out")
     if not isinstance(dispersion, str):
         checks.number("dispersion", 1 if dispersion is None else dispersion, positive=True)
     elif dispersion != "pearson":
         raise ValueError(f"dispersion must be a number or 'pearson', not {dispersion!r}")
-    elif loss._is_joint or not isinstance(loss, Likelihood):
+    elif not has_pearson_residuals(loss):
         raise ValueError(f"{loss} has no Pearson residuals; pass robust=True instead")
 
 
-def _weights(data: Dataset, y: Any, sample_weight: Any, weighting: str) -> tuple[Any, Any]:
-    """Each row's weight in the likelihood, and the number of observations that it stands for."""
-    ones = np.ones(len(data.y))
-    given = ones if sample_weight is None else checks.numeric("sample_weight", sample_weight)
-    given = np.asarray(given, float)
-    is_binomial = isinstance(data.loss, losses.Binomial)
-    trials = np.asarray(checks.numeric("y", y), float).sum(axis=1) if is_binomial else 1
-    return given * trials, given if weighting == "frequency" else ones
+def _method(
+    data: Dataset, sample_weight: Any, robust: object, groups: object, dispersion: object
+) -> str:
+    """Plain errors, unless others are asked for, or the loss is no likelihood of a known scale."""
+    if robust or groups is not None:
+        if dispersion is not None:
+            raise ValueError("robust errors do not depend on the dispersion, so leave it out")
+        return "robust" if groups is None else "clustered"
+    loss = data.loss
+    if loss._is_built_in and not isinstance(loss, Likelihood | losses.Cox):
+        if robust is None and dispersion is None:
+            return "robust"
+        raise ValueError(f"{loss} is no likelihood, so it has no plain errors; pass robust=True")
+    is_scaled = (
+        _is_dispersed(loss) or loss._couples_rows or has_unit_dispersion(data, sample_weight)
+    )
+    if is_scaled or dispersion is not None:
+        return "plain"
+    if robust is None:
+        return "robust"
+    raise ValueError(
+        f"plain errors need a likelihood, and {loss} need not be one for this y. Pass "
+        "dispersion=1 if it is exactly minus the log-likelihood, or else robust=True"
+    )
 
 
-def _members(data: Dataset, groups: Any, used: np.ndarray) -> Any:
-    """A matrix of shape (groups, rows) that adds up each group's rows."""
+def _is_dispersed(loss: losses.Loss) -> bool:
+    return loss._is_built_in and isinstance(loss, losses.Squared | losses.Gamma | losses.Tweedie)
+
+
+def _clusters(data: Dataset, groups: Any, used: np.ndarray) -> np.ndarray:
+    """The number of each used row's group."""
     compare_indexes(data.indexes | {"groups": index_of(groups)})
     codes = checks.labels("groups", groups)[2]
     if codes.shape != (len(data.y),):
@@ -283,18 +313,45 @@ def _members(data: Dataset, groups: Any, used: np.ndarray) -> Any:
             f"groups must have a label for each of {len(data.y)} rows, not {codes.shape}"
         )
     if not np.ptp(codes[used]):
-        raise ValueError("groups must have two labels or more, and had better have dozens")
-    return scipy.sparse.csr_array((np.ones(len(used)), (codes[used], np.arange(len(used)))))
+        raise ValueError("groups must have two labels or more")
+    return np.unique(codes[used], return_inverse=True)[1]
 
 
-def _spare(counts: np.ndarray, size: int) -> float:
-    """The residual degrees of freedom."""
-    if counts.sum() <= size:
+def _dispersion(
+    loss: losses.Loss, given: Any, pearson: float, count: float, size: int
+) -> tuple[float, float]:
+    """φ, and the degrees of freedom of the tests."""
+    if given != "pearson" and not (given is None and _is_dispersed(loss)):
+        return 1.0 if given is None else float(given), np.inf
+    if count <= size:
         raise ValueError(
-            f"the dispersion cannot be estimated from {counts.sum():g} observations and {size} "
+            f"the dispersion cannot be estimated from {count:g} observations and {size} "
             "coefficients. If sample_weight does not count rows, pass weighting='precision'"
         )
-    return float(counts.sum() - size)
+    spare = float(count - size)
+    return pearson / spare, spare if isinstance(loss, losses.Squared) else np.inf
+
+
+def _report(centre: np.ndarray, has_intercept: bool, outputs: int) -> Matrix:
+    """The map from the parameters to the estimates, which are ordered by feature, then output."""
+    size = len(centre) + has_intercept
+    block = scipy.sparse.eye_array(size, format="lil")
+    if has_intercept:  # it is that of the centred columns, less centre·w
+        block[0, 1:] = -centre
+    order = np.arange(outputs * size).reshape(outputs, size).T.ravel()
+    return scipy.sparse.csr_array(scipy.sparse.block_diag([block] * outputs))[order]
+
+
+def _sandwich(bread: np.ndarray, summed: Middle, intercepts: int) -> np.ndarray:
+    """The covariance, with NaN for each estimate whose variance the scores cannot show."""
+    if summed.is_unknown[intercepts:].all():
+        raise ValueError(
+            "no coefficient has a robust error, since each rests on a single row or group that is "
+            "fitted exactly, as a level is if only one has it. Merge rare levels, use smaller "
+            "groups, or use plain errors"
+        )
+    covariance = bread @ summed.matrix @ bread.T
+    return np.where(summed.is_unknown | summed.is_unknown[:, None], np.nan, covariance)
 
 
 def _unpenalized(data: Dataset, fit_intercept: bool, tol: Any, max_steps: int | None) -> Fit:

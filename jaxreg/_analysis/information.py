@@ -3,7 +3,7 @@
 Parameters are ordered by output, and within an output as the columns of the design.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -13,15 +13,26 @@ from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._linear.results import predicted_mean
 from jaxreg.losses._base import Likelihood
+from jaxreg.losses._coupling import convexified
 from jaxreg.losses._own import derivatives_on_host
+
+Matrix: TypeAlias = Any  # a NumPy array, or a SciPy sparse one
 
 _LEAST_PIVOT = 1e-11  # below it, rounding would leave a standard error under five digits
 
 
 class Information(NamedTuple):
+    """The information matrix, and the rows' parts in it.
+
+    Leverages are those of a linear model with the columns ``design``, in which row i has the
+    Hessian rootsᵢᵀ·rootsᵢ in z. It may end with nuisance parameters, which ``scores`` has too.
+    """
+
     matrix: np.ndarray
     sizes: np.ndarray  # of the terms that make up its diagonal
-    scores: Any  # (rows, parameters): the gradient of each row's weighted loss
+    scores: Matrix  # (rows, parameters): the gradient of each row's weighted loss
+    design: Matrix
+    roots: np.ndarray  # (rows, outputs, outputs)
     pearson: float = np.nan  # the weighted sum of the squared Pearson residuals
 
     def inverse(self, labels: list[Any]) -> np.ndarray:
@@ -45,10 +56,24 @@ class Information(NamedTuple):
         )
 
 
-def gram(A: Any, weights: Any) -> np.ndarray:
+def dense(A: Matrix) -> np.ndarray:
+    return np.asarray(A.toarray() if scipy.sparse.issparse(A) else A)
+
+
+def gram(A: Matrix, weights: np.ndarray) -> np.ndarray:
     """Aᵀ·diag(weights)·A."""
-    product = A.T @ (A * weights[:, None])
-    return np.asarray(product.toarray() if scipy.sparse.issparse(product) else product)
+    return dense(A.T @ (A * weights[:, None]))
+
+
+def grams(A: Matrix, hessians: np.ndarray) -> np.ndarray:
+    """The Hessian in the parameters, from the rows' in z, of shape (rows, outputs, outputs)."""
+    return np.block([[gram(A, entry) for entry in row] for row in hessians.transpose(1, 2, 0)])
+
+
+def side_by_side(A: Matrix, factors: np.ndarray) -> Matrix:
+    """A copy of A for each output, with its rows times the ``factors`` of shape (outputs, rows)."""
+    parts = [A * factor[:, None] for factor in factors]
+    return scipy.sparse.hstack(parts, "csr") if scipy.sparse.issparse(A) else np.hstack(parts)
 
 
 def of_rows(
@@ -56,17 +81,27 @@ def of_rows(
 ) -> Information:
     """For a loss of each row. A family's expected curvature is that where y is its mean."""
     slopes, bends = _derivatives(loss, y, z)
+    expected = bends
     pearson = np.nan
-    if isinstance(loss, Likelihood) and not loss._is_joint:
+    if has_pearson_residuals(loss):
         expected = _derivatives(loss, predicted_mean(loss, z), z)[1]
         pearson = weights @ (slopes[0] ** 2 / np.maximum(expected[0, 0], np.finfo(float).tiny))
-        bends = expected if is_expected else bends
-    if loss._is_shift_invariant:  # the first class is the reference
-        slopes, bends = slopes[1:], bends[1:, 1:]
-    matrix = np.block([[gram(A, weights * bend) for bend in row] for row in bends])
-    join = scipy.sparse.hstack if scipy.sparse.issparse(A) else np.hstack
-    scores = join([A * (weights * slope)[:, None] for slope in slopes])
-    return Information(matrix, abs(matrix.diagonal()), scores, pearson)
+    free = slice(int(loss._is_shift_invariant), None)  # the first class is the reference
+    bends, expected = ((weights * v[free, free]).transpose(2, 0, 1) for v in (bends, expected))
+    matrix = grams(A, expected if is_expected else bends)
+    scores = side_by_side(A, weights * slopes[free])
+    return Information(matrix, abs(matrix.diagonal()), scores, A, _roots(expected), pearson)
+
+
+def has_pearson_residuals(loss: losses.Loss) -> bool:
+    return loss._is_built_in and isinstance(loss, Likelihood) and not loss._is_joint
+
+
+def _roots(hessians: np.ndarray) -> np.ndarray:
+    """Of the Hessians of shape (rows, k, k), once they are positive semidefinite."""
+    diagonal, cross = convexified(hessians)
+    values, vectors = np.linalg.eigh(cross + diagonal[..., None] * np.eye(hessians.shape[1]))
+    return np.asarray(np.sqrt(np.maximum(values, 0))[..., None] * vectors.swapaxes(1, 2))
 
 
 def _derivatives(loss: losses.Loss, y: Any, z: Any) -> tuple[Any, Any]:
@@ -79,8 +114,11 @@ def of_cox(loss: losses.Cox, A: Any, y: Any, z: Any, weights: Any) -> Informatio
     """Each event adds the covariance of the columns over its risk set.
 
     A row's score has its own event, and its part in the others' risk sets (Lin and Wei, 1989).
+    Leverages are those of the Poisson model of the events, in which the baseline is a constant
+    times its estimate.
     """
-    A, likelihood = A.toarray() if scipy.sparse.issparse(A) else A, loss._likelihood(y)
+    A = dense(A)
+    likelihood = loss._likelihood(y)
     _, risks, tie_weights, shares, denominators = likelihood.at(z, weights)
     means = likelihood.gather(risks[:, None] * A, shares) / denominators[:, None]
     hazards = tie_weights / denominators
@@ -91,4 +129,7 @@ def of_cox(loss: losses.Cox, A: Any, y: Any, z: Any, weights: Any) -> Informatio
     tied = likelihood.over_ties(means) / likelihood.over_ties(np.ones((len(events), 1)))
     scores[events] -= weights[events, None] * (A[events] - tied)
     whole = gram(A, expected)
-    return Information(whole - gram(means, tie_weights), whole.diagonal(), scores)
+    scores = np.c_[scores, expected - weights * loss._events(y)]
+    design = np.c_[A - expected @ A / expected.sum(), np.ones(len(A))]
+    matrix = whole - gram(means, tie_weights)
+    return Information(matrix, whole.diagonal(), scores, design, np.sqrt(expected)[:, None, None])
