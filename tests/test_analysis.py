@@ -91,6 +91,53 @@ def test_rates_with_exposures_have_the_criteria_of_counts_with_an_offset(decimal
     close(found.bic, wanted.bic, 1e-6)
 
 
+def test_criteria_take_the_weights_as_they_are_meant():
+    def bic(X, y, weights=None, **options):
+        return jr.information_criteria(X, y, lams=[0.5, 0.1], sample_weight=weights, **options).bic
+
+    rows = np.repeat(np.arange(N), WEIGHTS.astype(int))
+    close(bic(X, Y, WEIGHTS), bic(X[rows], Y[rows]))
+    close(bic(X, Y, WEIGHTS * (1 + 1e-9)), bic(X[rows], Y[rows]))
+    with pytest.raises(ValueError, match="weighting='precision'"):
+        bic(X, Y, WEIGHTS * 1.01)
+    path = jr.path(X, Y, lams=[0.5, 0.1], sample_weight=WEIGHTS)
+    error = np.average((path.predict(X) - Y) ** 2, axis=1, weights=WEIGHTS)
+    n = np.count_nonzero(WEIGHTS)
+    wanted = n * np.log(error) + np.log(n) * (1 + np.count_nonzero(path.coef, axis=1))
+    for scale in (100, 0.37):
+        close(bic(X, Y, scale * WEIGHTS, weighting="precision"), wanted)
+
+
+@pytest.mark.parametrize(
+    ("loss", "penalty"),
+    [("squared", jr.l1()), ("squared", jr.mcp()), ("squared", jr.l2()), ("logistic", jr.l1())],
+    ids=["lasso", "mcp", "ridge", "logistic"],
+)
+def test_no_criterion_chooses_to_interpolate_noise(loss, penalty):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 90))
+    y = rng.normal(size=1000) if loss == "squared" else rng.random(1000) < 0.5
+    criteria = jr.information_criteria(X[:N], y[:N], loss, penalty, np.geomspace(10, 1e-3, 25))
+    explained = criteria.path.score(X[N:], y[N:], "deviance_explained")
+    for name, fit in criteria.best.items():
+        assert explained[-1] < -0.5 < -0.3 < fit.score(X[N:], y[N:], "deviance_explained")
+        assert getattr(criteria, name)[-1] == np.inf
+
+
+def test_criteria_keep_a_large_model_that_is_true():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(N, 40))
+    criteria = jr.information_criteria(X, X.sum(axis=1) + 0.1 * rng.normal(size=N), lams=20)
+    for fit in criteria.best.values():
+        close(fit.coef, np.ones(40), 0.15)
+
+
+def test_aic_holds_for_a_saturated_table_of_large_counts():
+    counts = np.array([100, 400, 250, 900])
+    criteria = jr.information_criteria(np.eye(4)[:, 1:], counts, "poisson", lams=[1e3, 1e-6])
+    close(criteria.aic, [2 * counts @ np.log(counts / counts.mean()) + 2, 8])
+
+
 @pytest.mark.parametrize(
     ("p", "penalty"),
     [(6, jr.l2(Q)), (6, jr.tikhonov(DIFFERENCES.T @ DIFFERENCES)), (90, jr.l2())],

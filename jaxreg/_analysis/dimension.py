@@ -6,14 +6,27 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
-from jaxreg import losses
+from jaxreg._analysis.saturation import (
+    events,
+    fold_count,
+    informative_rows,
+    is_saturated,
+    may_saturate,
+)
 from jaxreg._analysis.study import StudiedFit, Study
+from jaxreg._analysis.weighting import (
+    Weighting,
+    check_weighting,
+    has_unit_dispersion,
+    likelihood_weights,
+    observations,
+)
 from jaxreg._core import checks
 from jaxreg._core.result import Summarized
 from jaxreg._data.dataset import read_features
 from jaxreg._data.frames import encode
 from jaxreg._linear.results import Fit, Path
-from jaxreg._sweep.sweeps import read_concrete
+from jaxreg._sweep.sweeps import cross_validate, read_concrete
 
 
 def effective_dim(
@@ -93,7 +106,7 @@ class InformationCriteria(Summarized):
 
     Attributes:
         dim: (λ[, target]): the `effective_dim`.
-        gcv, aic, bic: the criteria, shaped alike.
+        gcv, aic, bic: the criteria, shaped alike. They are infinite at a fit that is saturated.
         lam_min: the λ that each criterion chooses, by its name.
         best: the `Fit` there, by the same names.
         path: the `Path`.
@@ -123,44 +136,64 @@ def information_criteria(
     loss: Any = "squared",
     penalty: Any = None,
     lams: Any = 100,
+    *,
+    weighting: Weighting = None,
     **options: Any,
 ) -> InformationCriteria:
     """GCV, AIC and BIC along a `path`, whose arguments it takes.
 
     With the mean deviance D and the `effective_dim` d, GCV is D/(1 − d/N)², AIC is L + 2d, and BIC
-    is L + d·log N. For the logistic, multinomial and Poisson losses, L is the weighted sum of the
-    rows' deviances, so the weights are trials or exposures, and their scale matters. For the rest,
-    whose dispersion is unknown, L is N·log D. N counts the rows of positive weight, or sums the
-    weights if they are repeats: all are whole numbers, and a Poisson y holds counts, not rates.
+    is L + d·log N. For counts and labels, L is the weighted sum of the rows' deviances. For the
+    rest, whose dispersion is unknown, L is N·log D. N counts the observations.
+
+    The formulas fail as a fit nears interpolation. So a path with fewer than five observations for
+    each degree of freedom is cross-validated, and the criteria are infinite where that shows a fit
+    to be following the noise.
+
+    Args:
+        weighting: what ``sample_weight`` means, as in `inference`. Pass ``"precision"`` for rows
+            that are the means of groups, weighted by their sizes.
 
     >>> criteria = jr.information_criteria(X, y, penalty=jr.l1())
     >>> print(np.count_nonzero(criteria.best["bic"].coef))
     7
     """
-    study = Study.of(
-        "information_criteria", X, y, loss, penalty, 100 if lams is None else lams, options
-    )
+    check_weighting(weighting)
+    lams = 100 if lams is None else lams
+    study = Study.of("information_criteria", X, y, loss, penalty, lams, dict(options))
+    data = study.data
+    sample_weight = options.get("sample_weight")
+    weights = likelihood_weights(data, study.y, sample_weight)
+    counts = observations(data, sample_weight, weighting)
+    is_known = has_unit_dispersion(data, sample_weight)
     both = study.tabulate(
         lambda solved: (_dimension(solved), solved.weights @ solved.rows.deviance)
     )
-    dim, deviance, given = both[:, 0], both[:, 1], options.get("sample_weight")
-    weights = np.ones(len(study.data.y)) if given is None else np.asarray(given, float)
-    weights = weights.reshape(len(weights), -1)[:, 0]
-    if isinstance(study.data.loss, losses.Binomial):
-        weights = weights * np.asarray(study.y, float).sum(axis=1)
-    are_repeats: Any = not np.any(weights % 1)
-    if isinstance(
-        study.data.loss, losses.Poisson | losses.NegativeBinomial
-    ):  # for each independent target
-        are_repeats &= ~np.any(study.data.y[weights > 0] % 1, axis=0 if study.n_targets else None)
-    n = np.where(are_repeats, weights.sum(), np.count_nonzero(weights))
-    known = losses.Logistic, losses.Multinomial, losses.Poisson, losses.NegativeBinomial
-    is_known = isinstance(study.data.loss, known)
-    outputs = 1 if is_known else study.data.n_outputs // (study.n_targets or 1)
+    dim = both[:, 0]
+    deviance = both[:, 1]
+    if not data.loss._is_built_in and (deviance < 0).any():
+        raise ValueError(
+            f"the criteria need a deviance, which is 0 at a perfect fit, but {data.loss} is "
+            "negative. Define deviance in a subclass of jr.losses.Loss, or use cross_validate"
+        )
+
+    n = counts.sum()
+    trials = weights.sum() if is_known and data.loss._is_classifier else n
+    outputs = data.n_outputs // (study.n_targets or 1)
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has no finite criterion
         misfit = weights.sum() * deviance if is_known else n * outputs * np.log(deviance / outputs)
         gcv = deviance / np.maximum(1 - dim / (n * study.free_outputs), 0) ** 2
-    values = {"gcv": gcv, "aic": misfit + 2 * dim, "bic": misfit + np.log(n) * dim}
+    values = {"gcv": gcv, "aic": misfit + 2 * dim, "bic": misfit + np.log(trials) * dim}
+
+    doubts = _doubts(study, dim, counts, weights if is_known else None)
+    if np.any(list(doubts.values())):
+        options.pop("checkpoint", None)  # it holds the path
+        folds = fold_count(np.count_nonzero(counts), data.X.shape[1])
+        checked = cross_validate(
+            X, y, loss, penalty, study.result.lams, folds, score="deviance", **options
+        )
+        is_lost = is_saturated(deviance, checked)
+        values = {name: np.where(doubts[name] & is_lost, np.inf, v) for name, v in values.items()}
     chosen = {name: study.choose(badness) for name, badness in values.items()}
     return InformationCriteria(
         **{name: study.export(each) for name, each in {"dim": dim, **values}.items()},
@@ -168,3 +201,23 @@ def information_criteria(
         best={name: fit for name, (_, fit) in chosen.items()},
         path=study.result,
     )
+
+
+def _doubts(
+    study: Study, dim: np.ndarray, counts: np.ndarray, weights: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """For each criterion, whether each target's path may saturate.
+
+    ``weights`` are given if the dispersion is known. AIC and BIC then rest on the events, and hold
+    even for a table that has a parameter for each cell, if its counts are large.
+    """
+    data = study.data
+    targets = data.y.T if study.n_targets else [data.y]
+    dim = dim / study.free_outputs
+
+    def given(evidence: list[float]) -> np.ndarray:
+        return may_saturate(dim, np.reshape(evidence, dim.shape[1:]))
+
+    by_rows = given([informative_rows(y, counts) for y in targets])
+    by_events = by_rows if weights is None else given([events(data, y, weights) for y in targets])
+    return {"gcv": by_rows | by_events, "aic": by_events, "bic": by_events}
