@@ -188,7 +188,7 @@ def information_criteria(
     doubts = _doubts(study, dim, counts, weights if is_known else None)
     if np.any(list(doubts.values())):
         options.pop("checkpoint", None)  # it holds the path
-        folds = fold_count(np.count_nonzero(counts), data.X.shape[1])
+        folds = fold_count(int(np.count_nonzero(counts)), data.X.shape[1])
         checked = cross_validate(
             X, y, loss, penalty, study.result.lams, folds, score="deviance", **options
         )

@@ -243,6 +243,7 @@ def inference(
     inverse = found.inverse([label for k in range(outputs) for label in labels[k::outputs]])
     report = _report(centre, has_intercept, outputs)
 
+    df: float | np.ndarray
     if method == "plain":
         dispersion, df = _dispersion(loss, dispersion, found.pearson, counts.sum(), size)
         covariance = dispersion * report @ (report @ inverse).T
