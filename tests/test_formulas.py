@@ -13,7 +13,9 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import statsmodels.formula.api as smf
+from scipy.interpolate import CubicSpline
 from statsmodels.genmod.families import Poisson
+from statsmodels.regression.linear_model import OLS
 from support import close
 
 import jaxreg as jr
@@ -173,7 +175,8 @@ def test_only_the_columns_in_the_formula_are_checked():
         ("I(area < 'B')", "column 'area' must hold numbers"),
         ("log(doors - 2)", r"log\(doors - 2\) is NaN or infinite at row \d"),
         ("bs(age, df=1)", r"bs\(age, df=1\) cannot be computed"),
-        ("I(age.mean())", "a value for each of 200 rows"),
+        ("I(age.size)", "a value for each of 200 rows"),
+        ("bs(age, knots=[50, 30])", "knots of .* must be in order"),
         ("C(area, Treatment('Z'))", "do not fit its levels, 'C', 'A', 'B'"),
         ("C(doors, levels=[2, 3, 4])", "has level 5"),
         (["age"], "must be text"),
@@ -196,10 +199,22 @@ def test_a_spline_refuses_rows_beyond_its_bounds_unless_told_what_to_do():
     close(fit.predict(NEW.assign(age=99)), fit.predict(NEW.assign(age=80)), 0)
 
 
-@pytest.mark.parametrize("formula", ["I(age - age.mean())", "pd.qcut(age, 3)", "I(age * Y)"])
-def test_code_that_mixes_rows_warns(formula):
-    with pytest.warns(UserWarning, match="depends on the other rows"):
-        jr.fit(DATA, Y, formula=formula)
+def test_a_natural_spline_goes_on_straight_and_a_cyclic_one_repeats():
+    beyond = pd.DataFrame({"age": [80, 90, 100, 28]})  # the period is 80 − 18
+    line = jr.ridge(DATA, Y, 0.1, formula="cr(age, df=4)").predict(beyond)
+    close(line[1] - line[0], line[2] - line[1])
+    cycle = jr.ridge(DATA, Y, 0.1, formula="cc(age, df=4)").predict(beyond)
+    close(cycle[1], cycle[3])
+
+
+@pytest.mark.parametrize(("spline", "ends"), [("cr", "natural"), ("cc", "periodic")])
+@pytest.mark.parametrize("start", ["", "0 + "])
+def test_inference_takes_a_spline_that_spans_the_intercept(spline, ends, start):
+    table = jr.inference(DATA, Y, formula=f"{start}{spline}(age, knots=KNOTS) + doors").to_frame()
+    values = np.eye(4) if ends == "natural" else np.eye(3)[[0, 1, 2, 0]]
+    basis = CubicSpline([18, *KNOTS, 80], values, bc_type=ends)(DATA["age"])
+    theirs = OLS(Y, np.c_[basis, DATA["doors"]]).fit()
+    close(table.loc["doors", ["coef", "se"]].to_numpy(float), [theirs.params[-1], theirs.bse[-1]])
 
 
 def test_code_in_a_formula_is_given_again():
@@ -215,7 +230,7 @@ def edited(file, old, new):
     arrays, copy = dict(np.load(file)), io.BytesIO()
     header = arrays["jaxreg"].tobytes().decode()
     assert old in header
-    assert json.loads(header)["version"] == 2
+    assert json.loads(header)["version"] == 3
     np.savez(copy, **arrays | {"jaxreg": np.frombuffer(header.replace(old, new).encode(), "u1")})
     return io.BytesIO(copy.getvalue())
 

@@ -134,6 +134,9 @@ def test_many_levels_stay_sparse():
         (["1.5", "2e3", "?"] * 40, r"like numbers.*row 2 of 'x' is '\?'"),
         (["1,234", "12,000.5"] * 60, "like numbers.*row 0 of 'x' is '1,234'"),
         (["+13%", "−2%", "$5", " 7 €"] * 30, "like numbers"),
+        ([f"P-{i % 70}" for i in range(ROWS)], "identifier in column 'x'.*fewer than two rows"),
+        (["east"] * 119 + ["east "], "letter case in column 'x': row 119 is 'east '.*are 'east'"),
+        (["New York", "new\xa0 york"] * 60, "differs only in spaces or letter case"),
         ([[1], [2]] * 60, "not numeric: 'x'"),
     ],
 )
@@ -146,8 +149,57 @@ def test_what_is_declared_or_plainly_a_code_is_taken_as_it_is():
     ids = pd.Categorical([f"P-{i}" for i in range(ROWS)])
     X = pd.DataFrame({"id": ids, "n": pd.Categorical(["1", "2"] * 60), "zip": ["012", "345"] * 60})
     assert len(jr.fit(X.assign(band=["18-29", "> 60"] * 60), Y, penalty=RIDGE).coef) == ROWS + 6
-    with pytest.warns(UserWarning, match="may be an identifier in column 'id'"):
-        jr.fit(pd.DataFrame({"id": [f"P-{i % 70}" for i in range(ROWS)]}), Y, penalty=RIDGE)
+    days = pd.Categorical(["2024-01-01", "2024-01-02"] * 60)
+    X = pd.DataFrame({"day": days, "gene": pd.Categorical(["Aa", "aa", "AA"] * 40)})
+    assert len(jr.fit(X, Y, penalty=RIDGE).coef) == 5
+
+
+MOMENTS = pd.date_range("2023-11-28 08:15", periods=40, freq="1013h", tz="UTC").repeat(3)
+DATE_FORMATS = (
+    "%Y-%m-%d|%d/%m/%Y|%m/%d/%y|%d.%m.%Y|%d.%m.%y|%Y/%m/%d|%d-%b-%y|%d %B %Y|%b %d, %Y|%d%b%Y|"
+    "%A, %B %d, %Y|%Y-%m-%dT%H:%M:%SZ|%Y-%m-%d %H:%M:%S.%f%z|%m/%d/%Y %I:%M %p|%c|%Y%m%dT%H%M%S|"
+    "%a, %d %b %Y %H:%M:%S GMT|%H:%M|%I:%M:%S %p|%Y-%m|%b %Y|%b-%y|%m/%Y|%d %b|%Y-W%W"
+)
+AMOUNT_FORMATS = (
+    "EUR {}|{} EUR|US${}|₹{}|R$ {},00|CHF 1'{}00.-|{} kg|{}kg|{}.5 m²|-{} °C|{} km/h|{} %|{}k|"
+    "${}M|1\u202f{}0 zł|{} years|{} sq. ft.|5 ft {} in|{}h 30m|~{}|€{} per month|({}.00)"
+)
+
+
+@pytest.mark.parametrize("form", DATE_FORMATS.split("|"))
+def test_dates_and_times_in_text_are_refused(form):
+    with pytest.raises(ValueError, match="looks like dates or times in column 'x'.*days since"):
+        jr.fit(pd.DataFrame({"x": MOMENTS.strftime(form)}), Y)
+
+
+@pytest.mark.parametrize("form", AMOUNT_FORMATS.split("|"))
+def test_amounts_in_text_are_refused(form):
+    amounts = [form.format(20 + row % 30) for row in range(ROWS - 1)]
+    with pytest.raises(ValueError, match="looks like numbers in column 'x'"):
+        jr.fit(pl.DataFrame({"x": [*amounts, "unknown"]}), Y)
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        [f"{letter}{k}" for letter in "AB" for k in range(15)],
+        [f"zone {k}" for k in range(30)],
+        [f"{k}-{k + 4}" for k in range(0, 100, 5)],
+        [f"{k}{seat}" for k in range(1, 16) for seat in "ABC"],
+        [f"{k}th grade" for k in range(4, 20)],
+        [f"{k} rooms" for k in range(1, 9)],
+        ["36 months", "60 months"],
+        ["$0 - $24,999", "$25,000 - $49,999", "$50,000+"],
+        ["06:00", "14:00", "22:00"],
+        ["2023-Q4", "2024-Q1"],
+        ["January", "May", "Monday"],
+        ["1.2.3", "1.10.0", "beta", "rc"],
+    ],
+    ids=lambda levels: levels[0],
+)
+def test_levels_with_digits_in_their_names_are_levels(levels):
+    fit = jr.ridge(pd.DataFrame({"x": np.resize(levels, ROWS)}), Y, 0.1)
+    assert fit.levels == {"x": tuple(sorted(levels))}
 
 
 @pytest.mark.parametrize(

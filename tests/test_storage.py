@@ -55,7 +55,7 @@ ENCODED = {
     "code": lambda: jr.fit(POLICIES, Y, penalty=RIDGE, formula=OWN_FORMULA),
     "relaxed": lambda: jr.cross_validate(POLICIES, Y, lams=3, folds=3, relax=[0, 1], keep=True),
     "cox": lambda: jr.fit(POLICIES, jr.survival(np.exp(Y), X[:, 2] > 0), "cox", RIDGE),
-    "inference": lambda: jr.inference(POLICIES, Y, "squared", robust=True),
+    "inference": lambda: jr.inference(POLICIES, Y, "squared", robust="HC0"),
 }
 SMALL = least_squares, jnp.zeros(P), (X, Y)
 OTHERS = {
@@ -180,7 +180,7 @@ WHOLE = (STORED / "version-1-path.npz").read_bytes()
         (archive(coef=Y), "not a result of jaxreg"),
         (archive(jaxreg=header(version=1, result=None), a=np.array([None])), "allow_pickle"),
         (archive(jaxreg=header(version=1, result={"array": "a"})), "damaged result"),
-        (archive(jaxreg=header(version=3)), "version 3, newer than 2; upgrade"),
+        (archive(jaxreg=header(version=4)), "version 4, newer than 3; upgrade"),
     ],
     ids=["empty", "text", "cut", "changed", "foreign", "pickle", "partial", "newer"],
 )

@@ -2,7 +2,8 @@
 
 The names in ``_RECORDS`` and their fields are the file format. A field that a file lacks takes its
 default. For any other change, raise the archive's version, and convert older headers in `load`.
-Version 2 added the encoding of data frames, and more kinds of result.
+Version 2 added the encoding of data frames, and more kinds of result. Version 3 added the kinds
+of the columns that a formula computes with, and the values that it takes from the caller.
 """
 
 import dataclasses
@@ -10,6 +11,7 @@ import datetime
 from typing import Any
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse
 
@@ -23,9 +25,14 @@ from jaxreg._analysis.survival import SurvivalCurves
 from jaxreg._analysis.tune import Tuning
 from jaxreg._core.archive import read_archive, write_archive
 from jaxreg._core.arrays import is_key
-from jaxreg._data.encoding import Encoding, Factor, Term
+from jaxreg._data.by_row import Sample
+from jaxreg._data.columns import Category
+from jaxreg._data.encoding import Encoding
 from jaxreg._data.expressions import Call, Code, Column
+from jaxreg._data.factors import Factor, Term
 from jaxreg._data.formula import source_in
+from jaxreg._data.kinds import Kind
+from jaxreg._data.scope import is_data
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.results import Fit, Path
@@ -39,7 +46,10 @@ _RESULTS = (
     *(Fit, BestSubset, Path, CrossValidation, Solution, SolutionPath, SolutionCV),
     *(BiasVariance, InformationCriteria, LeaveOneOut, SurvivalCurves, Tuning),
 )
-_PARTS = DroppedPath, History, Basis, Kernel, Encoding, Factor, Term, Column, Call
+_PARTS = (
+    *(DroppedPath, History, Basis, Kernel),
+    *(Encoding, Factor, Term, Column, Call, Kind, Sample, Category),
+)
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind for kind in (*_RESULTS, *_PARTS, *losses._NAMED.values())
 }
@@ -78,7 +88,8 @@ def load(file: Any, *, loss: Any = None, kernel: Any = None, formula: str | None
         kernel: for a result with your own kernel function, that function.
         formula: the formula that was fitted, if it calls anything but arithmetic, common NumPy
             functions, ``C`` and the transforms ``bs``, ``cr``, ``cc``, ``poly``, ``center`` and
-            ``scale``. The file has its levels and knots either way.
+            ``scale``. The file has its levels and knots either way, and the values of the
+            variables that it names.
     """
     tree, arrays = read_archive(file, "result")
     code = {
@@ -103,7 +114,13 @@ def _encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
         fields = {key: _encode(getattr(value, key), f"{place}.{key}", arrays) for key in keys}
         return {"record": name, "fields": fields}
     if isinstance(value, Code):
-        return {"factor": value.source.factor, "parts": each((value.columns, value.state))}
+        scope = {key: item for key, item in value.source.scope.items() if is_data(item)}
+        parts = each((value.columns, value.state, scope))
+        return {"factor": value.source.factor, "parts": parts}
+    if nw.dependencies.is_pandas_series(value):
+        return {"series": each((value.to_numpy(), value.index.to_numpy()))}
+    if isinstance(value, set | frozenset):
+        return {"set": each(value)}
     if isinstance(value, jax.Array) and is_key(value):
         return {"key": each((jax.random.key_data(value), str(jax.random.key_impl(value))))}
     if isinstance(value, np.ndarray) and value.dtype == object:
@@ -149,6 +166,12 @@ def _decode(tree: Any, arrays: dict[str, np.ndarray], code: dict[str, Any]) -> A
             return np.fromiter(decode(items), object).reshape(shape)
         case {"tuple": items}:
             return tuple(decode(items))
+        case {"set": items}:
+            return set(decode(items))
+        case {"series": parts}:
+            import pandas  # which formulaic requires
+
+            return pandas.Series(*decode(parts))
         case {"dict": items}:
             return dict(decode(items))
         case {"bytes": text}:
@@ -171,8 +194,8 @@ def _decode(tree: Any, arrays: dict[str, np.ndarray], code: dict[str, Any]) -> A
                     f"this result's formula has {name}, which is code and was not stored; pass the "
                     "same formula to load, as formula="
                 )
-            columns, state = decode(parts)
-            return Code(source_in(code["formula"], name, columns), columns, state)
+            columns, state, *scope = decode(parts)  # version 2 has no scope
+            return Code(source_in(code["formula"], name, columns, dict(*scope)), columns, state)
         case {"code": role, "name": name, "is_needed": is_needed}:
             if code[role] is None and is_needed:
                 raise ValueError(f"this result uses your own {role}; pass {role}={name} to load")

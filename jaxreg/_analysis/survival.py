@@ -7,6 +7,7 @@ import numpy as np
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.labels import compare_indexes, index_of
+from jaxreg._data.frames import new_rows
 from jaxreg._data.response import read_array, read_response
 from jaxreg._linear.results import Fit
 from jaxreg._native.survival import concordances
@@ -94,6 +95,8 @@ def survival_curves(
     compare_indexes(_indexes(X=X, y=y, sample_weight=sample_weight))
     rows = {"X": X} if new is None else {"new": new}
     compare_indexes(_indexes(**rows, strata=strata, new_offset=new_offset))
+    if new is not None:  # so the rows of weight 0 need no prediction
+        X = new_rows(X, fit.feature_names, fit._encoding, sample_weight)
     z = np.asarray(fit.linear_predictor(X, offset), float)
     table, weights = _read(y, sample_weight, len(z), "X")
     if new is None:

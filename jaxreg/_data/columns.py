@@ -2,19 +2,28 @@
 
 import dataclasses
 import functools
+import itertools
 import numbers
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg._core import checks
-from jaxreg._core.boundary import warn
+from jaxreg._data.text import resemblance, respellings
 
-_NUMBER = re.compile(r"[-+−(]?\s*[$€£¥]?\s*[-+−]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s*[%$€£¥)]?")
-_FEWEST_IDS = 20  # fewer distinct texts than this are never taken for identifiers
+_REMEDIES = {
+    "numbers": "Convert it to numbers, or make it categorical if the numbers are codes.",
+    "dates or times": (
+        "Turn them into numbers, such as days since a start, or make the column categorical if "
+        "each is to get a coefficient."
+    ),
+    "an identifier": (
+        "There are fewer than two rows for each value. Drop identifiers, and make a column "
+        "categorical if each text is to get a coefficient."
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +33,8 @@ class Category:
     levels: tuple[Any, ...]
     codes: np.ndarray
     is_text: bool = False  # whether it was plain text, and not declared to be categorical
+    is_declared: bool = False  # whether its type lists the levels, even those with no rows
+    is_ordered: bool = False  # whether its type says that each level is less than the next
 
     @classmethod
     def of(cls, values: "Category | np.ndarray") -> "Category":
@@ -33,6 +44,18 @@ class Category:
         distinct, codes = np.unique(values, return_inverse=True)
         levels = tuple(map(as_level, distinct[distinct == distinct]))  # NaN comes last
         return cls(levels, np.where(codes < len(levels), codes, -1))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def take(self, rows: np.ndarray) -> "Category":
+        """The category that a frame of just these rows would have."""
+        taken = dataclasses.replace(self, codes=self.codes.take(rows))
+        if self.is_declared:
+            return taken
+        levels = tuple(itertools.compress(self.levels, occurs := taken.counts() > 0))
+        places = np.append(np.cumsum(occurs) - 1, -1)
+        return dataclasses.replace(self, levels=levels, codes=places.take(taken.codes))
 
     def labels(self) -> np.ndarray:
         """Each row's level, or None."""
@@ -61,17 +84,72 @@ def as_level(value: Any) -> Any:
     return str(value)
 
 
+def as_numbers(name: Any, values: Category) -> np.ndarray:
+    """The values of a category whose levels are numbers."""
+    if texts := [level for level in values.levels if isinstance(level, str)]:
+        raise ValueError(
+            f"column {name!r} must hold numbers, but it has text, such as {texts[0]!r}; convert it"
+        )
+    return np.array([*values.levels, *[np.nan] * bool(missing(values).any())]).take(values.codes)
+
+
+def as_matrix(values: Any) -> np.ndarray:
+    """One column or several, as (rows, columns). A transform may give them in a dictionary."""
+    array = np.column_stack(list(values.values())) if isinstance(values, dict) else values
+    array = np.asarray(array, float)
+    return array[:, None] if array.ndim == 1 else array
+
+
+def comparable(values: Any) -> np.ndarray:
+    """A factor's values as (rows, columns): numbers, or else labels."""
+    if not isinstance(values, Category):
+        is_labels = isinstance(values, np.ndarray) and values.dtype == object
+        return values.reshape(len(values), -1) if is_labels else as_matrix(values)
+    is_text = any(isinstance(level, str) for level in values.levels)
+    return values.labels()[:, None] if is_text else as_matrix(as_numbers(None, values))
+
+
+def agree(first: Any, second: Any) -> bool:
+    """Whether two values of a factor are the same, but for the rounding of float32."""
+    if getattr(getattr(first, "dtype", None), "names", None):  # records, as `survival` gives
+        return bool(np.array_equal(first, second))
+    a, b = comparable(first), comparable(second)
+    if a.shape != b.shape:
+        return False
+    if object in (a.dtype, b.dtype):
+        return bool(np.all((a == b) | (_is_absent(a) & _is_absent(b))))
+    sizes = np.abs(a[np.isfinite(a)])
+    typical = np.median(sizes) if sizes.size else 0
+    return bool(np.allclose(a, b, rtol=1e-6, atol=1e-6 * typical, equal_nan=True))
+
+
+def _is_absent(labels: np.ndarray) -> np.ndarray:
+    return np.asarray((labels != labels) | np.equal(labels, np.array(None)))
+
+
+def known_codes(name: Any, values: Category, levels: Sequence[Any]) -> np.ndarray:
+    """`Category.codes_among`, which refuses a row that has a value but none of ``levels``."""
+    codes = values.codes_among(levels)
+    if not (is_unseen := (codes < 0) & (values.codes >= 0)).any():
+        return codes
+    unseen = [values.levels[code] for code in np.unique(values.codes[is_unseen])]
+    raise ValueError(
+        f"column {name!r} has level{'s' * (len(unseen) > 1)} {checks.listing(unseen)}, first at "
+        f"row {is_unseen.argmax()}, which the model does not know. It has "
+        f"{checks.listing(levels)}. Map such rows to one of those, or drop them, or fit with a "
+        "categorical column that declares every level"
+    )
+
+
 class Frame:
     """A data frame, whose columns are read by name, and only when they are asked for."""
 
     def __init__(self, native: Any, names: tuple[Any, ...], role: str = "X") -> None:
         frame = checks.as_frame(native)
         assert frame is not None
-        self.native, self.names, self.rows = (
-            nw.to_native(native, pass_through=True),
-            names,
-            len(frame),
-        )
+        self.native = nw.to_native(native, pass_through=True)
+        self.names = names
+        self.rows = len(frame)
         self._frame, self._role, self._read = frame, role, dict[Any, Any]()
 
     @functools.cached_property
@@ -127,10 +205,36 @@ class Frame:
         return {name: self._read[name] for name in names}
 
     def read_any(self, names: Iterable[Any]) -> dict[Any, Any]:
-        """`read`, with dates and the like as they are, for the caller's own code."""
+        """`read`, with dates and the like as pandas series, for a formula's code."""
         columns = self.read(names)
-        others = [name for name, values in columns.items() if values is None]
-        return columns | {name: np.asarray(self.select([name]))[:, 0] for name in others}
+        return columns | {name: self._series(name) for name, v in columns.items() if v is None}
+
+    def _series(self, name: Any) -> Any:
+        import pandas  # which formulaic requires
+
+        key, kind = self._schema[self.places([name])[0]]
+        column = self._frame[key]
+        zone = getattr(kind, "time_zone", None)
+        if zone is None:
+            return pandas.Series(np.asarray(column.to_native()))
+        instants = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
+        series = pandas.Series(instants).dt.tz_localize("UTC")
+        return series.dt.tz_convert(getattr(column.to_native().dtype, "tz", zone))
+
+
+def take(columns: Mapping[Any, Any], rows: np.ndarray) -> dict[Any, Any]:
+    """Some rows of each column that `Frame.read_any` gives."""
+    taken: dict[Any, Any] = {
+        name: None if v is None else v.take(rows) for name, v in columns.items()
+    }
+    return {k: v.reset_index(drop=True) if hasattr(v, "iloc") else v for k, v in taken.items()}
+
+
+def missing(values: Any) -> np.ndarray:
+    """Which rows of a column have no value."""
+    if isinstance(values, Category):
+        return values.codes < 0
+    return np.isnan(values) if isinstance(values, np.ndarray) else np.asarray(values.isna())
 
 
 def _is_number(kind: Any) -> bool:
@@ -143,10 +247,15 @@ def read_column(column: Any) -> np.ndarray | Category | None:
     if kind in (nw.Categorical, nw.Enum):
         return _read_category(column)
     if kind != nw.String and (values := checks.column_values(column)) is not None:
-        if values.dtype == object and not all(isinstance(v, bool | np.bool_) for v in values):
-            return values.astype(float)
-        return values.astype(bool) if values.dtype == object else values
+        return _read_objects(values) if values.dtype == object else values
     return _read_text(column) if kind in (nw.String, nw.Object) else None
+
+
+def _read_objects(values: np.ndarray) -> np.ndarray:
+    if all(isinstance(value, bool | np.bool_) for value in values):
+        return values.astype(bool)
+    are_whole = all(isinstance(v, numbers.Integral) and abs(int(v)) < 2**63 for v in values)
+    return values.astype(np.int64 if are_whole else float)
 
 
 def _read_category(column: Any) -> Category:
@@ -164,7 +273,8 @@ def _read_category(column: Any) -> Category:
         else:
             levels = column.cat.get_categories().drop_nulls().to_list()
         codes = _codes(column, levels)
-    return Category(tuple(map(as_level, levels)), codes)
+    is_ordered = nw.is_ordered_categorical(column)
+    return Category(tuple(map(as_level, levels)), codes, is_declared=True, is_ordered=is_ordered)
 
 
 def _read_text(column: Any) -> Any:
@@ -196,32 +306,36 @@ def _codes(column: Any, levels: list[Any]) -> np.ndarray:
     return codes
 
 
-def require_usable(columns: dict[Any, Any], as_text: Iterable[Any] = ()) -> None:
+def require_usable(
+    columns: Mapping[Any, Any], as_text: Iterable[Any] = (), rows: np.ndarray | None = None
+) -> None:
     """Raise one error for all that is wrong with these columns, with the remedy for each.
 
-    Those named in ``as_text`` are about to get a coefficient for each distinct text.
+    Those named in ``as_text`` are about to get a coefficient for each distinct text. Where the
+    columns hold only some of X's rows, ``rows`` has their places.
     """
-    faults, texts = [], {name: columns[name] for name in as_text}
-    texts = {name: v for name, v in texts.items() if isinstance(v, Category) and v.is_text}
+
+    def first(is_wrong: np.ndarray) -> int:
+        return int(is_wrong.argmax() if rows is None else rows[is_wrong.argmax()])
+
+    faults = []
     if others := [name for name, values in columns.items() if values is None]:
         faults.append(
             f"X has columns that are not numeric: {checks.listing(others)}. They are not text or "
             "categories either. Turn them into numbers, such as days since a start, or drop them."
         )
-    if numeric := {name: v for name, v in texts.items() if _looks_numeric(v)}:
-        faults.append(
-            f"X has text that looks like numbers in {_examples(numeric)}. Convert it to numbers, "
-            "or make it categorical if the numbers are codes."
-        )
-    shares = {name: _distinct_share(v) for name, v in texts.items() if name not in numeric}
-    remedy = "Drop identifiers, and make a column categorical if each text is to get a coefficient."
-    if ids := [name for name, share in shares.items() if share > 0.9]:
-        faults.append(
-            f"X has text that looks like an identifier in {_named(ids)}: nearly every row has "
-            f"its own. {remedy}"
-        )
+    texts = {name: v for name in as_text if isinstance(v := columns[name], Category) and v.is_text}
+    looks = {name: resemblance(text.levels, text.counts()) for name, text in texts.items()}
+    for look, remedy in _REMEDIES.items():
+        if names := [name for name in texts if looks[name] == look]:
+            text = texts[names[0]]
+            code = next((k for k, v in enumerate(text.levels) if not checks.parses(v)), 0)
+            example = f"row {first(text.codes == code)} of {names[0]!r} is {text.levels[code]!r}"
+            faults.append(
+                f"X has text that looks like {look} in {_named(names)} ({example}). {remedy}"
+            )
     gaps = {name: _gaps(values) for name, values in columns.items() if values is not None}
-    if firsts := {name: int(rows.argmax()) for name, rows in gaps.items() if rows.any()}:
+    if firsts := {name: first(is_gap) for name, is_gap in gaps.items() if is_gap.any()}:
         faults.append(
             f"X has NaN (missing values) or infinity in {_named(list(firsts))}, first at row "
             f"{min(firsts.values())}. {checks.FILL_OR_DROP}"
@@ -230,12 +344,25 @@ def require_usable(columns: dict[Any, Any], as_text: Iterable[Any] = ()) -> None
         )
     if faults:
         raise ValueError("\n".join(faults))
-    if doubtful := [name for name, share in shares.items() if share > 0.5]:
-        warn(
-            f"X has text that may be an identifier in {_named(doubtful)}: there are fewer than "
-            f"two rows for each value. {remedy}",
-            UserWarning,
+
+
+def require_one_spelling(name: Any, values: Any, rows: np.ndarray | None) -> None:
+    """Refuse text in which one level is spelt in two ways. ``rows`` has its places in X."""
+    if isinstance(values, Category) and values.is_text and (rare := rare_spellings(values)):
+        odd, usual = next(iter(rare.items()))
+        row = np.argmax(values.codes == values.levels.index(odd))
+        raise ValueError(
+            f"X has text that differs only in spaces or letter case in column {name!r}: row "
+            f"{row if rows is None else rows[row]} is {odd!r}, and others are {usual!r}. Spell "
+            "them alike, as with .str.strip().str.lower(), or make the column categorical if they "
+            "are different levels."
         )
+
+
+def rare_spellings(text: Category) -> dict[object, object]:
+    """For each level that a commoner one spells with other spaces or letter case, that one."""
+    by_count = [text.levels[k] for k in np.argsort(-text.counts(), kind="stable")]
+    return respellings(text.levels, by_count)
 
 
 def _gaps(values: np.ndarray | Category) -> np.ndarray:
@@ -244,24 +371,3 @@ def _gaps(values: np.ndarray | Category) -> np.ndarray:
 
 def _named(names: list[Any]) -> str:
     return f"column{'s' * (len(names) > 1)} {checks.listing(names)}"
-
-
-def _distinct_share(text: Category) -> float:
-    return len(text.levels) / np.sum(text.codes >= 0) if len(text.levels) >= _FEWEST_IDS else 0.0
-
-
-def _looks_numeric(text: Category) -> bool:
-    is_code = len(set(map(len, text.levels))) == 1 and all(map(str.isdigit, text.levels))
-    if is_code and text.levels[0].startswith("0") and len(text.levels[0]) > 1:  # such as "007"
-        return False
-    is_number = np.array([bool(_NUMBER.fullmatch(level.strip())) for level in text.levels], bool)
-    counts = text.counts()
-    return bool(2 * is_number.sum() > len(is_number) or counts @ is_number > 0.8 * counts.sum())
-
-
-def _examples(columns: dict[Any, Category]) -> str:
-    """The columns' names, and for the first of them a value that stops it from being numbers."""
-    name, text = next(iter(columns.items()))
-    example = next((v for v in text.levels if not checks.parses(v)), text.levels[0])
-    row = int(np.argmax(text.codes == text.levels.index(example)))
-    return f"{_named(list(columns))} (row {row} of {name!r} is {example!r})"

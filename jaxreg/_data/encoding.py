@@ -1,8 +1,4 @@
-"""How a data frame becomes a matrix: a record, which a result keeps to encode new rows.
-
-A term, such as ``area:gender``, is made of products of factors. A factor is a category, with a
-column for each level, or numbers in one column or several.
-"""
+"""How a data frame becomes a matrix: a record, which a result keeps to encode new rows."""
 
 import dataclasses
 import functools
@@ -10,118 +6,27 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from jaxreg._core import checks
 from jaxreg._core.labels import Columns
 from jaxreg._core.resources import require_room
-from jaxreg._data.columns import Category, Frame, require_usable
-from jaxreg._data.expressions import Code, Column, as_numbers, columns_of, evaluate
+from jaxreg._data.by_row import require_unchanged
+from jaxreg._data.columns import Frame
+from jaxreg._data.expressions import Code, columns_of
+
+# Older pickles look for Factor and Term in this module.
+from jaxreg._data.factors import Entries, Factor, Product, Term, require_columns
+from jaxreg._data.orders import objections_to, spline_of
 
 _FEWEST_SPARSE = 64  # columns of a sparse matrix; a narrower one is quicker dense
 _MOST_FILLED = 0.25  # the share of a sparse matrix's entries that may be non-zero
 _NAME = 128  # bytes of a column's name, roughly
-
-Product = tuple[tuple[int, bool], ...]  # each factor's place, and whether it drops its reference
-
-
-class Entries(NamedTuple):
-    """A few entries in each row of a matrix: ``values[i, k]`` lies in column ``places[i, k]``."""
-
-    values: np.ndarray  # (rows, entries)
-    places: np.ndarray  # the same, or (1, entries) where every row has every column
-    width: int
-
-    @classmethod
-    def dense(cls, values: np.ndarray) -> "Entries":
-        return cls(values, np.arange(values.shape[1])[None], values.shape[1])
-
-    def times(self, other: "Entries") -> "Entries":
-        """The product of each column with each of ``other``'s. Its own columns vary fastest."""
-        values = other.values[:, :, None] * self.values[:, None]
-        places = other.places[:, :, None] * self.width + self.places[:, None]
-        flat = (v.reshape(len(v), v.shape[1] * v.shape[2]) for v in (values, places))
-        return Entries(next(flat), next(flat), self.width * other.width)
-
-
-@dataclasses.dataclass(frozen=True)
-class Factor:
-    name: Any
-    expression: Any
-    levels: tuple[Any, ...] | None = None  # of a category
-    fields: tuple[Any, ...] | None = (
-        None  # the labels of numbers in several columns, or of contrasts
-    )
-    reference: int | None = None  # where the columns sum to 1, the one that may be dropped
-    contrasts: Any = None  # (levels, fields), which takes the place of dropping a level
-
-    def labels(self, is_reduced: bool) -> list[Any]:
-        """The names of its columns."""
-        if is_reduced and self.contrasts is not None:
-            return [f"{self.name}[{field}]" for field in self.fields or ()]
-        parts = self.fields if self.levels is None else self.levels
-        if parts is None:
-            return [self.name]
-        dropped = self.reference if is_reduced else None
-        return [f"{self.name}[{part}]" for k, part in enumerate(parts) if k != dropped]
-
-    def read(self, values: Any) -> np.ndarray:
-        """From what its expression gives: each row's level, or numbers of shape (rows, columns)."""
-        if self.levels is not None:
-            return self._codes(Category.of(values))
-        numbers = as_numbers(self.name, values) if isinstance(values, Category) else values
-        numbers = as_matrix(numbers)
-        if not isinstance(self.expression, Column) and not np.isfinite(numbers).all():
-            row = int(np.isfinite(numbers).all(axis=1).argmin())
-            raise ValueError(
-                f"{self.name} is NaN or infinite at row {row} of X; change the formula, or drop "
-                "such rows"
-            )
-        return numbers
-
-    def _codes(self, values: Category) -> np.ndarray:
-        assert self.levels is not None
-        codes = values.codes_among(self.levels)
-        if (codes >= 0).all():
-            return codes
-        require_usable({self.name: values})
-        unseen = [values.levels[code] for code in np.unique(values.codes[codes < 0])]
-        raise ValueError(
-            f"column {self.name!r} has level{'s' * (len(unseen) > 1)} {checks.listing(unseen)}, "
-            f"first at row {codes.argmin()}, which the model does not know. It has "
-            f"{checks.listing(self.levels)}. Map such rows to one of those, or drop them, or fit "
-            "with a categorical column that declares every level"
-        )
-
-    def entries(self, values: np.ndarray, is_reduced: bool) -> Entries:
-        """Its columns, from what `read` gives."""
-        if self.levels is None:
-            dropped = self.reference if is_reduced else None
-            return Entries.dense(values if dropped is None else np.delete(values, dropped, axis=1))
-        if is_reduced and self.contrasts is not None:
-            return Entries.dense(self.contrasts[values])
-        codes, width = values[:, None], len(self.levels)
-        if not is_reduced:
-            return Entries(np.ones(codes.shape), codes, width)
-        places = np.maximum(codes - (codes >= self.reference), 0)
-        return Entries(1.0 * (codes != self.reference), places, width - 1)
-
-
-def as_matrix(values: Any) -> np.ndarray:
-    """One column or several, as (rows, columns). A transform may give them in a dictionary."""
-    array = np.column_stack(list(values.values())) if isinstance(values, dict) else values
-    array = np.asarray(array, float)
-    return array[:, None] if array.ndim == 1 else array
-
-
-@dataclasses.dataclass(frozen=True)
-class Term:
-    name: Any
-    products: tuple[Product, ...]
+# The names under which checkpoints know the operators &, | and ~.
+_RECORDED = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "invert": "logical_not"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -134,13 +39,22 @@ class Encoding:
 
     @functools.cached_property
     def digest(self) -> str:
-        return hashlib.blake2b(json.dumps(self, default=_as_json).encode()).hexdigest()
+        """Of its structure, as checkpoints record it beside that of the matrix."""
+        text = json.dumps(self, default=_as_json)
+        for bitwise, logical in _RECORDED.items():
+            text = text.replace(f'"np.{bitwise}"', f'"np.{logical}"')
+        return hashlib.blake2b(text.encode()).hexdigest()
+
+    @functools.cached_property
+    def _identity(self) -> bytes:
+        """Of all that its columns depend on, the values of the caller's variables included."""
+        return hashlib.blake2b(repr(_spelt_out(self)).encode()).digest()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Encoding) and self.digest == other.digest
+        return isinstance(other, Encoding) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self.digest)
+        return hash(self._identity)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -163,7 +77,10 @@ class Encoding:
                     sources[term.name] = used.pop()
                 if is_reduced and factor.levels and factor.contrasts is None:
                     references[term.name] = factor.reference or 0
-        return Columns(names, terms, sources, references)
+                elif _lacks_first_function(factor, is_reduced):
+                    references[term.name] = 0
+        objections = objections_to(self.terms, self.factors, sources)
+        return Columns(names, terms, sources, references, objections)
 
     def _names(self, term: Term, product: Product) -> list[Any]:
         labels = [self.factors[place].labels(is_reduced) for place, is_reduced in product]
@@ -174,14 +91,19 @@ class Encoding:
         require_room(f"the {count:,} columns of {term.name}", count * _NAME, np.uint8, remedy)
         return [":".join(map(str, each[::-1])) for each in itertools.product(*labels[::-1])]
 
-    def encode(self, frame: Frame) -> Any:
-        """The matrix for new rows."""
+    def encode(self, frame: Frame, used: np.ndarray | None = None) -> Any:
+        """The matrix for new rows, of which only those that are ``used`` may have a weight."""
         columns = read_columns(frame, [factor.expression for factor in self.factors])
-        return self.matrix([compute(f.name, f.expression, columns) for f in self.factors])
+        for factor in self.factors:
+            if factor.sample is not None:
+                require_unchanged(factor.name, factor.expression, factor.sample)
+        if used is not None:
+            return self.matrix([factor.read_idle(columns, used)[0] for factor in self.factors])
+        require_columns(columns, self.factors)
+        return self.matrix([factor.read(factor.compute(columns)) for factor in self.factors])
 
-    def matrix(self, computed: list[Any]) -> Any:
-        """From each factor's values. It is sparse where levels make it wide and mostly zero."""
-        values = [factor.read(v) for factor, v in zip(self.factors, computed, strict=True)]
+    def matrix(self, values: list[np.ndarray]) -> Any:
+        """From what each factor reads. It is sparse where levels make it wide and mostly zero."""
         rows, width = len(values[0]), len(self.columns)
         parts = [part for part in self._parts(values) if part.width]
         starts = np.cumsum([0, *(part.width for part in parts)])
@@ -206,6 +128,11 @@ class Encoding:
                 yield functools.reduce(Entries.times, each)
 
 
+def _lacks_first_function(factor: Factor, is_reduced: bool) -> bool:
+    spline = spline_of(factor)
+    return spline is not None and spline.name == "bs" and (is_reduced or factor.reference is None)
+
+
 def _sparse(parts: list[Entries], starts: np.ndarray, filled: int) -> Any:
     rows, first = len(parts[0].values), 0
     index = np.int32 if max(rows * filled, starts[-1]) < 2**31 else np.int64
@@ -219,31 +146,26 @@ def _sparse(parts: list[Entries], starts: np.ndarray, filled: int) -> Any:
     return matrix
 
 
-def read_columns(frame: Frame, expressions: list[Any], as_text: Any = ()) -> dict[Any, Any]:
-    """The columns that ``expressions`` use, checked. The caller's own code may fill in gaps."""
-    listed = [
-        name for each in expressions if not isinstance(each, Code) for name in columns_of(each)
-    ]
-    require_usable(frame.read(listed), as_text)
-    return frame.read_any(name for each in expressions for name in columns_of(each))
+def read_columns(frame: Frame, expressions: Sequence[Any]) -> dict[Any, Any]:
+    """The columns that ``expressions`` use. Dates and the like are None, unless code uses them."""
+    listed = (name for each in expressions for name in columns_of(each))
+    coded = (name for each in expressions if isinstance(each, Code) for name in columns_of(each))
+    return frame.read(listed) | frame.read_any(coded)
 
 
-def compute(name: Any, expression: Any, columns: Mapping[Any, Any]) -> Any:
-    """`evaluate`, with errors that name the factor."""
-    if isinstance(expression, Column):
-        return columns[expression.name]
-    try:
-        with np.errstate(all="ignore"):
-            return evaluate(expression, columns)
-    except (ValueError, TypeError, AttributeError) as error:
-        reason = str(error)
-        if "extrapolation" in reason and "beyond" in reason:
-            reason = (
-                "some values lie beyond the spline's bounds, which are by default those of the "
-                "training rows. Fit with extrapolation='clip' or 'extend' among its arguments, or "
-                "with a wider lower_bound and upper_bound"
-            )
-        raise ValueError(f"{name} cannot be computed: {reason}") from error
+def _spelt_out(value: Any) -> Any:
+    """Nested lists whose text tells any two values apart, and is the same once they are stored."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        return [type(value).__name__, *map(_spelt_out, parts)]
+    if hasattr(value, "iloc"):
+        return _spelt_out([list(value.index), value.to_numpy()])
+    if isinstance(value, dict | set | frozenset):
+        items = value.items() if isinstance(value, dict) else value
+        return sorted(repr(_spelt_out(each)) for each in items)
+    if isinstance(value, list | tuple):
+        return list(map(_spelt_out, value))
+    return _spelt_out(value.tolist()) if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _as_json(value: Any) -> Any:

@@ -1,34 +1,22 @@
-"""How a factor of a formula is computed from a frame's columns.
+"""What a factor of a formula is made of.
 
 An expression is a tree of `Column` and `Call` nodes over plain constants. It calls only the
-functions that are listed here, so it is data, and can be stored and loaded safely. Any other
+functions that are listed, so it is data, and can be stored and loaded safely. Any other
 expression is `Code`, whose text comes only from a formula that the caller gives.
 """
 
+import ast
 import dataclasses
+import functools
 import importlib
 import types
-from collections.abc import Callable, Mapping
 from typing import Any
 
-import narwhals.stable.v2 as nw
-import numpy as np
-
-from jaxreg._data.columns import Category, read_column
+from jaxreg._data.arithmetic import BARE, FUNCTIONS
+from jaxreg._data.scope import rebound
 
 # Formulaic's, which learn their knots and centres from the training rows.
 TRANSFORMS = ("bs", "cr", "cs", "cc", "poly", "center", "scale", "standardize")
-_NUMPY = (
-    "abs absolute add arctan cbrt ceil clip cos divide equal exp exp2 expm1 floor floor_divide "
-    "greater greater_equal less less_equal log log10 log1p log2 logical_and logical_not logical_or "
-    "maximum minimum mod multiply negative not_equal positive power sign sin sqrt square subtract "
-    "tan tanh where"
-)
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f"np.{name}": getattr(np, name) for name in _NUMPY.split()},
-    **{name: getattr(np, name) for name in ("abs", "exp", "exp2", "log", "log10", "log2", "sqrt")},
-    "exp10": lambda x: 10.0**x,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +38,21 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Python text from the caller's formula, and the caller's variables that it uses."""
+    """Python text from the caller's formula, and the values that it takes from the caller."""
 
     factor: str  # as the formula spells it
     text: str
+    # For each part of the text that uses no column, such as "rates" or "limits.cap", its value.
     scope: dict[str, Any] = dataclasses.field(compare=False)
+
+    @functools.cached_property
+    def root(self) -> ast.expr:
+        return ast.parse(self.text, mode="eval").body
+
+    @functools.cached_property
+    def values(self) -> dict[str, Any]:
+        """``scope``, in which the caller's functions read the data that they read at the fit."""
+        return {name: rebound(name, value, self.scope) for name, value in self.scope.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Modules cannot be pickled, so they go by name."""
@@ -86,57 +84,9 @@ def columns_of(expression: Any) -> list[Any]:
     return []
 
 
-def evaluate(expression: Any, columns: Mapping[Any, Any]) -> Any:
-    """An array, a `Category`, or whatever a transform or the caller's code returns."""
-    match expression:
-        case Column(name):
-            return columns[name]
-        case Call(function, arguments, options, state):
-            compares = function in ("np.equal", "np.not_equal")
-            values = [_operand(each, columns, compares) for each in arguments]
-            named = {key: _operand(each, columns, False) for key, each in options.items()}
-            if function in FUNCTIONS:
-                return FUNCTIONS[function](*values, **named)
-            return formulaic().transforms.TRANSFORMS[function](*values, **named, _state=state)
-        case Code(source, variables, state):
-            return _run(source, {key: columns[name] for key, name in variables.items()}, state)
-    return expression
-
-
-def _operand(expression: Any, columns: Mapping[Any, Any], compares: bool) -> Any:
-    values = evaluate(expression, columns)
-    if isinstance(values, Category):
-        return values.labels() if compares else as_numbers(expression.name, values)
-    is_column = isinstance(values, np.ndarray) and isinstance(expression, Column | Call)
-    return np.asarray(values, float) if is_column else values  # integers could overflow
-
-
-def as_numbers(name: Any, values: Category) -> np.ndarray:
-    """The values of a category whose levels are numbers."""
-    if texts := [level for level in values.levels if isinstance(level, str)]:
-        raise ValueError(
-            f"column {name!r} must hold numbers, but it has text, such as {texts[0]!r}; convert it"
-        )
-    return np.array([*values.levels, np.nan], float).take(values.codes)
-
-
-def _run(source: Source, columns: dict[str, Any], state: dict[str, Any]) -> Any:
-    library = formulaic()
-    import pandas  # which formulaic requires
-
-    series = {
-        k: pandas.Series(v.labels() if isinstance(v, Category) else v) for k, v in columns.items()
-    }
-    scope = source.scope | library.transforms.TRANSFORMS | series
-    result = library.utils.stateful_transforms.stateful_eval(source.text, scope, None, state, None)
-    bare = getattr(result, "__wrapped__", result)
-    is_labels = isinstance(bare, np.ndarray) and bare.ndim == 1 and bare.dtype.kind in "OU"
-    if is_labels or isinstance(bare, pandas.Series | pandas.Categorical):
-        result = read_column(nw.from_native(pandas.Series(bare), series_only=True))
-        if result is None:
-            raise ValueError("it gives neither numbers nor text")
-    kind = getattr(getattr(result, "__formulaic_metadata__", None), "kind", None)
-    return Category.of(bare) if kind and kind.value == "categorical" else result
+def built_in() -> dict[str, Any]:
+    """The names that a formula knows without the caller's help."""
+    return dict(formulaic().transforms.TRANSFORMS | BARE)
 
 
 def formulaic() -> Any:

@@ -2,27 +2,33 @@
 
 import ast
 import builtins
+import itertools
 import re
+import types
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg._core import checks
 from jaxreg._core.boundary import caller
-from jaxreg._data.expressions import FUNCTIONS, TRANSFORMS, Call, Code, Column, Source, formulaic
+from jaxreg._data.arithmetic import FUNCTIONS, OPERATORS
+from jaxreg._data.expressions import (
+    TRANSFORMS,
+    Call,
+    Code,
+    Column,
+    Source,
+    built_in,
+    columns_of,
+    formulaic,
+)
+from jaxreg._data.scope import frozen, is_data
 
 _QUOTED = re.compile(r"""`([^`]*)`|\bQ\('([^']*)'\)|\bQ\("([^"]*)"\)|'[^']*'|"[^"]*\"""")
 _PLAIN = str, int, float, list, tuple, range, np.ndarray, np.generic
-_OPERATORS: dict[type, str] = {
-    **{ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"},
-    **{ast.Pow: "power", ast.FloorDiv: "floor_divide", ast.Mod: "mod"},
-    **{ast.USub: "negative", ast.UAdd: "positive"},
-    **{ast.Eq: "equal", ast.NotEq: "not_equal", ast.Lt: "less", ast.LtE: "less_equal"},
-    **{ast.Gt: "greater", ast.GtE: "greater_equal"},
-    **{ast.BitAnd: "logical_and", ast.BitOr: "logical_or", ast.Invert: "logical_not"},
-}
+_ALIASES = {"1": "_column_one_", ".": "_column_dot_"}  # else the intercept, and all the columns
 
 
 class Variable(NamedTuple):
@@ -39,6 +45,14 @@ class Formula(NamedTuple):
     responses: dict[str, Any]  # the expressions on the left of a ~
 
 
+class _Piece(NamedTuple):
+    text: str
+    method: str  # formulaic's: "lookup", "python" or "literal"
+
+
+_Term = tuple[_Piece, ...]
+
+
 class _Unlisted(Exception):
     """An expression needs more than the listed functions."""
 
@@ -46,33 +60,49 @@ class _Unlisted(Exception):
 def read_formula(text: Any, names: tuple[Any, ...]) -> Formula:
     """The formula over a frame with these columns."""
     columns = {str(name): name for name in names}
-    left, right = _sides(text, list(columns))
-    factors = {f.expr: f for term in (*left, *right) for f in term.factors if term != "1"}
-    variables = {name: _variable(factor, columns) for name, factor in factors.items()}
-    named = [tuple(factor.expr for factor in term.factors) for term in right if term != "1"]
-    if not named:
-        raise ValueError(f"the formula {text!r} has no terms but the intercept")
-    if any(len(term.factors) > 1 for term in left):
+    if len(columns) < len(set(names)):
+        raise ValueError("a formula cannot tell apart columns whose names are alike as text")
+    left, right, has_intercept = _sides(text, list(columns))
+    if any(len(term) > 1 for term in left):
         raise ValueError("the left of a formula takes columns joined by +, and no interactions")
-    responses = {f.expr: variables[f.expr].expression for term in left for f in term.factors}
-    used = {name: variables[name] for term in named for name in term}
-    return Formula(used, {":".join(t): t for t in named}, len(named) < len(right), responses)
+    responses = {term[0].text: _variable(term[0], columns).expression for term in left}
+    if responses:  # so that the dot leaves out what they read
+        read = {str(name) for each in responses.values() for name in columns_of(each)}
+        _, right, _ = _sides(text, [name for name in columns if name not in read])
+    variables = {f.text: _variable(f, columns) for f in dict.fromkeys(itertools.chain(*right))}
+    for token in formulaic().parser.algos.tokenize(text):  # a misspelt "- id" would remove nothing
+        if token.kind.value == "name" and token.token not in (*columns, "."):
+            raise _unknown(token.token, columns)
+    if not right:
+        raise ValueError(f"the formula {text!r} has no terms but the intercept")
+    named = [tuple(factor.text for factor in term) for term in right]
+    terms = {":".join(term): term for term in named}
+    if len(terms) < len(named):
+        raise ValueError("a column of X has the name of an interaction in the formula; rename it")
+    return Formula(variables, terms, has_intercept, responses)
 
 
-def source_in(formula: Any, factor: str, columns: Mapping[str, Any]) -> Source:
-    """The code of a stored factor, taken from the ``formula`` that the caller gave again."""
-    for given in (each.expr for term in _sides(formula, [])[1] for each in term.factors):
-        if given == factor:
-            return _Python(given, columns).source()
+def source_in(
+    formula: Any, factor: str, columns: Mapping[str, Any], stored: Mapping[str, Any]
+) -> Source:
+    """The code of a stored factor, taken from the ``formula`` that the caller gave again.
+
+    The ``stored`` values of the caller's variables win over those that they have now.
+    """
+    if any(each.text == factor for term in _sides(formula, [])[1] for each in term):
+        return _Python(factor, columns).source(stored)
     raise ValueError(f"formula must be the one that was fitted, which has the factor {factor}")
 
 
-def _sides(text: Any, columns: list[str]) -> tuple[list[Any], list[Any]]:
+def _sides(text: Any, columns: list[str]) -> tuple[list[_Term], list[_Term], bool]:
+    """The terms on the left and on the right, and whether there is an intercept."""
     if not isinstance(text, str):
         raise TypeError(f"formula must be text, such as 'age + area', not {type(text).__name__}")
     library = formulaic()
+    aliased = _QUOTED.sub(lambda m: f"`{_ALIASES[m[1]]}`" if m[1] in _ALIASES else m[0], text)
+    available = [_ALIASES.get(name, name) for name in columns]
     try:
-        parsed = library.Formula(text, _context={"__formulaic_variables_available__": columns})
+        parsed = library.Formula(aliased, _context={"__formulaic_variables_available__": available})
     except (library.errors.FormulaicError, SyntaxError) as error:
         reason = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # without a terminal's colours
         raise ValueError(
@@ -81,18 +111,28 @@ def _sides(text: Any, columns: list[str]) -> tuple[list[Any], list[Any]]:
     left, right = getattr(parsed, "lhs", []), getattr(parsed, "rhs", parsed)
     if not isinstance(right, library.SimpleFormula) or isinstance(left, tuple):
         raise ValueError(f"the formula {text!r} has several parts; give one, with no |")
-    return list(left), list(right)
+    return _terms(left), _terms(right), len(_terms(right)) < len(right)
 
 
-def _variable(factor: Any, columns: Mapping[str, Any]) -> Variable:
-    method = factor.eval_method.value
-    if method == "literal":
-        raise ValueError(f"the formula has the constant {factor.expr}; put arithmetic in I(...)")
-    if method == "python":
-        return _Python(factor.expr, columns).variable()
-    if factor.expr not in columns:
-        raise _unknown(factor.expr, columns)
-    return Variable(Column(columns[factor.expr]))
+def _terms(parsed: Any) -> list[_Term]:
+    def piece(factor: Any) -> _Piece:
+        text = factor.expr
+        for name, alias in _ALIASES.items():
+            text = text.replace(alias, name)
+        return _Piece(text, factor.eval_method.value)
+
+    terms = (tuple(map(piece, term.factors)) for term in parsed)
+    return [term for term in terms if term != (_Piece("1", "literal"),)]
+
+
+def _variable(factor: _Piece, columns: Mapping[str, Any]) -> Variable:
+    if factor.method == "literal":
+        raise ValueError(f"the formula has the constant {factor.text}; put arithmetic in I(...)")
+    if factor.method == "python":
+        return _Python(factor.text, columns).variable()
+    if factor.text not in columns:
+        raise _unknown(factor.text, columns)
+    return Variable(Column(columns[factor.text]))
 
 
 def _unknown(name: str, columns: Mapping[str, Any]) -> ValueError:
@@ -127,13 +167,14 @@ class _Python:
         return name
 
     def variable(self) -> Variable:
-        source, columns = self.source(), self._columns_in(self._root)
+        self._variables_in(self._root)  # which refuses an unknown name
+        columns = self._columns_in(self._root)
         if not columns:
             raise ValueError(f"{self._factor} in the formula uses no column of X")
         try:
             expression = self._tree(self._root)
         except _Unlisted:
-            expression = Code(source, columns, {})
+            expression = Code(self.source({}), columns, {})
         if self._coding is None:
             return Variable(expression)
         coding = {str(option.arg): self._value(option.value) for option in self._coding}
@@ -141,35 +182,56 @@ class _Python:
             raise ValueError(f"C takes contrasts and levels, but no {unknown.pop()}")
         return Variable(expression, coding)
 
-    def source(self) -> Source:
-        return Source(self._factor, ast.unparse(self._root), self._variables_in(self._root))
+    def source(self, stored: Mapping[str, Any]) -> Source:
+        scope = dict(self._outside(self._root, stored))
+        return Source(self._factor, ast.unparse(self._root), scope | dict(stored))
+
+    def _outside(self, node: ast.AST, stored: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """The largest parts that use no column, by their text, each with its value frozen."""
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
+            text = ast.unparse(node)
+            names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+            is_built_in = bool(names) and names <= built_in().keys()
+            if text in stored or (is_built_in and isinstance(node, ast.Name | ast.Attribute)):
+                return
+            is_read = not isinstance(getattr(node, "ctx", None), ast.Store)
+            is_free = is_read and not names & (_bound(self._root) - _bound(node))
+            if is_free and not self._columns_in(node):
+                value = self._value(node)
+                if self._stands_alone(node, value):
+                    yield from frozen(text, value).items()
+                    return
+        for child in ast.iter_child_nodes(node):
+            yield from self._outside(child, stored)
+
+    def _stands_alone(self, node: ast.expr, value: Any) -> bool:
+        """Whether a copy of it serves again and again. A method needs a copy of its owner."""
+        if isinstance(node, ast.Attribute) and not is_data(value):
+            return isinstance(self._value(node.value), types.ModuleType)
+        return isinstance(node, ast.Name) or not isinstance(value, Iterator)
 
     def _columns_in(self, node: ast.expr) -> dict[str, Any]:
-        called = {each.func for each in ast.walk(node) if isinstance(each, ast.Call)}
+        called = {each.func for each in ast.walk(self._root) if isinstance(each, ast.Call)}
         names = (v.id for v in ast.walk(node) if isinstance(v, ast.Name) and v not in called)
         return {name: self._columns[name] for name in names if name in self._columns}
 
     def _variables_in(self, node: ast.expr) -> dict[str, Any]:
         """The caller's variables that ``node`` uses."""
-        nodes, variables = list(ast.walk(node)), {}
-        names = [each for each in nodes if isinstance(each, ast.Name)]
-        known = {each.arg for each in nodes if isinstance(each, ast.arg)}
-        known |= {each.id for each in names if isinstance(each.ctx, ast.Store)}
-        known |= {*self._columns_in(node), *formulaic().transforms.TRANSFORMS}
-        for name in (each.id for each in names if each.id not in known):
-            if name in FUNCTIONS or name in self._scope:
-                variables[name] = FUNCTIONS.get(name) or self._scope[name]
-            elif any(isinstance(v, ast.Call) and ast.unparse(v.func) == name for v in nodes):
-                if not hasattr(builtins, name):
-                    raise _unknown(name, {}) if name == "offset" else _no_function(name)
+        variables = {}
+        called = {ast.unparse(v.func) for v in ast.walk(self._root) if isinstance(v, ast.Call)}
+        known = {*_bound(node), *self._columns_in(node), *built_in()}
+        for name in (v.id for v in ast.walk(node) if isinstance(v, ast.Name) and v.id not in known):
+            if name in self._scope:
+                variables[name] = self._scope[name]
             elif not hasattr(builtins, name):
+                if name in called and name != "offset":
+                    raise _no_function(name)
                 raise _unknown(self._quoted.get(name, name), self._columns)
         return variables
 
     def _value(self, node: ast.expr) -> Any:
         """The value of a part that uses no column, such as a list of knots."""
-        scope = self._variables_in(node) | formulaic().transforms.TRANSFORMS
-        return eval(ast.unparse(node), scope)
+        return eval(ast.unparse(node), self._variables_in(node) | built_in())
 
     def _tree(self, node: ast.expr, is_option: bool = False) -> Any:
         if not self._columns_in(node):
@@ -177,16 +239,16 @@ class _Python:
             array = np.asarray(value) if isinstance(value, _PLAIN) else np.array(None)
             if value is not None and (array.dtype == object or (array.ndim and not is_option)):
                 raise _Unlisted
-            return array.tolist()
+            return value if isinstance(value, np.floating) else array.tolist()
         match node:
             case ast.Name(name):
                 return Column(self._columns[name])
             case ast.Call(ast.Name("I"), [inner], []):
                 return self._tree(inner)
             case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
-                return self._call(f"np.{_OPERATORS.get(type(operator))}", [left, right], [])
+                return self._call(f"np.{OPERATORS.get(type(operator))}", [left, right], [])
             case ast.UnaryOp(sign, inner):
-                return self._call(f"np.{_OPERATORS.get(type(sign))}", [inner], [])
+                return self._call(f"np.{OPERATORS.get(type(sign))}", [inner], [])
             case ast.Call(function, arguments, options):
                 return self._call(ast.unparse(function), arguments, options)
         raise _Unlisted
@@ -194,15 +256,24 @@ class _Python:
     def _call(self, function: str, arguments: list[ast.expr], options: list[ast.keyword]) -> Call:
         is_transform = function in TRANSFORMS
         is_spread = any(isinstance(each, ast.Starred) for each in arguments)
-        if (
-            not (is_transform or function in FUNCTIONS)
-            or is_spread
-            or not all(o.arg for o in options)
-        ):
+        is_listed = (is_transform or function in FUNCTIONS) and all(o.arg for o in options)
+        if not is_listed or is_spread:
+            raise _Unlisted
+        # A column in such a place would be written to, or be learnt as knots: code is checked.
+        taken = 1 if is_transform else getattr(FUNCTIONS[function], "nin", len(arguments))
+        named_columns = () if function == "np.clip" else (option.value for option in options)
+        if any(map(self._columns_in, (*arguments[taken:], *named_columns))) and arguments:
             raise _Unlisted
         values = tuple(self._tree(v, is_transform and k > 0) for k, v in enumerate(arguments))
         named = {str(option.arg): self._tree(option.value, is_transform) for option in options}
         return Call(function, values, named, {})
+
+
+def _bound(node: ast.AST) -> set[str]:
+    """The names that its lambdas and comprehensions bind."""
+    nodes = list(ast.walk(node))
+    stored = {v.id for v in nodes if isinstance(v, ast.Name) and isinstance(v.ctx, ast.Store)}
+    return stored | {each.arg for each in nodes if isinstance(each, ast.arg)}
 
 
 def _no_function(name: str) -> ValueError:
