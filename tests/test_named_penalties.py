@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.interpolate import BSpline
 from support import close, cvx_solve
 
 import jaxreg as jr
@@ -133,6 +134,50 @@ def test_constraints_and_smooth_terms_name_columns():
         penalty,
         lambda w: [cp.square(w[VALUE]), cp.sum(w[AREA]) - w[AGE] == 0.5, cp.norm1(w[BAND]) <= 1],
     )
+
+
+@pytest.mark.compiles_long
+@pytest.mark.parametrize(
+    ("formula", "columns"),
+    [
+        ("bs(age, knots=[-1, 1])", ["age"]),
+        ("bs(age, knots=[-1, 1])", None),
+        ("bs(2 * age + 1, knots=[-1, 3], include_intercept=True)", ["age"]),
+        ("bs(age.round(15), knots=[-1, 1])", ["bs(age.round(15), knots=[-1, 1])"]),
+    ],
+)
+def test_a_monotone_spline_is_the_best_whose_coefficients_all_rise(formula, columns):
+    age = FRAME.age.to_numpy()
+    y = np.exp(-2 * (age - age.min())) * 9 + 0.4 * age + 0.1 * Y  # it falls at first
+    basis = BSpline.design_matrix(age, [age.min()] * 4 + [-1, 1] + [age.max()] * 4, 3).toarray()
+    w = cp.Variable(6)
+    cvx_solve(cp.sum_squares(y - basis @ w), [cp.diff(w) >= 0])
+    rising = jr.monotone() if columns is None else jr.on(jr.monotone(), columns=columns)
+    curve = jr.fit(FRAME, y, penalty=rising, formula=formula).predict(FRAME)
+    np.testing.assert_allclose(curve, basis @ w.value, atol=1e-5)
+    assert np.diff(curve[age.argsort()]).min() > -1e-8
+
+
+@pytest.mark.parametrize(
+    ("penalty", "formula", "name", "message"),
+    [
+        (jr.monotone(), "cr(age, df=4)", "age", r"cr\(age, df=4\) may fall between its knots"),
+        (jr.monotone(), "bs(age, df=4, extrapolation='extend')", "age", "turn beyond its bounds"),
+        (jr.monotone(), "bs(-age, df=4)", "age", "may not rise with it. Name the term"),
+        (jr.monotone(), "bs(age, df=4) * area", "age", "several terms use it"),
+        (jr.monotone(), "C(band, contr.sum)", "band", "contrasts, not levels"),
+        (jr.monotone(), "band:area", "band:area", "a table, not a sequence"),
+        (jr.monotone(), "bs(age, df=4) + value", None, "several terms.*jr.on"),
+        (jr.total_variation(), "poly(age, 3)", "age", r"poly\(age, 3\) says nothing"),
+        (jr.total_variation(), "cc(age, df=4)", None, "says nothing"),
+        (jr.total_variation(), "cr(age, df=4, constraints='center')", "age", "says nothing"),
+    ],
+)
+def test_an_order_that_is_not_that_of_the_effect_is_refused(penalty, formula, name, message):
+    with pytest.raises(ValueError, match=message):
+        jr.fit(
+            FRAME, Y, penalty=jr.on(penalty, columns=[name]) if name else penalty, formula=formula
+        )
 
 
 def test_a_column_finds_the_terms_that_a_formula_makes_of_it():

@@ -26,12 +26,29 @@ def match(penalty: Penalty, names: tuple[Names, Names], shape: tuple[int, ...]) 
     """``penalty`` for coefficients of this ``shape``, whose axes have these ``names``."""
     terms, groups = list[Term](), list[tuple[Term, np.ndarray]]()
     for given in penalty._terms:
-        for term, places in _matched(given, names, shape):
+        for term, places in _matched(_by_term(given, names[0]), names, shape):
             if places is not None and isinstance(term.atom, GroupsById) and not term.masks:
                 groups.append((term, places))
             else:
                 terms.append(term)
     return Penalty((*terms, *_joined(groups)))
+
+
+def _by_term(term: Term, columns: Names) -> Term:
+    """A penalty on the order of all the coefficients, held to the rules for naming their terms."""
+    is_ordered = isinstance(term.atom, Ordered) and term.atom.axis == 0 and not term.masks
+    if not (is_ordered and isinstance(columns, Columns)):
+        return term
+    names = tuple(dict.fromkeys(columns.terms))
+    special = [
+        v for v in names if v in columns.references or (term.atom.name, v) in columns.objections
+    ]
+    if special and len(names) > 1:
+        raise ValueError(
+            f"{term.atom.name} would run through the coefficients of several terms, such as "
+            f"{special[0]!r}, as one sequence; choose them with jr.on(..., columns=[...])"
+        )
+    return term._replace(masks=(ColumnMask(names),)) if special else term
 
 
 def _matched(
@@ -49,8 +66,8 @@ def _matched(
     inner, matched = term._replace(masks=tuple(m for m in term.masks if m is not masks[-1])), []
     for chain in _chains(term, masks[-1].names, columns, has_names=names[0] is not None):
         places = chain[chain >= 0]
-        labels = ([each[place] for place in places] for each in (columns, columns.terms))
-        own = Columns(next(labels), next(labels), columns.sources, columns.references)
+        labels, terms = ([each[place] for place in places] for each in (columns, columns.terms))
+        own = Columns(labels, terms, columns.sources, columns.references, columns.objections)
         for part, _ in _matched(inner, (names[0] and own, names[1]), (len(places), *shape[1:])):
             matched.append((_widened(part, chain, shape), places))
     return list(matched)
@@ -61,7 +78,7 @@ def _chains(
 ) -> list[np.ndarray]:
     """The places of the ``wanted`` columns: as one list, unless the term is about their order.
 
-    Then each category has a list of its own, with −1 for its reference level.
+    Then each category or spline has a list of its own, with −1 for the column that it dropped.
     """
     if not has_names and all(isinstance(name, int | np.integer) for name in wanted):
         wanted = tuple(name + len(columns) * (-len(columns) <= name < 0) for name in wanted)
@@ -75,6 +92,8 @@ def _chains(
         return [np.concatenate(found)]
     chains, singles = [], list[int]()
     for name, places in zip(wanted, found, strict=True):
+        if objection := columns.objections.get((term.atom.name, name)):
+            raise ValueError(f"{term.atom.name} cannot act on {name!r}: {objection}")
         reference = columns.references.get(columns.terms[places[0]])
         if reference is not None and name != columns[places[0]]:
             chains.append(np.insert(places, reference, -1))
