@@ -158,11 +158,12 @@ MOMENTS = pd.date_range("2023-11-28 08:15", periods=40, freq="1013h", tz="UTC").
 DATE_FORMATS = (
     "%Y-%m-%d|%d/%m/%Y|%m/%d/%y|%d.%m.%Y|%d.%m.%y|%Y/%m/%d|%d-%b-%y|%d %B %Y|%b %d, %Y|%d%b%Y|"
     "%A, %B %d, %Y|%Y-%m-%dT%H:%M:%SZ|%Y-%m-%d %H:%M:%S.%f%z|%m/%d/%Y %I:%M %p|%c|%Y%m%dT%H%M%S|"
-    "%a, %d %b %Y %H:%M:%S GMT|%H:%M|%I:%M:%S %p|%Y-%m|%b %Y|%b-%y|%m/%Y|%d %b|%Y-W%W"
+    "%a, %d %b %Y %H:%M:%S GMT|%H:%M|%I:%M:%S %p|%Y-%m|%b %Y|%b-%y|%m/%Y|%d %b|%Y-W%W|%m/%d|%B %d"
 )
 AMOUNT_FORMATS = (
     "EUR {}|{} EUR|US${}|₹{}|R$ {},00|CHF 1'{}00.-|{} kg|{}kg|{}.5 m²|-{} °C|{} km/h|{} %|{}k|"
-    "${}M|1\u202f{}0 zł|{} years|{} sq. ft.|5 ft {} in|{}h 30m|~{}|€{} per month|({}.00)"
+    "${}M|1\u202f{}0 zł|{} years|{} sq. ft.|5 ft {} in|{}h 30m|~{}|€{} per month|({}.00)|"
+    "${}/mo|{}/100|PKR {}|Rs. {}"
 )
 
 
@@ -183,7 +184,9 @@ def test_amounts_in_text_are_refused(form):
     "levels",
     [
         [f"{letter}{k}" for letter in "AB" for k in range(15)],
-        [f"zone {k}" for k in range(30)],
+        *([f"{word} {k}" for k in range(30)] for word in ("zone", "Market", "Outlet", "Gene")),
+        ["FR10", "FR21", "FR22"],
+        ["rs334", "rs7412"],
         [f"{k}-{k + 4}" for k in range(0, 100, 5)],
         [f"{k}{seat}" for k in range(1, 16) for seat in "ABC"],
         [f"{k}th grade" for k in range(4, 20)],

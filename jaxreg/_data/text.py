@@ -13,16 +13,20 @@ _MOST_READ = 1000  # the commonest levels, which stand for all
 
 _DIGITS = r"[.,]?\d[\d.,'’ ]*"
 _SIGN = "[-+−–]?"
-_CURRENCY = (
-    r"(?:[a-z]{0,2}[$£¥€₠-₿¢฿]|(?:aed|ars|aud|brl|cad|chf|clp|cny|cop|czk|dkk|egp|eur|gbp|hkd|huf|"
-    r"idr|ils|inr|jpy|krw|mxn|myr|ngn|nok|nzd|php|pln|rmb|ron|rub|sar|sek|sgd|thb|try|twd|uah|usd|"
-    r"vnd|zar|euros?|fr|kr|kč|rp|rs|zł)\.?)"
+_CURRENCIES = (
+    "aed ars aud bdt bgn brl cad chf clp cny cop czk dkk egp eur euro euros gbp ghs hkd huf idr "
+    "ils inr isk jpy kes krw kwd kzt lkr mxn myr ngn nok npr nzd php pkr pln qar rmb ron rsd rub "
+    "sar sek sgd thb twd tzs uah ugx usd vnd xaf xof zar"
+)
+_CURRENCY = (  # two letters with no space, as in "FR10" and "rs334", begin a code
+    rf"(?:[a-z]{{0,2}}[$£¥€₠-₿¢฿]|(?:{_CURRENCIES.replace(' ', '|')}|"
+    r"(?:fr|kr|kč|rp|rs|tl|zł)(?!\d))\.?)"
 )
 _NUMBER = re.compile(
     rf"\(? ?{_SIGN} ?(?:{_CURRENCY}|%)? ?\(?{_SIGN}{_DIGITS}(?:e[-+]?\d+)?"
     rf"-? ?(?:[%‰]|{_CURRENCY})?\)?"
 )
-_UNIT = r"(?:[^\W\d_]|[%°'\"′])(?:[^\W\d_]|[°'\"′/.·% ]|(?<=m)[23]\b)*"
+_UNIT = r"(?:/?[^\W\d_]|/(?:5|10+)\b|[%°'\"′])(?:[^\W\d_]|[°'\"′/.·% ]|(?<=m)[23]\b)*"
 _AMOUNT = re.compile(
     rf"(?:[~≈<>≤≥]|ca\.?|about|approx\.?)? ?{_SIGN}{_CURRENCY}? ?{_SIGN}"
     rf"{_DIGITS}(?:({_UNIT})(?:\d[\d.,]* ?{_UNIT}){{0,2}})?"  # as in "1h 30m"
@@ -35,6 +39,10 @@ _NAME = (
     r"(?:jan|ene|gen|f[eé][bv]|m[aä]r|mrt|a[pbv]r|ma[yig]|mei|ju[nli]|giu|lug|aug|ago|ao[uû]|"
     r"se[pt]|o[ckut]t|nov|d[eéi][cz])[^\W\d_]{0,7}\.?"
 )
+_PLAIN_NAME = (  # with only a number beside it, `_NAME` would take "Market 12" for a date
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|"
+    r"sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?|mär|mrz|mrt|mai|mei|okt|dez|dic)\.?"
+)
 _NTH = rf"{_DAY}(?:st|nd|rd|th|\.)?"
 _CLOCK = (
     r"(?:\d{1,3}:[0-5]\d(?::[0-5]\d(?:[.,]\d+)?)?(?: ?[ap]\.?m\.?)?|\d\d?(?:\.\d\d)? ?[ap]\.?m\.?)"
@@ -44,7 +52,7 @@ _DAYS = (
     rf"{_YEAR}[-/.年] ?(?:{_MONTH}|{_NAME})[-/.月] ?{_DAY}[.日]?",
     rf"{_DAY}[-/.] ?{_DAY}[-/.] ?{_YEAR}",
     rf"{_DAY}/{_DAY}/\d\d",
-    rf"{_NTH}[-/ ]?(?:of |de )?{_NAME}[-/, ]*(?:de )?(?:{_YEAR}|\d\d)",
+    rf"{_NTH}[-/ ]?(?:of |de )?{_NAME}[-/, ']*(?:de )?(?:{_YEAR}|\d\d)",
     rf"{_NAME}[-/ ]{_NTH}(?:[-/, ]+| {_CLOCK} )(?:{_YEAR}|\d\d)",
     rf"{_YEAR}\d{{4}}t\d{{4,6}}z?",
 )
@@ -55,11 +63,13 @@ _TIMES = (  # these could be codes or bands too
     rf"\d\d?[-/.]\d\d?[-/.]\d\d{_AND_TIME}",
     rf"{_YEAR}(?:[-/m]{_MONTH}|[-/ ]?(?:q[1-4]|w\d\d?|{_NAME}))",
     rf"(?:{_MONTH}[-/]|q[1-4][-/ ]){_YEAR}",
-    rf"{_NAME}[-/, ]+(?:{_YEAR}|\d\d|{_NTH})",
-    rf"{_NTH}[-/ ]{_NAME}",
+    rf"{_NAME}[-/, ]+{_YEAR}",
+    rf"{_PLAIN_NAME}[-/, ']+(?:\d\d|{_NTH})",
+    rf"{_NTH}[-/ ]{_PLAIN_NAME}",
+    rf"{_DAY}/{_DAY}",
 )
 _TIME = re.compile("|".join(_TIMES))
-_INVISIBLE = dict.fromkeys([0xAD, *range(0x200B, 0x2010), 0x2060, 0xFEFF])
+_INVISIBLE = dict.fromkeys([0, 0xAD, *range(0x200B, 0x2010), 0x2060, 0xFEFF])
 
 
 def spelling(value: object) -> str:
