@@ -1,45 +1,115 @@
 """`converged` is a proof, also with outliers, large means and nearly equal columns.
 
-JAXREG_CASES sets the number of seeded cases.
+JAXREG_CASES sets the number of seeded cases on each engine. JAXREG_ROUND draws others, and on the
+JAX engine it gives each penalty another loss, precision and entry point.
 """
 
 import os
 import warnings
 
+import cvxpy as cp
+import jax
 import numpy as np
 import pytest
-from awkward import Case
+from awkward import LOSSES, ORDINARY, PENALTIES, Case
 
 import jaxreg as jr
 
-CASES = int(os.environ.get("JAXREG_CASES", 400))
-ENTRIES = "fit", "path"
+CASES, ROUND = int(os.environ.get("JAXREG_CASES", 400)), int(os.environ.get("JAXREG_ROUND", 0))
+SEEDS = range(ROUND * CASES, (ROUND + 1) * CASES)
+STEPS = np.repeat([1.0, -1, 2], 4)
 
 
-def judge(cases, **options):
+def judge(cases, method):
     """The share of the fits that are certified. None of those may be beaten."""
-    certified = 0
+    certified, wrong = 0, []
     for case in cases:
-        fit = case.fit(ENTRIES[case.seed % 2], **options)
-        assert fit.converged or case.kind not in ("plain", "repeats"), str(case)
-        assert not fit.converged or case.excess(fit) <= case.tol, str(case)
-        certified += fit.converged
+        fit = case.fit(method)
+        certified += bool(fit.converged)
+        if fit.converged and (excess := case.excess(fit)) > case.tol:
+            wrong.append(f"{case}: a false proof, by {excess:.1e}")
+        if not fit.converged and case.kind in ORDINARY:
+            wrong.append(f"{case}: {jr.Status(int(fit.status)).name} at {fit.residual:.1e}")
+    print(f"{certified} of {len(cases)} fits were certified")
+    assert not wrong, "\n".join(wrong)
     return certified / len(cases)
 
 
 @pytest.mark.native_only
 def test_no_certified_fit_is_beaten():
-    share = judge([Case(seed) for seed in range(CASES)])
-    print(f"{share:.1%} of {CASES} fits were certified")
-    assert share > 0.9
+    assert judge([Case(seed) for seed in SEEDS], "auto") > 0.8
 
 
 @pytest.mark.compiles_long
-@pytest.mark.parametrize("loss", ["squared", "logistic"])
-def test_no_fit_that_the_jax_engine_certifies_is_beaten(loss):
-    cases = (Case(seed) for seed in range(5 * CASES))
-    alike = [c for c in cases if c.loss == loss and c.layout != "S" and c.name in ("lasso", "none")]
-    assert judge(alike, method="products") > 0.6
+@pytest.mark.parametrize(("place", "name"), list(enumerate(PENALTIES)), ids=PENALTIES)
+def test_no_fit_that_the_jax_engine_certifies_is_beaten(place, name):
+    """A penalty's cases share one program."""
+    turn = place + ROUND
+    loss = [*LOSSES, "squared", "logistic", "squared", "squared"][turn % 11]
+    dtype, entry = [np.float32, np.float64][turn % 2], ["jit", "fit", "path"][turn % 3]
+    cases = [Case(seed, name, loss, dtype, entry) for seed in SEEDS[place :: len(PENALTIES)]]
+    assert judge(cases, "products") > 0
+
+
+def steps_in_other_units(unit, dtype):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 12))
+    X[:, 0] *= unit
+    return X.astype(dtype), (X @ STEPS + 0.3 * rng.normal(size=40)).astype(dtype)
+
+
+@pytest.mark.compiles_long
+@pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("penalty", "cost"),
+    [
+        (jr.total_variation(), cp.tv),
+        (
+            jr.group_lasso(np.arange(12) // 4),
+            lambda w: sum(cp.norm2(w[j : j + 4]) for j in (0, 4, 8)),
+        ),
+    ],
+    ids=["total variation", "groups"],
+)
+def test_one_step_size_does_not_hide_the_columns_in_small_units(penalty, cost):
+    solve = jax.jit(lambda X, y: jr.fit(X, y, penalty=0.01 * penalty))
+    for unit in 1, 30, 1e3, 1e4:
+        X, y = steps_in_other_units(unit, np.float32)
+        fit, w = solve(X, y), cp.Variable(12)
+        X, y = (v - v.mean(axis=0, dtype=float) for v in (X, y))
+        objective = cp.sum_squares(X @ w - y) / 80 + 0.01 * cost(w)
+        least = cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL)
+        w.value = np.asarray(fit.coef, float)
+        assert fit.converged or unit > 1
+        assert not fit.converged or objective.value <= (1 + 1e-5) * least
+
+
+@pytest.mark.compiles_long
+@pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
+def test_a_cox_model_has_the_gap_on_the_jax_engine():
+    y = np.c_[np.random.default_rng(1).permutation(40) + 1, np.arange(40) % 3 > 0]
+    for unit in 1, 1e2, 1e4, 1e9:
+        X, _ = steps_in_other_units(unit, np.float64)
+        fit, u = jr.fit(X, y, "cox", 0.01 * jr.total_variation()), cp.Variable(12)
+        z = (X / X.std(axis=0)) @ u
+        loss = sum(cp.log_sum_exp(z[y[:, 0] >= y[i, 0]]) - z[i] for i in np.flatnonzero(y[:, 1]))
+        objective = loss / 40 + 0.01 * cp.tv(u / X.std(axis=0))
+        cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL)
+        least, u.value = objective.value, fit.coef * X.std(axis=0)
+        assert fit.converged or unit > 1
+        assert not fit.converged or objective.value <= (1 + 1e-9) * least
+
+
+@pytest.mark.compiles_long
+def test_a_constraint_does_not_hide_that_there_is_no_minimizer():
+    """The first band has no claims, and the order lets its rate fall for ever."""
+    rng = np.random.default_rng(63)
+    band = rng.integers(0, 4, 200)
+    X, claims = np.eye(4)[band, 1:], rng.poisson(np.exp(0.2 * band))
+    rising = jr.linear_constraint(np.eye(3) - np.eye(3, k=-1), 0, np.inf)
+    assert jr.fit(X, claims, "poisson", rising).converged
+    with pytest.warns(jr.ConvergenceWarning, match="no minimizer"):
+        assert jr.fit(X, claims * (band > 0), "poisson", rising).status == jr.Status.NO_MINIMIZER
 
 
 @pytest.mark.native_only

@@ -29,8 +29,8 @@ ADVICE = {
     "or standardize the data",
     Status.DIVERGED: "the objective diverged or is not finite; lower the step size, and check "
     "that the loss does not overflow and that the constraints can be met",
-    Status.STALLED: "tol is below what this floating-point precision can certify; raise tol "
-    "or use float64",
+    Status.STALLED: "tol is below what this floating-point precision can certify; centre and "
+    "scale the columns, use float64, or raise tol",
     Status.NO_MINIMIZER: "no minimizer exists: unpenalized coefficients grow without bound, as "
     "they do on separable classes or a group of all-zero counts; penalize them",
     Status.INFEASIBLE: "the constraints contradict each other, so no point meets them all",

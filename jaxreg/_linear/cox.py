@@ -20,12 +20,17 @@ from jaxreg._core.status import Status
 from jaxreg._designs.centring import build_design
 from jaxreg._designs.design import Design
 from jaxreg._linear.assembly import as_returned
+from jaxreg._newton.duality import Expansion, duality_gap
+from jaxreg._newton.proof import judged
 from jaxreg._penalties.atom import Block
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.elementwise import Box, box, l1, l2
 from jaxreg._penalties.penalty import Penalty
-from jaxreg._solvers.solve import read_task, solve
+from jaxreg._solvers import solve as minimizing
+from jaxreg._solvers.entry import Solution
+from jaxreg._solvers.implicit import frozen
 from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.splitting.lagrangian import Duals, Lagrangian
 from jaxreg._solvers.watch import History
 from jaxreg.losses._risk_sets import PartialLikelihood
 
@@ -81,6 +86,37 @@ def _runs_away(loss: _MeanLoss, w: Array, is_free: Array) -> Any:
     return apply_if(is_free.any(), is_flat, jnp.array(False))
 
 
+@jax.jit
+def _solve_and_prove(task: minimizing.Task, loss: _MeanLoss) -> Solution:
+    """As `minimize`, but only the duality gap makes a fit converged."""
+    found, progress = minimizing.solve_from(
+        task, lambda p: minimizing.first_progress(task, p, None)
+    )
+
+    def gap() -> Array:
+        return _gap(task, loss, found.params, task.solver.multipliers(progress.memory) or None)
+
+    status, residual = judged(found.status, found.residual, frozen(gap), task.tol)
+    return found._replace(status=status, residual=residual)
+
+
+def _gap(task: minimizing.Task, loss: _MeanLoss, w: Array, multipliers: Duals | None) -> Array:
+    """As a share of the objective above the loss's infimum."""
+    problem, eps = task.problem()._replace(is_smooth=False), epsilon(w)
+    penalty, lagrangian = problem.composite, Lagrangian.of(problem, w)
+    _, gradient, hessian = lagrangian.expand(w)
+    excess = loss.likelihood.deviance(loss.predictor(w), loss.weights) / 2
+    objective = jnp.maximum(excess + penalty.cost(w) + penalty.smooth_value(w), eps)
+    steps = lagrangian.primal_steps(w)
+    convex = penalty._replace(separable=penalty.separable.tangent(w))
+    gap, step = duality_gap(convex, Expansion(w, gradient, hessian, steps, objective), multipliers)
+    gap += jnp.sum((eps * w) ** 2 / steps)  # the rounding of z
+    # The step multiplies each row's share of a risk set by 1 + shift − its mean, which must be > 0.
+    shift, is_used = loss.design.dot(step / loss.scale), loss.weights > 0
+    spread = shift.max(where=is_used, initial=-jnp.inf) - shift.min(where=is_used, initial=jnp.inf)
+    return jnp.where(spread < 1, jnp.minimum(gap / objective, 1), 1)
+
+
 class _Model:
     def __init__(self, job: Job, solver: Solver | None = None) -> None:
         data = job.data
@@ -129,7 +165,8 @@ class _Model:
         steps = job.max_steps if self._solver else _STEPS * job.max_steps
         start = jax.lax.stop_gradient(start * loss.scale)
         problem = loss, start, None, Penalty(tuple(terms)), self._solver, job.tol, steps, history
-        found = solve(read_task(*problem, False, None, None, None, None)[1], None)
+        _, task = minimizing.read_task(*problem, False, None, None, None, None)
+        found = _solve_and_prove(task, loss)
         w, form = jax.lax.stop_gradient((found.params, form.times(lam)))
         is_free = (form.sparse_slope(abs(w)) == 0) & (form.l2 == 0)
         is_free &= jnp.isinf(jnp.where(w > 0, form.upper, form.lower))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg._core.arrays import divide, epsilon, lead, shrink
-from jaxreg._newton.certificate import Magnitudes, certify
+from jaxreg._newton.certificate import Magnitudes, optimality
 from jaxreg._newton.envelope import Envelope
 from jaxreg._newton.hessian import RowCurvature
 from jaxreg._newton.lanes import Lane, Model
@@ -99,7 +99,7 @@ def assess(
     norms = lane.norms * units
     sizes = Magnitudes(norms, slope_size, rounding, mean_curvature, excess, jnp.int32(order))
 
-    verdict = certify(penalty, w, gradient, sizes)
+    verdict = optimality(penalty, w, gradient, sizes)
     imbalance = model.fit_intercept * divide(
         jnp.abs(shrink(slopes.sum(0) / units, rounding)).max(), slope_size
     )

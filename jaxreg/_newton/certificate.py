@@ -1,4 +1,4 @@
-"""When to stop: a duality gap and the KKT conditions, each beyond rounding."""
+"""The KKT conditions, and the duality gap that takes no step: when to stop, and a quick proof."""
 
 from typing import Any, NamedTuple
 
@@ -28,15 +28,14 @@ class Optimality(NamedTuple):
     residual: Array
     kkt: Array
     violation: Array  # each entry's KKT violation beyond rounding
-    proof: Array  # the gap, or infinity where that leaves something out
 
 
-def certify(penalty: Composite, w: Array, gradient: Array, sizes: Magnitudes) -> Optimality:
+def optimality(penalty: Composite, w: Array, gradient: Array, sizes: Magnitudes) -> Optimality:
     """The larger of the relative duality gap and the KKT residual, and at least the epsilon.
 
     The KKT residual is the largest cosine between a column and the rows' slopes that the penalty
     does not account for. It covers what has no usable dual, such as unpenalized coefficients,
-    which the gap holds fixed. A violation within rounding error counts as none.
+    which the gap holds fixed. No step can beat rounding, so a violation within it counts as none.
     """
     eps = epsilon(w)
     noise, steps = sizes.rounding * sizes.norms, jnp.ones_like(w)
@@ -45,31 +44,41 @@ def certify(penalty: Composite, w: Array, gradient: Array, sizes: Magnitudes) ->
         noise += 8 * eps * jnp.abs(w) / penalty.safe_steps(steps)
     raw = penalty.violation(w, gradient, steps)
     violation = shrink(raw, noise)
-    dual, form = raw - violation - gradient, penalty.separable
-    norms = jnp.where(sizes.norms > 0, sizes.norms, 1)
-
-    # How far the dual point must shrink to be feasible, and how far it would for a lasso.
-    beyond = (violation != 0) & (form.l1 > 0) & (jnp.abs(dual) > form.l1)
-    lasso = jnp.where(beyond, jnp.abs(dual) / form.l1, 0)
-    needed = jnp.where(
-        jnp.isinf(jnp.where(dual > 0, form.upper, form.lower)) & (form.l2 == 0), lasso, 0
-    )
-    ratios = jnp.abs(violation) / norms, needed, lasso
-    worst, *overshoots = (each.max() for each in ratios)
+    worst = jnp.max(jnp.abs(violation) / jnp.where(sizes.norms > 0, sizes.norms, 1))
     kkt = jnp.where(worst == 0, 0, worst / sizes.slope)
+    gap = _scaled_gap(penalty, w, raw - violation - gradient, violation, sizes)
+    if penalty.blocks:  # a guess at the gap brings the steps near enough for the proof to find it
+        guess = divide(jnp.sum(jnp.abs(violation * w)), sizes.excess + penalty.cost(w))
+        gap = jnp.where(jnp.isnan(gap), guess, gap)
+    gap = jnp.where(jnp.isnan(gap) | (kkt == 0), 0, jnp.minimum(gap, 1))
+    return Optimality(jnp.maximum(jnp.maximum(kkt, gap), eps), kkt, violation)
 
-    gap = jnp.full_like(kkt, jnp.nan)
+
+def first_order_gap(
+    penalty: Composite, w: Array, gradient: Array, error: Array, sizes: Magnitudes
+) -> Array:
+    """The relative gap at the rows' slopes, shrunk until they are a dual point; else infinity.
+
+    Each entry of the ``gradient`` may be off by ``error``, which is counted against it.
+    """
+    form, worst = penalty.separable, gradient + jnp.where(gradient < 0, -error, error)
+    violation = form.violation(w, worst)
+    gap = _scaled_gap(penalty, w, -worst, violation, sizes)
+    if penalty.is_elementwise:  # no shrinking makes up for a slope that nothing holds back
+        gap = jnp.where(jnp.any((violation != 0) & (form.l1 == 0) & (form.l2 == 0)), jnp.inf, gap)
+    return jnp.where(jnp.isnan(gap), jnp.inf, jnp.abs(gap))
+
+
+def _scaled_gap(
+    penalty: Composite, w: Array, dual: Array, violation: Array, sizes: Magnitudes
+) -> Array:
+    """The relative gap at a multiple of ``dual``; NaN where none is known."""
+    gap = jnp.full((), jnp.nan, w.dtype)
     if penalty.is_convex and penalty.is_elementwise:
-        scalings = [1 / jnp.maximum(overshoot, 1) for overshoot in overshoots]
-        gap = _elementwise_gap(form, w, dual, violation, scalings, sizes)
+        gap = _elementwise_gap(penalty.separable, w, dual, violation, sizes)
     elif penalty.is_convex:
         gap = _block_gap(penalty, w, dual, sizes)
-    is_known = (sizes.order > 0) & ~jnp.isnan(gap)
-    gap = jnp.where(is_known & (kkt > 0), jnp.minimum(gap, 1), 0)
-    if penalty.is_elementwise:
-        is_known &= ~jnp.any((violation != 0) & (form.l1 == 0) & (form.l2 == 0))
-    residual = jnp.maximum(jnp.maximum(kkt, gap), eps)
-    return Optimality(residual, kkt, violation, jnp.where(is_known, gap, jnp.inf))
+    return jnp.where(sizes.order > 0, gap, jnp.nan)
 
 
 def _loss_share(s: Array, sizes: Magnitudes) -> Array:
@@ -77,14 +86,14 @@ def _loss_share(s: Array, sizes: Magnitudes) -> Array:
 
 
 def _elementwise_gap(
-    form: Separable,
-    w: Array,
-    dual: Array,
-    violation: Array,
-    scalings: list[Array],
-    sizes: Magnitudes,
+    form: Separable, w: Array, dual: Array, violation: Array, sizes: Magnitudes
 ) -> Any:
-    """The relative gap at the best of the ``scalings`` of the dual point."""
+    """The relative gap at the better of two scalings of the dual point."""
+    # How far it must shrink to be feasible, and how far it would for a lasso.
+    beyond = (violation != 0) & (form.l1 > 0) & (jnp.abs(dual) > form.l1)
+    lasso = jnp.where(beyond, jnp.abs(dual) / form.l1, 0)
+    is_open = jnp.isinf(jnp.where(dual > 0, form.upper, form.lower)) & (form.l2 == 0)
+    scalings = [1 / jnp.maximum(each.max(), 1) for each in (jnp.where(is_open, lasso, 0), lasso)]
     entries = [
         jnp.where((violation == 0) & (s == 1), 0, form.fenchel_young(w, s * dual)) for s in scalings
     ]

@@ -20,7 +20,7 @@ from jaxreg._newton.lanes import Lane, Model
 from jaxreg._newton.loan import Loan, renewed, reviewed
 from jaxreg._newton.passes import Passes
 from jaxreg._newton.plan import SMALLEST_WORKING_SET, Plan, fixed_capacities, is_stored, outputs_of
-from jaxreg._newton.proof import proved_gap
+from jaxreg._newton.proof import judged, proved_gap
 from jaxreg._newton.steps import Iterate, Start
 from jaxreg._penalties.bounded import multiplier
 from jaxreg._penalties.composite import Composite
@@ -194,7 +194,8 @@ def _finish(model: Model, lanes: Lane, state: Iterate, lam: Array, tol: Array) -
     def one(lane: Lane, state: Iterate) -> Cells:
         point, penalty = newton.exact_point(lane, lam, state), lane.penalty_at(lam)
         status = newton.status_at(model, lane, penalty, state._replace(point=point), tol)
-        cells = cells_at(model, lane, penalty, point, status, state.steps, tol)
+        smooth = model.seen_through(state.envelope)
+        cells = cells_at(smooth, lane, penalty, point, status, state.steps, tol)
         return _without_dust(model, lane, penalty, point, cells, tol) if model.is_kinked else cells
 
     return jax.vmap(one)(lanes, state)
@@ -222,9 +223,8 @@ def cells_at(
     tol: Array,
 ) -> Cells:
     """One lane's result, in the data's units. It has converged only if that can be proved."""
-    has_ended, gap = status == Status.CONVERGED, proved_gap(model, lane, penalty, point, tol)
-    residual = jnp.where(has_ended, jnp.maximum(point.residual, gap), point.residual)
-    status = jnp.where(has_ended & ~(residual <= tol), jnp.int32(Status.STALLED), status)
+    gap = proved_gap(model, lane, penalty, point, tol, status == Status.CONVERGED).share
+    status, residual = judged(status, point.residual, gap, tol)
     coef, level = point.w / lead(lane.scale, point.w), point.intercept + lane.level
     equivalent = multiplier(penalty, point.w, point.gradient)
     return Cells(coef, level, point.value, residual, status, steps, equivalent)

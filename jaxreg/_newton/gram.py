@@ -14,7 +14,7 @@ from jaxreg._backend import Cells, Job, padded
 from jaxreg._core.arrays import divide, epsilon, sqrt
 from jaxreg._core.status import status_of
 from jaxreg._designs.system import System
-from jaxreg._newton.certificate import Magnitudes, certify
+from jaxreg._newton.certificate import Magnitudes, first_order_gap
 from jaxreg._newton.hessian import Unfactored
 from jaxreg._newton.lanes import scaled_penalty
 from jaxreg._newton.quadratic import Minimum, Quadratic, minimize_quadratic, minimize_steadily
@@ -114,11 +114,11 @@ def _proved_gap(
     """It forgives no rounding: it is the duality gap as it stands, or by strong convexity."""
     gradient, form, eps = quadratic.gradient_at(w), penalty.separable, epsilon(w)
     sizes, norms = quadratic.sizes_at(w, gradient), quadratic.sizes.norms
-    bare = certify(penalty, w, gradient, sizes._replace(rounding=0 * sizes.rounding))
     noise = eps * (quadratic.sizes.slope + jnp.sqrt(jnp.sum((norms * w) ** 2))) * norms
     bend = jnp.maximum(flattest - 8 * eps, 0) * norms**2 + form.l2
-    by_bend = jnp.sum(jnp.where(norms > 0, (jnp.abs(bare.violation) + noise) ** 2 / bend, 0))
-    by_gap = bare.proof + jnp.max(jnp.where(norms > 0, noise / form.l1, 0))
+    slopes = jnp.abs(form.violation(w, gradient)) + noise
+    by_bend = jnp.sum(jnp.where(norms > 0, slopes**2 / bend, 0))
+    by_gap = first_order_gap(penalty, w, gradient, noise, sizes)
     return jnp.minimum(jnp.fmin(divide(by_bend, 2 * value), by_gap), 1)
 
 

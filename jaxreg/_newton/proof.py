@@ -1,73 +1,114 @@
-"""The proof behind ``converged``, once the steps have ended.
+"""The proof behind ``converged``, once the steps have ended: a duality gap.
 
 The steps stop on a residual that forgives rounding, since they cannot beat it. That can hide a real
-distance where columns are nearly dependent, so the proof forgives none. It is the duality gap as it
-stands, or else the Newton decrement dᵀHd, which grows with ill conditioning as the distance does.
+distance where columns are nearly dependent or differ in their units, so the proof forgives none.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg._core.arrays import apply_if, divide, epsilon, lead
-from jaxreg._newton.assessment import Assessment
-from jaxreg._newton.certificate import certify
+from jaxreg._core.arrays import apply_if, divide, epsilon, inverse_curvature, lead
+from jaxreg._core.status import Status
+from jaxreg._newton.assessment import Assessment, assess
+from jaxreg._newton.certificate import first_order_gap
+from jaxreg._newton.duality import Expansion, duality_gap
+from jaxreg._newton.envelope import Envelope
 from jaxreg._newton.hessian import Operator
 from jaxreg._newton.lanes import Lane, Model
 from jaxreg._penalties.composite import Composite
+from jaxreg._solvers.splitting.lagrangian import Duals
 
-_MOST_PRODUCTS = 1000
+
+class Proof(NamedTuple):
+    share: Array  # of the objective, by which that may exceed its least value
+    step: Array  # the Newton step in w that was needed for it, or 0
+    shift: Array  # and that step's change in z
 
 
-def proved_gap(model: Model, lane: Lane, penalty: Composite, point: Assessment, tol: Array) -> Any:
-    """A bound on the objective's distance from the optimum, as a share of the objective."""
+def judged(status: Array, residual: Array, gap: Array, tol: Array) -> tuple[Array, Array]:
+    """The status and the residual, once a solver's claim to have converged has met the gap."""
+    has_ended = status == Status.CONVERGED
+    residual = jnp.where(has_ended, jnp.maximum(residual, gap), residual)
+    return jnp.where(has_ended & ~(residual <= tol), jnp.int32(Status.STALLED), status), residual
+
+
+def proved_gap(
+    model: Model,
+    lane: Lane,
+    penalty: Composite,
+    point: Assessment,
+    tol: Array,
+    is_wanted: Array,
+    multipliers: Duals | None = None,
+) -> Proof:
+    """The gap of first order if that meets ``tol``; else, if ``is_wanted``, that of second order.
+
+    A loss with a kink comes as its `Envelope`. A penalty that splits needs its ``multipliers``.
+    """
     w, sizes, eps = point.w, point.sizes, epsilon(point.w)
-    if penalty.blocks and w.size > point.z.size:  # the loss alone is then flat in most directions
-        return jnp.zeros((), w.dtype)
     objective = sizes.excess + penalty.cost(w) + penalty.smooth_value(w)
     objective = jnp.maximum(objective, eps * lane.start_size)
-    bare = certify(penalty, w, point.gradient, sizes._replace(rounding=0 * sizes.rounding))
+    fixed = divide(_rows_gap(model, lane, point), objective)
 
-    # Rounding in z, and in the intercept that is returned, moves the predictions this far.
+    def by_newton(quick: Proof) -> Proof:
+        gap, step, shift = _second_order(model, lane, penalty, point, objective, multipliers)
+        return Proof(jnp.fmin(quick.share, divide(gap, objective)), step, shift)
+
+    share = first_order_gap(penalty, w, point.gradient, eps * sizes.slope * sizes.norms, sizes)
+    quick = Proof(share, jnp.zeros_like(w), jnp.zeros_like(point.z))
+    proof = apply_if(is_wanted & (share + fixed > tol), by_newton, quick)
+    return proof._replace(share=jnp.minimum(proof.share + fixed, 1))
+
+
+def _rows_gap(model: Model, lane: Lane, point: Assessment) -> Array:
+    """What the rounding of z and of the returned intercept costs, and an envelope's own gap."""
+    w, sizes, eps = point.w, point.sizes, epsilon(point.w)
     intercept = point.intercept + lane.level - model.centre @ (w / lead(lane.scale, w))
     units = 1 if model.loss.outputs is None else divide(sizes.norms.sum(0), lane.norms.sum(0))
     moved = eps**2 * (jnp.sum((sizes.norms * w) ** 2) + jnp.sum((units * intercept) ** 2) / 16)
-    cost = sizes.curvature * moved / 2
-    if model.is_kinked:  # only the rows at the kink feel it, but at first order
-        cost = jnp.sqrt(moved) * jnp.minimum(jnp.sum(w != 0) / jnp.sum(lane.row_weights > 0), 1)
-        cost = jnp.where(sizes.excess <= 64 * eps * lane.start_size, 0, cost)
-
-    def by_newton(gap: Array) -> Array:
-        decrement = _decrement(model, lane, penalty, point, bare.violation, tol * objective)
-        return jnp.fmin(gap, divide(decrement, objective))
-
-    is_due = (bare.proof > tol) & (point.residual <= tol)
-    return jnp.minimum(apply_if(is_due, by_newton, bare.proof), 1) + divide(cost, objective)
+    if not isinstance(model.loss, Envelope):
+        return sizes.curvature * moved / 2
+    # Only the rows at the kink feel it, but at first order.
+    at_kink = jnp.minimum(jnp.sum(w != 0) / jnp.sum(lane.row_weights > 0), 1)
+    gap = jnp.maximum(lane.mean(model.loss.row_gaps(lane.y, point.z)), jnp.sqrt(moved) * at_kink)
+    return jnp.where(sizes.excess <= 64 * eps * lane.start_size, 0, gap)
 
 
-def _decrement(
-    model: Model, lane: Lane, penalty: Composite, point: Assessment, violation: Array, goal: Array
-) -> Array:
-    """2·dᵀHd for the Newton step d on the support, by conjugate gradients.
-
-    What they leave is charged as if the curvature there were ε of the diagonal's.
-    """
-    w, form, eps = point.w, penalty.separable, epsilon(point.w)
+def _second_order(
+    model: Model,
+    lane: Lane,
+    penalty: Composite,
+    point: Assessment,
+    objective: Array,
+    multipliers: Duals | None,
+) -> tuple[Array, Array, Array]:
+    """The `duality_gap`, and its step in w and in z. The intercept follows w to its best."""
+    w, undamped = point.w, jnp.zeros_like(objective)
+    point = assess(model, lane, penalty.without_blocks(), w, point.intercept, point.z, undamped)
     hessian = Operator.of(model.design, point.rows, 1 / lane.scale, penalty, w)
-    free = (violation != 0) | (jnp.less(*form.face(w)) & ((w != 0) | (not penalty.blocks)))
-    least = eps * hessian.diagonal + form.l2
-    step = hessian.iterate(free, least, -violation, eps * goal / 8, _MOST_PRODUCTS)
-    change = hessian.dot(step) + form.l2 * step
-    left = jnp.where(free, violation + change, 0)
-    if not penalty.blocks:
-        left = jnp.where(free, left, form.violation(w, point.gradient + change))
-    decrement = 2 * jnp.sum(step * change) + jnp.sum(divide(left**2, least))
-    if model.loss._pieces(lane.y) is not None:
-        return decrement
-    # The quadratic model counts only while every row keeps half of its curvature.
+    at = Expansion(w, point.gradient, hessian.dot, inverse_curvature(hessian.diagonal), objective)
+    convex = penalty._replace(separable=penalty.separable.tangent(w))
+    if penalty.is_elementwise:  # even with no term, it pins the columns that are constant
+        convex = convex._replace(has_prox_part=True)
+    gap, step = duality_gap(convex, at, multipliers)
     shift = lane.shift(model.design, step)
-    dz = shift + point.rows.intercept_step(point.slopes + point.rows.times(shift))
-    here, there = (model.loss._expand(lane.y, z).curvature for z in (point.z, point.z + 2 * dz))
-    is_lost = (lead(lane.weights, dz) > 0) & (2 * there < here) & (jnp.abs(dz) > eps**0.5)
-    return jnp.where((is_lost & (here > 0)).any(), jnp.inf, decrement)
+    shift += point.rows.intercept_step(point.slopes + point.rows.times(shift))
+    gap -= 2 * jnp.sum(point.slopes * point.rows.intercept_step(point.slopes))
+    return gap + _model_error(model, lane, point, shift), step, shift
+
+
+def _model_error(model: Model, lane: Lane, point: Assessment, shift: Array) -> Array:
+    """What it costs that the loss is not quadratic as far as ``shift``."""
+    loss, z = model.loss, point.z
+    here = loss._expand(lane.y, z)
+    pieces = (loss.exact if isinstance(loss, Envelope) else loss)._pieces(lane.y)
+    if pieces is not None:  # slopes beyond their range are clipped, which tilts the gradient
+        slopes = here.slope + here.curvature * shift
+        beyond = jnp.abs(slopes - jnp.clip(slopes, pieces.lower, pieces.upper))
+        return lane.mean(beyond) * jnp.sqrt(lane.mean(z**2))
+    there = loss._expand(lane.y, z + 2 * shift).curvature
+    is_lost = (2 * there < here.curvature) & (jnp.abs(shift) > epsilon(z) ** 0.5)
+    is_lost &= (lead(lane.weights, z) > 0) & (here.curvature > 0)
+    return jnp.where(is_lost.any(), jnp.inf, 0).astype(z.dtype)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxreg._core.arrays import apply_if, divide, epsilon, inverse_curvature, repeat_while, select
 from jaxreg._core.module import Module
 from jaxreg._core.status import unfinished
-from jaxreg._newton.certificate import Magnitudes, certify
+from jaxreg._newton.certificate import Magnitudes, optimality
 from jaxreg._newton.hessian import Gram, Hessian
 from jaxreg._newton.polish import polish_face, polish_fixed_point
 from jaxreg._penalties.composite import Composite
@@ -87,7 +87,7 @@ def minimize_quadratic(
         is_due = state.rounds >= 3 if penalty.blocks else True
         w, gradient = apply_if(is_due, lambda at: polish(*at, stiffness), (w, gradient))
         sizes = quadratic.sizes_at(w, gradient)
-        residual = certify(penalty, w, gradient, sizes).residual
+        residual = optimality(penalty, w, gradient, sizes).residual
         return _State(w, gradient, residual, sizes.excess, stiffness, state.rounds + 1)
 
     one = jnp.ones((), quadratic.anchor.dtype)
@@ -127,7 +127,7 @@ def minimize_steadily(
         )
         gradient = quadratic.gradient_at(w)
         sizes = quadratic.sizes_at(w, gradient)
-        residual = certify(penalty, w, gradient, sizes).residual
+        residual = optimality(penalty, w, gradient, sizes).residual
         return Minimum(w, residual, sizes.excess, state.rounds + 1)
 
     def is_gaining(state: Minimum) -> Array:

@@ -132,6 +132,10 @@ class Composite(Module):
     def is_convex(self) -> bool:
         return self.separable.taper is None and all(block.atom.is_convex for block in self.blocks)
 
+    def without_blocks(self) -> Self:
+        """The elementwise and the smooth terms."""
+        return self._replace(blocks=(), splits=(), conflict=None, is_lone_block=False)
+
     def restrict(self, features: Array) -> Self:
         """The penalty on some rows of a lone array, the others being 0."""
         form = jax.tree.map(lambda values: values[features], self.separable)

@@ -65,6 +65,10 @@ class Separable(Module):
         slope = self.l1 - self.taper.rate * self.taper.covered(jnp.asarray(size))
         return jnp.where(slope > 8 * jnp.finfo(slope.dtype).eps * self.l1, slope, 0 * slope)
 
+    def tangent(self, x: Array) -> Self:
+        """The convex sum that has this one's slopes at x: a lasso in place of MCP or SCAD."""
+        return self._replace(l1=self.sparse_slope(jnp.abs(x)), taper=None)
+
     def curvature(self, x: Array) -> Array:
         if self.taper is None:
             return self.l2

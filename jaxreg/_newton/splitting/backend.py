@@ -75,7 +75,7 @@ class SplitBackend(NewtonBackend):
 @jax.jit
 def _first_scales(model: Model, lane: Lane) -> tuple[Array, Array]:
     """A guess at λmax, and the λ at which the smooth terms leave almost no freedom; or 0."""
-    bare = lane.penalty._replace(blocks=(), splits=(), conflict=None, is_lone_block=False)
+    bare = lane.penalty.without_blocks()
     null = _LaneLoss(model, lane._replace(penalty=bare)).assess(origin(lane))
     move, sizes = -null.gradient * inverse_curvature(lane.norms**2), null.sizes
     guess = divide(-jnp.sum(null.gradient * move), lane.penalty.cost(move))

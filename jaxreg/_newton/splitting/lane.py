@@ -18,6 +18,7 @@ from jaxreg._core.arrays import Layout, divide, lead, select
 from jaxreg._core.status import Status
 from jaxreg._newton.lane_problem import _LaneLoss, _SparingLastRow
 from jaxreg._newton.lanes import Lane, Model
+from jaxreg._newton.splitting.proof import verdict
 from jaxreg._penalties.composite import Composite, Piece, resolve
 from jaxreg._penalties.elementwise import l1
 from jaxreg._solvers.implicit import frozen, is_solution, with_derivative
@@ -127,12 +128,15 @@ def solve_at(
     is_traced: bool = False,
 ) -> Solved:
     """Solve one lane. If it ``is_traced``, the cells have implicit derivatives."""
-    problem = _problem(model, lane, lane.penalty_at(lam))
+    penalty = lane.penalty_at(lam)
+    problem = _problem(model, lane, penalty)
     measure, solver, watch = Saddle(problem, origin(lane)), PrimalDual(), Watch(log_length)
 
     def descend() -> Outcome:
         start = set_out(solver, problem, warm.x, watch, warm.memory)
-        return run(solver, measure, start, tol, max_steps, watch)
+        outcome = run(solver, measure, start, tol, max_steps, watch)
+        status, residual = verdict(model, lane, penalty, outcome, tol)
+        return outcome._replace(status=status, residual=residual)
 
     def numbers(point: Point) -> tuple[Array, Array, Array]:
         w, intercept = _LaneLoss(model, lane).split(point.x)
