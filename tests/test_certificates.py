@@ -87,12 +87,13 @@ def test_one_step_size_does_not_hide_the_columns_in_small_units(penalty, cost):
 @pytest.mark.compiles_long
 @pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
 def test_a_cox_model_has_the_gap_on_the_jax_engine():
-    y = np.c_[np.random.default_rng(1).permutation(40) + 1, np.arange(40) % 3 > 0]
+    time, event = np.random.default_rng(1).permutation(40) + 1, np.arange(40) % 3 > 0
+    y = jr.survival(time, event)
     for unit in 1, 1e2, 1e4, 1e9:
         X, _ = steps_in_other_units(unit, np.float64)
         fit, u = jr.fit(X, y, "cox", 0.01 * jr.total_variation()), cp.Variable(12)
         z = (X / X.std(axis=0)) @ u
-        loss = sum(cp.log_sum_exp(z[y[:, 0] >= y[i, 0]]) - z[i] for i in np.flatnonzero(y[:, 1]))
+        loss = sum(cp.log_sum_exp(z[time >= time[i]]) - z[i] for i in np.flatnonzero(event))
         objective = loss / 40 + 0.01 * cp.tv(u / X.std(axis=0))
         cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL)
         least, u.value = objective.value, fit.coef * X.std(axis=0)

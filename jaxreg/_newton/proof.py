@@ -50,7 +50,7 @@ def proved_gap(
     w, sizes, eps = point.w, point.sizes, epsilon(point.w)
     objective = sizes.excess + penalty.cost(w) + penalty.smooth_value(w)
     objective = jnp.maximum(objective, eps * lane.start_size)
-    fixed = divide(_rows_gap(model, lane, point), objective)
+    fixed = divide(_rows_gap(model, lane, point, objective), objective)
 
     def by_newton(quick: Proof) -> Proof:
         gap, step, shift = _second_order(model, lane, penalty, point, objective, multipliers)
@@ -62,7 +62,7 @@ def proved_gap(
     return proof._replace(share=jnp.minimum(proof.share + fixed, 1))
 
 
-def _rows_gap(model: Model, lane: Lane, point: Assessment) -> Array:
+def _rows_gap(model: Model, lane: Lane, point: Assessment, objective: Array) -> Array:
     """What the rounding of z and of the returned intercept costs, and an envelope's own gap."""
     w, sizes, eps = point.w, point.sizes, epsilon(point.w)
     intercept = point.intercept + lane.level - model.centre @ (w / lead(lane.scale, w))
@@ -73,7 +73,7 @@ def _rows_gap(model: Model, lane: Lane, point: Assessment) -> Array:
     # Only the rows at the kink feel it, but at first order.
     at_kink = jnp.minimum(jnp.sum(w != 0) / jnp.sum(lane.row_weights > 0), 1)
     gap = jnp.maximum(lane.mean(model.loss.row_gaps(lane.y, point.z)), jnp.sqrt(moved) * at_kink)
-    return jnp.where(sizes.excess <= 64 * eps * lane.start_size, 0, gap)
+    return jnp.where(objective <= 64 * eps * lane.start_size, 0, gap)  # an exact fit
 
 
 def _second_order(
