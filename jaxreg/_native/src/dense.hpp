@@ -18,9 +18,10 @@ class Dense final : public Design {
     if (length > 1024)
       height = std::min(32 * (std::clamp<Index>(2048 / columns, 8, 16) | 1), length);
     values_.resize(length * columns);
+    sizes.assign((length + height - 1) / height * columns, 0.0);
     if (features >= kFewestScreened) {
       rounded_.resize(values_.size());
-      units_.resize((length + height - 1) / height * columns);
+      units_.resize(sizes.size());
     }
     if (weights) {
       const Indices sample = typical_rows(weights, rows);
@@ -155,15 +156,16 @@ class Dense final : public Design {
       double* const x = tile + j * size;
       if (j == columns - 1) std::fill(x, x + real, 1.0);
       std::fill(x + real, x + size, 0.0);
-      Vec sizes{};
+      Vec peaks{};
       for (Index i = 0; i < size; i += kWidth) {
-        sizes = max(sizes, abs(load(x + i)));
+        peaks = max(peaks, abs(load(x + i)));
         faults += 0 * load(x + i);
       }
       if (sum(faults) != 0) return false;
+      double& peak = sizes[top / height * columns + j];
+      for (int k = 0; k < kWidth; ++k) peak = std::max(peak, peaks[k]);
       if (rounded_.empty()) continue;
-      double largest = 1e-290;
-      for (int k = 0; k < kWidth; ++k) largest = std::max(largest, sizes[k]);
+      const double largest = std::max(peak, 1e-290);
       units_[top / height * columns + j] = largest / 32767;
       std::int16_t* const levels = &rounded_[top * columns + j * size];
       const double factor = 32767 / largest;

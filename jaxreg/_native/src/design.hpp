@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <stdexcept>
+#include <utility>
 
 #include "poll.hpp"
 #include "vectors.hpp"
@@ -48,8 +49,18 @@ class Design {
 
   Index panel(Index top) const { return std::min(height, length - top); }
 
+  // The least of `sizes` that is not 0, and the largest.
+  std::pair<double, double> extremes() const {
+    double least = 1, largest = 1;
+    for (const double size : sizes) {
+      if (size > 0) least = std::min(least, size), largest = std::max(largest, size);
+    }
+    return {least, largest};
+  }
+
   Index rows, length, columns, height;
   Values centre;
+  Values sizes;  // the largest |entry| of each column, in each panel
   bool is_finite = true;
 };
 

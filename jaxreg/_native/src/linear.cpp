@@ -232,7 +232,9 @@ void bind_linear(nb::module_& module) {
   const auto any = nb::arg();
   const auto maybe = nb::arg().none();
   const auto given_maybe = nb::arg().noconvert().none();
-  nb::class_<Design>(module, "Design").def_ro("is_finite", &Design::is_finite);
+  nb::class_<Design>(module, "Design")
+      .def_ro("is_finite", &Design::is_finite)
+      .def_prop_ro("extremes", &Design::extremes);
   nb::class_<Dense, Design>(module, "Dense")
       .def("__init__", make_dense<double>, given, maybe, any)
       .def("__init__", make_dense<float>, given, maybe, any);

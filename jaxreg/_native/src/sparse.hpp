@@ -40,6 +40,8 @@ class Sparse final : public Design {
         rows_.insert(rows_.end(), places.data() + starts[j], places.data() + starts[j + 1]);
         values_.insert(values_.end(), entries.data() + starts[j], entries.data() + starts[j + 1]);
       }
+      double& peak = sizes.emplace_back(0);
+      for (Index k = starts[j]; k < starts[j + 1]; ++k) peak = std::max(peak, std::abs(entries[k]));
       // Zeros fill up each column, so that its loop has no remainder to mispredict.
       while (rows_.size() % 4)
         rows_.push_back(std::int32_t(rows_.size() % 4)), values_.push_back(0);
