@@ -109,3 +109,25 @@ def test_the_marked_contour_touches_the_ball_at_the_fit(ax):
     contour = ax.collections[1].get_paths()[0].vertices
     assert np.abs(contour).sum(axis=1).min() == pytest.approx(0.5, abs=0.01)
     assert np.abs(ax.lines[1].get_xydata()).sum() == pytest.approx(0.5)
+
+
+def test_targets_and_classes_are_chosen_by_name():
+    def drawn(plot, *arguments, **options):
+        ax = plot(*arguments, Figure().subplots(), **options)
+        parts = [line.get_xydata() for line in ax.lines] + [c.get_offsets() for c in ax.collections]
+        return np.concatenate(parts)
+
+    targets = pd.DataFrame({"u": Y, "v": X[:, 3] - Y**2 / 9})
+    cv, alone = (jr.cross_validate(X, y, lams=[1, 0.1], keep=True) for y in (targets, targets["v"]))
+    for plot in jr.plot.path, jr.plot.cross_validation, jr.plot.coefficients:
+        close(drawn(plot, cv, target="v"), drawn(plot, alone), 1e-6)
+        with pytest.raises(ValueError, match=r"one of 'u', 'v'.*not 'w'"):
+            drawn(plot, cv, target="w")
+    wanted = drawn(jr.plot.calibration, alone, targets["v"])
+    close(drawn(jr.plot.calibration, cv, targets[["v", "u"]], target="v"), wanted, 1e-6)
+
+    fit = jr.fit(X, 1 + np.arange(len(X)) % 3, "multinomial", jr.l2())
+    for target, place in ("1", 0), (3, 2), (0, 0), (-2, 1):
+        close(drawn(jr.plot.coefficients, fit, target=target)[-6:, 0], fit.coef[:, place])
+    with pytest.raises(ValueError, match="is a name, and also the position of 2"):
+        drawn(jr.plot.coefficients, fit, target=1)

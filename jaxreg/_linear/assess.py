@@ -31,7 +31,7 @@ def assess(model: LinearResult, X: Any, y: Any, score: Any, sample_weight: Any, 
     z = z.reshape(-1, *z.shape[len(axes) :])
     given = {"X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
     compare_indexes({name: index_of(values) for name, values in given.items()})
-    data = _read(model, z.shape[1:], y, sample_weight, offset)
+    data = read_scored(model, z.shape[1:], y, sample_weight, offset)
     by_target, used = bool(data.outputs) and not model.loss._is_joint, data.weights > 0
 
     def measure(score: Any, z: np.ndarray) -> Any:
@@ -62,7 +62,7 @@ def _default(loss: losses.Loss) -> str:
     return "deviance_explained" if loss._is_built_in and type(loss) is not losses.Squared else "r2"
 
 
-def _read(
+def read_scored(
     model: LinearResult, shape: tuple[int, ...], y: Any, sample_weight: Any, offset: Any
 ) -> Dataset:
     """The rows, with their labels and targets in the model's order."""

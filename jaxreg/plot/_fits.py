@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxreg._analysis.inference import Inference
 from jaxreg._core import checks
-from jaxreg._data.dataset import read_dataset
-from jaxreg.plot._axes import axes, of_target
+from jaxreg._core.labels import compare_indexes, index_of
+from jaxreg._linear.assess import read_scored
+from jaxreg.plot._axes import axes, of_target, place_of
 from jaxreg.plot._names import SIZE, lines_in, names_of, shortened
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def coefficients(
     *,
     names: Sequence[Any] | None = None,
     terms: Sequence[Any] | None = None,
-    target: int | None = None,
+    target: Any = None,
     most: int = 30,
 ) -> "Axes":
     """A row for each coefficient, with those of one term, such as a category's levels, in a band.
@@ -37,7 +38,7 @@ def coefficients(
     Args:
         names: of all the coefficients; by default those of the fitted data frame.
         terms: the columns or formula terms to draw; by default all.
-        target: one of several targets or classes.
+        target: one of several targets or classes, by its name or its position.
         most: the most rows, if so many fit. Where there are more coefficients, the terms take
             turns to show their largest non-zero ones, so that no one term crowds out the rest.
 
@@ -50,7 +51,8 @@ def coefficients(
     fit = getattr(table, "fit", table)
     if hasattr(fit, "axes") or not hasattr(fit, "coef"):
         raise TypeError("coefficients draws one fit of a linear model, such as path.at(lam)")
-    coef = of_target(np.asarray(fit.coef), target, fit._has_outputs)
+    place = place_of(target, fit)
+    coef = of_target(np.asarray(fit.coef), place)
     names = names_of(len(coef), names, fit.feature_names)
     sources = fit.terms or names
     if unknown := [term for term in terms or () if term not in sources]:
@@ -70,7 +72,7 @@ def coefficients(
         # Other classes are compared with the first, which has no interval.
         padding = [(len(fit.coef.T) - len(table.coef.T), 0)] * fit._has_outputs
         ends = (np.pad(end, [(0, 0), *padding]) for end in (table.lower, table.upper))
-        lower, upper = (of_target(end, target, fit._has_outputs)[rows] for end in ends)
+        lower, upper = (of_target(end, place)[rows] for end in ends)
     ax.hlines(heights, lower, upper, color="C0", linewidth=1, zorder=2)
     fills = ["C0" if value else "white" for value in values]
     ax.scatter(values, heights, s=20, facecolors=fills, edgecolors="C0", zorder=3)
@@ -104,7 +106,7 @@ def calibration(
     sample_weight: Any = None,
     lam: str = "min",
     bins: int = 10,
-    target: int | None = None,
+    target: Any = None,
 ) -> "Axes":
     """The observed mean of y against its held-out prediction. A good model lies on the diagonal.
 
@@ -115,7 +117,7 @@ def calibration(
         cv: the result of `jaxreg.cross_validate` with ``keep=True``.
         y, sample_weight: as they were given to it.
         lam: ``"min"`` or ``"1se"``.
-        target: one of several targets or classes.
+        target: one of several targets or classes, by its name or its position.
 
     >>> from matplotlib.figure import Figure
     >>> ax = jr.plot.calibration(jr.cross_validate(X, y, keep=True), y, Figure().subplots())
@@ -127,11 +129,12 @@ def calibration(
         raise ValueError(f"calibration needs a loss that predicts the mean of y, not {loss}")
     if len(y) != len(predicted):
         raise ValueError(f"y has {len(y)} rows, but {len(predicted)} were cross-validated")
-    data = read_dataset(np.zeros((len(y), 1)), y, loss, sample_weight, None)
+    compare_indexes({"y": index_of(y), "sample_weight": index_of(sample_weight)})
+    data = read_scored(cv.best, (len(y), *cv.best.coef.shape[1:]), y, sample_weight, None)
     weights = np.broadcast_to(np.asarray(data.entry_weights).T, predicted.T.shape).T
+    place = place_of(target, cv.best)
     predicted, observed, weights = (
-        of_target(np.asarray(values), target, predicted.ndim > 1)
-        for values in (predicted, data.y, weights)
+        of_target(np.asarray(values), place) for values in (predicted, data.y, weights)
     )
     kept = np.isfinite(predicted) & (weights > 0)
     predicted, observed, weights = predicted[kept], observed[kept], weights[kept]

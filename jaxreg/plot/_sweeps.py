@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg._linear.results import Path
 from jaxreg._sweep.models.results import SolutionPath
-from jaxreg.plot._axes import along_lams, axes, of_target, scale_for
+from jaxreg.plot._axes import along_lams, axes, of_target, place_of, scale_for
 from jaxreg.plot._names import SIZE, lines_in, name_curves, names_of
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def path(
     *,
     names: Sequence[Any] | None = None,
     index: Any = (),
-    target: int | None = None,
+    target: Any = None,
     of: Callable[[Any], Any] | None = None,
     named: int = 10,
     legend: bool = False,
@@ -33,7 +33,7 @@ def path(
     Args:
         names: of all the coefficients; by default those of the fitted data frame.
         index: a point of the grid, where the path has more axes than λ.
-        target: one of several targets or classes.
+        target: one of several targets or classes, by its name or its position.
         of: for `minimize_path` and `minimize_cv`, a function of the parameters that gives what to
             draw in their place, such as the norm of each input's weights.
         named: how many of the largest coefficients get a colour and a name, if so many fit.
@@ -45,13 +45,14 @@ def path(
     """
     fits = getattr(result, "path", result)
     lams = np.asarray(fits.lams)
+    place = place_of(target, getattr(result, "best", fits))
     labels: Any
     if isinstance(fits, SolutionPath):
         coef, labels = _entries(fits, of)
     elif of is not None:
         raise ValueError("of is for the results of minimize_path and minimize_cv")
     else:
-        coef = of_target(np.asarray(fits.coef)[index], target, fits._has_outputs)
+        coef = of_target(np.asarray(fits.coef)[index], place)
         lams, labels = lams[index] if lams.ndim > 1 else lams, fits.feature_names
     if coef.ndim != 2:
         raise ValueError(f"give index=, with an entry for each of the axes {fits.axes[:-1]}")
@@ -63,7 +64,7 @@ def path(
     ax.plot(lams, coef[:, ranked[len(largest) :]], color="0.8", linewidth=0.7)
     curves = ax.plot(lams, coef[:, largest])
     if fits is not result:
-        _mark_choices(ax, result, target)
+        _mark_choices(ax, result, place)
     along_lams(ax, lams)
     _count_along_top(ax, lams, coef)
     ax.set_ylabel("parameter" if isinstance(fits, SolutionPath) else "coefficient")
@@ -77,7 +78,7 @@ def path(
     return ax
 
 
-def cross_validation(cv: Any, ax: "Axes | None" = None, *, target: int | None = None) -> "Axes":
+def cross_validation(cv: Any, ax: "Axes | None" = None, *, target: Any = None) -> "Axes":
     """The mean held-out score ± one standard error at the best grid point, and both chosen λ.
 
     The top counts the non-zeros of the fit on all the rows, if its path was kept.
@@ -88,8 +89,9 @@ def cross_validation(cv: Any, ax: "Axes | None" = None, *, target: int | None = 
     """
     has_targets = np.ndim(cv.mean) > np.ndim(cv.lams)
     grid, chosen = getattr(cv.path, "grid", {}), getattr(cv, "best_params", {})
+    place = place_of(target, cv.best) if has_targets else None
     mean, se, *best = (
-        of_target(np.asarray(values), target, has_targets)
+        of_target(np.asarray(values), place)
         for values in (cv.mean, cv.se, *(chosen.values() if has_targets else ()))
     )
     best = best or list(chosen.values())
@@ -98,12 +100,12 @@ def cross_validation(cv: Any, ax: "Axes | None" = None, *, target: int | None = 
     ax.errorbar(
         lams, mean[point], se[point], fmt=".", markersize=4, ecolor="0.8", label="mean ± 1 s.e."
     )
-    _mark_choices(ax, cv, target)
+    _mark_choices(ax, cv, place)
     along_lams(ax, lams)
     if isinstance(cv.path, SolutionPath):
         _count_along_top(ax, lams, _entries(cv.path, None)[0])
     elif isinstance(cv.path, Path):
-        _count_along_top(ax, lams, of_target(np.asarray(cv.path.coef)[point], target, has_targets))
+        _count_along_top(ax, lams, of_target(np.asarray(cv.path.coef)[point], place))
     ax.set_ylabel(f"held-out {cv.score}", parse_math=False)
     where = ", ".join(f"{name} = {value}" for name, value in zip(grid, best, strict=True))
     ax.legend(title=where or None, fontsize=SIZE).get_title().set_parse_math(False)
@@ -124,10 +126,10 @@ def _entries(fits: Any, of: Callable[[Any], Any] | None) -> tuple[np.ndarray, li
     return np.hstack(columns), names
 
 
-def _mark_choices(ax: "Axes", cv: Any, target: int | None) -> None:
+def _mark_choices(ax: "Axes", cv: Any, place: int | None) -> None:
     for name, style in (("lam_min", "--"), ("lam_1se", ":")):
         lam = np.asarray(getattr(cv, name))
-        lam = of_target(lam, target, lam.ndim > 0)
+        lam = of_target(lam, place if lam.ndim else None)
         ax.axvline(float(lam), color="black", linestyle=style, linewidth=1, label=name)
 
 
