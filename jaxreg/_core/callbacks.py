@@ -39,13 +39,16 @@ def on_host(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
     )
 
 
-def by_blocks(program: Callable[..., Any], constants: Any, y: Any, z: Any) -> np.ndarray:
+def by_blocks(
+    program: Callable[..., Any], constants: Any, y: Any, z: Any, is_padded: bool = True
+) -> np.ndarray:
     """program(constants, y, z) in float64. The arrays and the result have the rows last.
 
-    Blocks have one size, so that new numbers of rows compile nothing.
+    Padded blocks have one size, so that new numbers of rows compile nothing.
     """
     parts, rows = [], z.shape[-1]
     width = _BLOCK if z.ndim == 1 else max(_BLOCK // (4 * len(z)), 64)
+    width = width if is_padded else rows
 
     def block(values: Any, first: int) -> np.ndarray:
         part, filled = values[..., first : first + width], np.empty((*values.shape[:-1], width))

@@ -24,6 +24,7 @@ from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.tables import coefficient_table, data_frame, feature_labels
 from jaxreg._solvers.loop import History
+from jaxreg.losses._base import special
 from jaxreg.losses._classification import Classifier
 
 _SHOWN = 8  # values of λ in a printed path
@@ -127,7 +128,7 @@ class LinearResult(Certified):
         z = self.linear_predictor(X, offset)
         if not (isinstance(self.loss, Classifier) and self.loss._predicts_labels):
             return predicted_mean(self.loss, z)
-        classes, index = np.array(self._classes), self.loss._decide(z)
+        classes, index = np.array(self._classes), self.loss._decide(log_odds(self.loss, z))
         is_numeric = isinstance(z, jax.Array) and classes.dtype.kind in "biuf"
         return jnp.asarray(classes)[index] if is_numeric else classes[index]
 
@@ -137,8 +138,7 @@ class LinearResult(Certified):
             raise ValueError(
                 f"probabilities need the logistic or multinomial loss, not {self.loss}"
             )
-        z = self.loss._class_predictors(self.linear_predictor(X, offset))
-        return predicted_mean(self.loss, z)
+        return self.loss._probabilities(log_odds(self.loss, self.linear_predictor(X, offset)))
 
     def score(
         self, X: Any, y: Any, score: Any = None, *, sample_weight: Any = None, offset: Any = None
@@ -213,7 +213,7 @@ class LinearResult(Certified):
 
 def predicted_mean(loss: losses.Loss, z: Any) -> Any:
     """The loss's inverse link at ``z``, in the type and the precision of ``z``."""
-    if isinstance(z, np.ndarray) and type(loss).mean.__module__.startswith(losses.__name__):
+    if isinstance(z, np.ndarray) and not loss._overrides("mean"):
         with np.errstate(over="ignore"):
             return loss.mean(z)
     if checks.is_traced(z):
@@ -221,6 +221,15 @@ def predicted_mean(loss: losses.Loss, z: Any) -> Any:
     boundary = Boundary.of(z)
     with boundary.computing():  # a user's own link is written in JAX
         return boundary.export(loss._means(z))
+
+
+def log_odds(loss: losses.Loss, z: Any) -> Any:
+    """What a classifier decides by: z itself, unless a subclass has a link of its own."""
+    if not (isinstance(loss, Classifier) and loss._has_probabilities and loss._overrides("mean")):
+        return z
+    chances = predicted_mean(loss, z)
+    with np.errstate(divide="ignore"):
+        return namespace(z).log(chances) if loss._is_joint else special(z).logit(chances)
 
 
 def _are_plain(labels: tuple[Any, ...]) -> bool:

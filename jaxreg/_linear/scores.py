@@ -14,14 +14,14 @@ from jax import Array
 from jaxreg import losses
 from jaxreg._backend import Job, Paths, pieces
 from jaxreg._core.arrays import divide, lead, namespace, sqrt
-from jaxreg._core.callbacks import by_blocks
 from jaxreg._core.checks import is_traced
 from jaxreg._core.processes import over_rows
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split
-from jaxreg._linear.results import predicted_mean
+from jaxreg._linear.results import log_odds, predicted_mean
 from jaxreg._native.survival import concordances, held_out_deviance
 from jaxreg.losses._cox import given_survival
+from jaxreg.losses._own import on_rows
 
 _MOST_ROWS = 4096  # read at once
 _CACHED = 2**16  # predictions scored at once
@@ -31,7 +31,7 @@ _OF_ROWS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "deviance": lambda loss, y, z: loss._deviances(y, z),
     "squared_error": lambda loss, y, z: (y - loss._means(z)) ** 2,
     "absolute_error": lambda loss, y, z: abs(y - loss._means(z)),
-    "misclassification": lambda loss, y, z: loss._misclassified(y, z),
+    "misclassification": lambda loss, y, z: loss._misclassified(y, log_odds(loss, z)),
 }
 
 
@@ -151,6 +151,7 @@ class Score:
             else functools.partial(_auc, data.loss)
         )
         of_lam = functools.partial(_by_column, one) if by_target else one
+        z = z if self.function else log_odds(data.loss, z)
         if is_traced(z):
             return jax.vmap(lambda z: of_lam(y, z, weights))(z)
         z = z.astype(y.dtype, copy=False)
@@ -256,7 +257,7 @@ def _values(name: str, loss: losses.Loss, y: Any, z: Any, weights: Any) -> Any:
     if is_on_host:
         shape = z.shape[:2] if loss._is_joint else z.shape
         flat = (v.reshape(-1, *v.shape[len(shape) :]).T for v in (y, z))
-        values = by_blocks(functools.partial(_compiled, name), loss, *flat).reshape(shape)
+        values = on_rows(functools.partial(_compiled, name), loss, *flat).reshape(shape)
     else:
         values = _OF_ROWS[name](loss, y, z)
     return namespace(values).where(lead(weights, values[0]) > 0, values, 0)

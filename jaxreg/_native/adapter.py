@@ -14,7 +14,6 @@ from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.groups import Groups
 from jaxreg.losses._coupling import convexified
 from jaxreg.losses._own import derivatives_on_host, first_intercepts
-from jaxreg.losses._regression import LogLink
 from jaxreg.losses._risk_sets import RiskSets
 
 _MOST_UNPENALIZED = 2400  # the core's proof factors their Hessian
@@ -44,16 +43,25 @@ def loss_of(loss: losses.Loss, y: np.ndarray) -> Any:
                 partial(_expand_joint, loss, y.ndim), partial(_couple, loss, y.ndim)
             )
         return core().Callback(partial(_expand, loss), None)
-    if isinstance(loss, losses.Cox):
-        return core().Cox(*RiskSets.of(y)[:4], loss.ties == "efron")
-    if isinstance(loss, losses.NegativeBinomial):
-        return core().NegativeBinomial(float(loss.theta))
-    if (pieces := loss._pieces(np.float64(1))) is not None:
-        knot, lower, upper, softness = map(float, pieces)
-        return core().Piecewise(lower, upper, softness, knot if loss._is_classifier else None)
-    if isinstance(loss, LogLink):
-        return core().Tweedie(float(getattr(loss, "power", 1 + isinstance(loss, losses.Gamma))))
-    return core().Multinomial() if loss._is_joint else core().Logistic()
+    match loss:
+        case losses.Cox():
+            return core().Cox(*RiskSets.of(y)[:4], loss.ties == "efron")
+        case losses.Logistic():
+            return core().Logistic()
+        case losses.Multinomial():
+            return core().Multinomial()
+        case losses.NegativeBinomial():
+            return core().NegativeBinomial(float(loss.theta))
+        case losses.Poisson():
+            return core().Tweedie(1.0)
+        case losses.Tweedie():
+            return core().Tweedie(float(loss.power))
+        case losses.Gamma():
+            return core().Tweedie(2.0)
+    if (pieces := loss._pieces(np.float64(1))) is None:
+        raise NotImplementedError(f"the compiled core has no twin of the built-in loss {loss}")
+    knot, lower, upper, softness = map(float, pieces)
+    return core().Piecewise(lower, upper, softness, knot if loss._is_classifier else None)
 
 
 def _expand(loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> np.ndarray:

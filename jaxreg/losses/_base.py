@@ -1,5 +1,6 @@
 """What every loss is, and what autodiff makes of one that a user wrote."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -77,6 +78,19 @@ class Loss(Module):
     _is_of_residual: ClassVar[bool] = False  # a function of y − z
     _is_shift_invariant: ClassVar[bool] = False  # adding one number to all of z changes nothing
     _couples_rows: ClassVar[bool] = False
+    # What is known of a built-in formula, and need not hold once a subclass has changed it.
+    _of_formula: ClassVar[tuple[str, ...]] = (
+        "_is_of_residual",
+        "_is_shift_invariant",
+        "_least",
+        "_pieces",
+    )
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if hasattr(cls, "_built_in_as") and cls._overrides("__call__"):
+            for name in cls._of_formula:
+                setattr(cls, name, getattr(Loss, name))
 
     def __call__(self, y: Any, z: Any) -> Any:
         """The loss of target ``y`` at the linear predictor ``z``."""
@@ -93,6 +107,12 @@ class Loss(Module):
     @property
     def _is_built_in(self) -> bool:
         return "_built_in_as" in vars(type(self))
+
+    @classmethod
+    def _overrides(cls, method: str) -> bool:
+        """Whether a method comes from outside this package."""
+        owner = next(base for base in cls.__mro__ if method in vars(base))
+        return not owner.__module__.startswith("jaxreg.losses")
 
     @property
     def _is_joint(self) -> bool:
@@ -119,11 +139,13 @@ class Loss(Module):
 
     def _deviances(self, y: Any, z: Any) -> Any:
         """The deviance of many rows, shaped as `_rows`."""
-        return self.deviance(y, z) if self.outputs is None else self._each_row("deviance", y, z)
+        if self.outputs is not None or (self._is_joint and self._overrides("deviance")):
+            return self._each_row("deviance", y, z)
+        return self.deviance(y, z)
 
     def _means(self, z: Any) -> Any:
         """The prediction of many rows."""
-        if self.outputs is None or type(self).mean is Loss.mean:
+        if not (self._is_joint and self._overrides("mean")):
             return self.mean(z)
         means = jax.vmap(lambda z: jnp.asarray(self.mean(z)))(z.reshape(-1, z.shape[-1]))
         return means.reshape(z.shape[:-1] + means.shape[1:])
@@ -138,10 +160,25 @@ class Loss(Module):
                 )
             return value.astype(z.dtype)
 
-        if not self._is_joint:
-            return jnp.vectorize(of_row)(y, z)
-        signature = "(m),(k)->()" if y.ndim == z.ndim else "(),(k)->()"
-        return jnp.vectorize(of_row, signature=signature)(y, z)[..., None]
+        y_axes, z_axes = (int(y.ndim == z.ndim), 1) if self._is_joint else (0, 0)
+        y_row, z_row = jnp.shape(y)[np.ndim(y) - y_axes :], z.shape[z.ndim - z_axes :]
+        if self._has_effects(y_row, z_row):  # vmap would write out a callback for each row
+            rows = np.broadcast_shapes(
+                jnp.shape(y)[: np.ndim(y) - y_axes], z.shape[: z.ndim - z_axes]
+            )
+            y = jnp.broadcast_to(y, rows + y_row).reshape(-1, *y_row)
+            z = jnp.broadcast_to(z, rows + z_row).reshape(-1, *z_row)
+            values = jax.lax.map(lambda row: of_row(*row), (y, z)).reshape(rows)
+        else:
+            signature = f"({'m' * y_axes}),({'k' * z_axes})->()"
+            values = jnp.vectorize(of_row, signature=signature)(y, z)
+        return values[..., None] if self._is_joint else values
+
+    def _has_effects(self, y_shape: tuple[int, ...], z_shape: tuple[int, ...]) -> bool:
+        """Whether the loss of a row of these shapes calls back, as ``jax.debug.print`` does."""
+        leaves, structure = jax.tree.flatten(self)
+        kinds = tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+        return _calls_back(structure, kinds, y_shape, z_shape)
 
     def _expand(self, y: Array, z: Array) -> Expansion:
         """For z of shape (rows, ...). A joint loss's Hessians are made positive semidefinite."""
@@ -177,9 +214,17 @@ class Loss(Module):
         return None
 
 
+@functools.lru_cache(32)  # the core asks at each of its calls of the loss
+def _calls_back(structure: Any, kinds: tuple[Any, ...], *shapes: tuple[int, ...]) -> bool:
+    loss = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*kind) for kind in kinds])
+    row = (jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in shapes)
+    return bool(jax.make_jaxpr(lambda loss, y, z: loss(y, z))(loss, *row).effects)
+
+
 class Likelihood(Loss):
     def deviance(self, y: Any, z: Any) -> Any:
-        return 2 * (self._rows(y, z) - self._least(y))
+        least = self._least(y)  # unknown, once a subclass has changed the formula
+        return self._rows(y, z) if least is None else 2 * (self._rows(y, z) - least)
 
     def _least(self, y: Any) -> Any:
         raise NotImplementedError

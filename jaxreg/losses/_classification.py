@@ -1,5 +1,7 @@
 """Smooth losses of class labels, and how any classifier reads and predicts labels."""
 
+import numbers
+from decimal import Decimal
 from typing import Any, ClassVar
 
 import jax
@@ -29,7 +31,7 @@ class Classifier(Loss):
             return Response(jnp.asarray(y), (0, 1))  # for `_read_traced`, once weights are known
         labels, classes, codes = checks.labels("y", y)
         if self._has_probabilities and _are_proportions(classes):
-            return Response(labels, (0, 1))
+            return Response(labels.astype(float), (0, 1))
         _require_two(classes)
         if len(classes) > 2:
             raise ValueError(
@@ -55,9 +57,9 @@ class Classifier(Loss):
         """Whether each row has some of each class: (rows, classes) or (rows, targets, classes)."""
         return np.stack([y < 1, y > 0], axis=-1)
 
-    def _class_predictors(self, z: Any) -> Any:
-        """With a last axis of classes, such that `mean` gives their probabilities."""
-        return namespace(z).stack([-z, z], axis=-1)
+    def _probabilities(self, z: Any) -> Any:
+        """With a last axis of classes, from the log-odds."""
+        return special(z).expit(namespace(z).stack([-z, z], axis=-1))
 
     def _decide(self, z: Any) -> Any:
         """The index of the predicted class."""
@@ -79,7 +81,8 @@ def _require_two(classes: tuple[Any, ...]) -> None:
 def _are_proportions(values: tuple[Any, ...]) -> bool:
     """Whether sorted ``values`` are numbers in [0, 1], and not just its ends."""
     ends = values[:1] + values[-1:]
-    is_within = all(isinstance(end, float | int) and 0 <= end <= 1 for end in ends)
+    are_numbers = all(isinstance(end, numbers.Real | Decimal) for end in ends)
+    is_within = are_numbers and all(0 <= end <= 1 for end in ends)
     return is_within and any(0 < value < 1 for value in values[:2])
 
 
@@ -137,7 +140,8 @@ class Binomial(Logistic):
                 f"not {counts.shape}; for labels or proportions use loss='logistic'"
             )
         checks.require("y", counts, counts >= 0, "counts ≥ 0", names=names)
-        counts = namespace(counts).where(counts >= 0, counts * 1.0, np.nan)  # if it is traced
+        # Traced counts could not be checked, and NaN makes their fit fail.
+        counts = namespace(counts).where(counts >= 0, counts.astype(dtype), np.nan)
         trials = counts.sum(axis=1)
         if not (checks.is_traced(trials) or trials.any()):
             raise ValueError("y must count some successes and some failures, but is all 0")
@@ -164,7 +168,7 @@ class Multinomial(Classifier, Likelihood):
         return special(z).softmax(z, axis=-1)
 
     def _rows(self, y: Any, z: Any) -> Any:
-        return self(y, z)[..., None]
+        return super()._rows(y, z) if self._overrides("__call__") else self(y, z)[..., None]
 
     def _expand(self, y: Array, z: Array) -> Expansion:
         if not self._is_built_in:
@@ -208,8 +212,8 @@ class Multinomial(Classifier, Likelihood):
     def _members(self, y: Any) -> Any:
         return y > 0
 
-    def _class_predictors(self, z: Any) -> Any:
-        return z
+    def _probabilities(self, z: Any) -> Any:
+        return special(z).softmax(z, axis=-1)
 
     def _decide(self, z: Any) -> Any:
         return z.argmax(-1)

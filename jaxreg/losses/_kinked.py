@@ -11,6 +11,8 @@ from jaxreg.losses._classification import Classifier
 class Kinked(Loss):
     """Two straight pieces that meet at 0."""
 
+    _of_formula = ()  # a subclass that calls this formula needs its pieces
+
     def __call__(self, y: Any, z: Any) -> Any:
         knot, lower, upper, _ = self._pieces(y)
         # At the knot the steeper piece gives the slope, or the perceptron would never leave 0.

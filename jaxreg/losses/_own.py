@@ -13,6 +13,7 @@ from jaxreg._core.arrays import namespace
 from jaxreg._core.boundary import EXACT, under_transformation
 from jaxreg._core.callbacks import by_blocks
 from jaxreg.losses._base import Loss
+from jaxreg.losses._kinked import Kinked
 
 _PROBED_ROWS = 512
 _MOST_SEARCHED = 4  # outputs. Where there are more, they tend to be all of one kind
@@ -23,7 +24,12 @@ def derivatives_on_host(loss: Loss, y: np.ndarray, z: np.ndarray) -> np.ndarray:
 
     The arguments have the rows last too. Unless the loss is joint, they are vectors.
     """
-    return by_blocks(_derivatives, loss, y, z)
+    return on_rows(_derivatives, loss, y, z)
+
+
+def on_rows(program: Callable[..., Any], loss: Loss, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """`by_blocks`, with no padding for a loss that would print it."""
+    return by_blocks(program, loss, y, z, not loss._has_effects(y.shape[:-1], z.shape[:-1]))
 
 
 @jax.jit
@@ -34,6 +40,12 @@ def _derivatives(loss: Loss, y: Array, z: Array) -> Array:
 
 def check_own(loss: Loss, y: Any, outputs: tuple[int, ...]) -> None:
     """Name what is wrong with the code of a loss, for a ``y`` and a z of shape (rows, *outputs)."""
+    if loss._couples_rows or (isinstance(loss, Kinked) and loss._overrides("__call__")):
+        raise TypeError(
+            f"{type(loss).__name__} cannot be fitted: the {loss._built_in_as} loss has a solver of "
+            "its own, which would ignore what a subclass overrides. For a smooth loss of one row, "
+            "subclass jr.losses.Loss"
+        )
     shapes = (y.shape[1:], outputs) if loss._is_joint else ((), ())
     with contextlib.nullcontext() if under_transformation() else EXACT.computing():
         _call_on_row.eval_shape(loss, *(jax.ShapeDtypeStruct(each, y.dtype) for each in shapes))

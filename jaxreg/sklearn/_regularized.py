@@ -4,10 +4,11 @@ from dataclasses import field
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import scipy.special
 from sklearn.utils.metaestimators import available_if
 
 from jaxreg import losses
-from jaxreg._linear.results import predicted_mean
+from jaxreg._linear.results import log_odds, predicted_mean
 from jaxreg._penalties.elementwise import l2
 from jaxreg._penalties.penalty import Penalty
 from jaxreg.sklearn._base import (
@@ -76,8 +77,8 @@ def _has_probabilities(model: Any) -> bool:
 class RegularizedClassifier(Classifier, _Regularized):
     """Minimizes mean ``loss`` + ``alpha``·``penalty``, as `jaxreg.fit` does; by default with L2.
 
-    With more than two classes, ``"logistic"`` is multinomial, and other losses set each class
-    against the rest. A function ``loss(y, z)`` sees y as 0 or 1.
+    With more than two classes, ``"logistic"`` is multinomial, and other losses, its subclasses
+    too, set each class against the rest. A function ``loss(y, z)`` sees y as 0 or 1.
     """
 
     loss: Any = field(default="logistic", kw_only=False)
@@ -86,7 +87,7 @@ class RegularizedClassifier(Classifier, _Regularized):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         rows, loss = self._read_labels(X, y, sample_weight), losses._as_loss(self.loss)
         rows = rows.with_every_class()
-        if isinstance(loss, losses.Logistic) and len(self.classes_) > 2:
+        if isinstance(loss, losses.Logistic) and loss._is_built_in and len(self.classes_) > 2:
             loss = losses.Multinomial()
         if not isinstance(loss, losses.Multinomial):
             rows = rows._replace(y=self._one_versus_rest(rows.y))
@@ -96,10 +97,13 @@ class RegularizedClassifier(Classifier, _Regularized):
 
     def decision_function(self, X: Any) -> Any:
         """Scores of shape (rows, classes), or (rows,) for the second of two classes."""
-        z = super().decision_function(X)
+        z = log_odds(losses._as_loss(self.loss), super().decision_function(X))
         return z[:, 1] - z[:, 0] if z.shape[1:] == (2,) else z
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Any:
         """Probabilities of shape (rows, classes), under the logistic or multinomial loss."""
-        return np.exp(log_probabilities(self.decision_function(X)))
+        z, loss = self.decision_function(X), losses._as_loss(self.loss)
+        if z.ndim == 2 and not (loss._is_built_in or loss._is_joint):  # each against the rest
+            z = scipy.special.log_expit(z)
+        return np.exp(log_probabilities(z))
