@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg._core import boundary as _boundary
 from jaxreg._core import checks as _checks
+from jaxreg._core import sparse as _sparse
 
 __all__ = ["Legendre", "Polynomial"]
 
@@ -128,7 +129,7 @@ class Legendre(Polynomial):
 
 
 def _read(X: Any) -> Any:
-    array = _checks.numeric("X", X.toarray() if hasattr(X, "toarray") else X)
+    array = _checks.numeric("X", _sparse.intact("X", X).toarray() if hasattr(X, "toarray") else X)
     if array.ndim not in (1, 2) or array.size == 0:
         raise ValueError(f"X must have shape (rows, columns) or (rows,), not {array.shape}")
     _checks.finite("X", array, _checks.column_names(X))

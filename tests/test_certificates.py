@@ -149,7 +149,7 @@ def test_ridge_with_a_timestamp_and_all_dummies(unit):
 def test_float32_cannot_hold_an_intercept_that_is_too_large():
     rng = np.random.default_rng(0)
     X = (1e6 + rng.normal(size=(60, 8))).astype(np.float32)
-    y = 30.3 * (X[:, 0] - 1e6) + rng.normal(size=60) / 100
+    y = np.float32(30.3 * (X[:, 0] - 1e6) + rng.normal(size=60) / 100)
     for penalty in jr.l1() / 1e3, jr.l2() / 1e6:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", jr.ConvergenceWarning)

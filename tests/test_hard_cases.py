@@ -24,7 +24,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", CASES)
 def test_hard_case(name, how):
     case = CASES[name]
-    X, y = np.array(case["X"], case.get("dtype", "float64")), np.array(case["y"])
+    X, y = (np.array(case[key], case.get("dtype", "float64")) for key in "Xy")
     ratio, factors = case["l1_ratio"], case.get("penalty_factor", np.ones(X.shape[1]))
     penalty = jr.elastic_net(ratio, case.get("penalty_factor"))
     penalty += jr.nonnegative() if case.get("positive") else 0

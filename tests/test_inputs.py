@@ -186,7 +186,7 @@ def test_any_data_frame_gives_its_values_and_names(run, make):
     result = run(make(columns), Y)
     assert result.feature_names == tuple(NAMES)
     close(result.coef, run(values, Y).coef, 1e-12)
-    assert run(make({"a": X[:, 0].astype(np.float32)}), Y).coef.dtype == np.float32
+    assert run(make({"a": X[:, 0].astype(np.float32)}), np.float32(Y)).coef.dtype == np.float32
 
 
 def test_columns_may_share_a_name():

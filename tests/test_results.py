@@ -63,7 +63,7 @@ def test_at_gives_the_solved_fit_or_says_that_it_interpolated():
             path.at(lam)
     with pytest.raises(ValueError, match="one λ"):
         path.at([0.1, 0.2])
-    rounded = jr.path(np.float32(X), Y, lams=[0.3, 0.1]).at(0.1)
+    rounded = jr.path(np.float32(X), np.float32(Y), lams=[0.3, 0.1]).at(0.1)
     assert (rounded.converged, rounded.coef.dtype) == (True, np.float32)
 
 

@@ -43,7 +43,7 @@ def test_columns_in_wildly_different_units(lam):
 
 def test_float32_with_large_means():
     X, y = problem()
-    X = (X + 2e4).astype(np.float32)
+    X, y = np.float32(X + 2e4), np.float32(y)
     fit = jr.ridge(X, y, 0.1)
     assert fit.coef.dtype == fit.intercept.dtype == np.float32
     close(fit.coef, normal_equations(X.astype(float), y, 0.1)[0], 1e-5)

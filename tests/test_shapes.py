@@ -214,7 +214,7 @@ def test_ridge_sweeps_match_the_closed_form(kind):
 )
 def test_float32_stays_float32_and_right_under_large_means(loss, penalty):
     X, y = problem(loss, n=3000)
-    X = (X + 2e4).astype(np.float32)
+    X, y = np.float32(X + 2e4), np.float32(y)
     options = {"lams": np.geomspace(0.1, 1e-3, 5), "folds": 3, "standardize": True}
     single, double = (
         jr.cross_validate(rows, y, loss, penalty, **options) for rows in (X, X.astype(float))

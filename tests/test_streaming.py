@@ -40,7 +40,7 @@ def mapped(folder, X):
 def test_a_mapped_file_gives_what_memory_does(tmp_path, monkeypatch, loss, penalty, dtype, order):
     monkeypatch.setattr(streamed, "_BLOCK", 100)
     X, y = problem(loss)
-    X = np.asarray(10 * X + 1000, dtype, order)
+    X, y = np.asarray(10 * X + 1000, dtype, order), y.astype(dtype)
     options = {"lams": [0.1, 0.02], "folds": 3, "standardize": True, "memory": 500}
     held, read = (
         jr.cross_validate(A, y, loss, penalty, **options) for A in (X, mapped(tmp_path, X))

@@ -13,6 +13,7 @@ from jaxreg._core import checks
 from jaxreg._core.labels import Names
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified
+from jaxreg._core.sparse import intact
 from jaxreg._data.dataset import is_sparse
 from jaxreg._data.frames import encode, new_rows
 from jaxreg._linear.fit import fit
@@ -102,6 +103,7 @@ def bias_variance(
     data = read_concrete("bias_variance", first, y.reshape(-1, n).T, loss, None, None)
     if data.classes is not None:
         raise ValueError(f"bias_variance needs a loss for regression, not {data.loss}")
+    data.require_finite(data.boundary.dtype)
     if X_test.shape[1:] != (p,):
         raise ValueError(f"X_test must have shape (rows, {p}), not {X_test.shape}")
     given = {
@@ -135,7 +137,8 @@ def bias_variance(
 
 
 def _read(name: str, values: Any, names: Names = None) -> Any:
-    array = np.asarray(checks.numeric(name, values.toarray() if is_sparse(values) else values))
+    dense = intact(name, values).toarray() if is_sparse(values) else values
+    array = np.asarray(checks.numeric(name, dense))
     checks.finite(name, array, names or checks.column_names(values))
     return array
 

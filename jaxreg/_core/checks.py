@@ -108,7 +108,7 @@ def numeric(name: str, values: Any) -> Any:
         return frame_values(name, frame, names, frame.schema.dtypes())
     else:
         array, mask = _with_mask(name, values)
-    if array.dtype.kind in "cmM":
+    if array.dtype.kind in "cmM" or array.dtype.type is np.void:
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     if array.dtype.kind in "OUS":
         return _parse_objects(name, np.where(_missing(array, mask), np.nan, array.astype(object)))
@@ -117,16 +117,26 @@ def numeric(name: str, values: Any) -> Any:
 
 def _with_mask(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """An array, and which of its entries are masked, if it came with a mask."""
-    if type(values) in (np.ndarray, float):
+    if isinstance(values, np.memmap):  # it may be too large to copy
         return np.asarray(values), None
+    if type(values) in (np.ndarray, float):
+        return _in_usual_type(np.asarray(values)), None
     parts = values if isinstance(values, list | tuple) else [values]
     try:
-        array = np.asarray(values)
+        array = _in_usual_type(np.asarray(values))
     except ValueError as error:
         raise ValueError(f"the rows of {name} have unequal lengths") from error
     if not any(isinstance(part, np.ma.MaskedArray) for part in parts):
         return array, None
     return array, np.reshape([np.ma.getmaskarray(part) for part in parts], array.shape)
+
+
+def _in_usual_type(array: np.ndarray) -> np.ndarray:
+    """In the machine's byte order, and in float64 if it is wider, as JAX and the core need it."""
+    if array.dtype.type is np.longdouble:
+        with np.errstate(over="ignore"):  # the infinity is refused later, with its place
+            return array.astype(np.float64)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def missing(name: str, values: Any) -> tuple[np.ndarray, np.ndarray]:

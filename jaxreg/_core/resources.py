@@ -148,3 +148,15 @@ def require_room(what: str, entries: float, dtype: Any, remedy: str) -> None:
             f"{what} would take {size / 2**30:,.1f} GiB, and this process may use "
             f"{room / 2**30:,.1f} GiB; {remedy}"
         )
+
+
+@contextlib.contextmanager
+def explaining_memory(what: str, remedy: str) -> Iterator[None]:
+    """Give a cause and a remedy to an allocation that fails though `require_room` let it pass."""
+    try:
+        yield
+    except MemoryError as error:
+        room = _in_units(usable_memory())
+        raise MemoryError(
+            f"{what} ran out of the {room} that this process may use; {remedy}"
+        ) from error

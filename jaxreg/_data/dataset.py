@@ -1,6 +1,7 @@
 """A linear model's data, checked once at the entry."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -16,9 +17,12 @@ from jaxreg._core import checks
 from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.labels import Columns, Names, compare_indexes, index_of
+from jaxreg._core.magnitudes import column_sizes, require_in_range
 from jaxreg._core.processes import SharedRows, from_each, own_rows
+from jaxreg._core.sparse import intact
 from jaxreg._data.encoding import Encoding
 from jaxreg._data.frames import has_sparse_columns, model_matrix
+from jaxreg._data.precision import amounts_precision, precision_of
 from jaxreg._data.response import check_rows, in_order_of, read_response
 from jaxreg.losses._classification import Classifier
 from jaxreg.losses._own import check_own
@@ -95,10 +99,18 @@ class Dataset:
                 f"{what} needs a sample_weight of shape (rows,); call it once for each target"
             )
 
-    def require_finite(self) -> None:
-        """Check X. That takes a pass over it, so it is left to whatever reads X first."""
-        if not self.is_shared:  # checked on entry, so that every process hears of an error
-            require_finite(self.X, self.feature_names)
+    def require_finite(self, dtype: Any = np.float64) -> None:
+        """Check that X is finite, and in the range of a fit that computes in ``dtype``.
+
+        That takes a pass over it, so it is left to whatever reads X first.
+        """
+        # A shared X is checked on entry, so that every process hears of an error.
+        if not (self.is_shared or checks.is_traced(self.X)):
+            _require_usable(self.X, self._sizes, self.feature_names, dtype)
+
+    @functools.cached_property
+    def _sizes(self) -> np.ndarray:
+        return column_sizes(self.X)
 
 
 def is_sparse(X: Any) -> bool:
@@ -115,15 +127,25 @@ def read_dataset(
     given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
     indexes = _read_indexes(matrix.index, y=y, sample_weight=sample_weight, offset=offset)
     X, is_mapped = read_features(X, keeps_device), isinstance(X, np.memmap)
-    boundary = Boundary.of(X.data if is_sparse(X) else X, given)
-    (y, classes, _), weights = read_response(y, sample_weight, loss, X.shape[0], boundary.dtype)
-    y = y if loss._couples_rows else _as_float(y, boundary)  # float32 would tie close times
-    shape = loss._shape_of_z(y)
+    widest = Boundary.of(None, given).dtype
+    (response, classes, _), weights = read_response(y, sample_weight, loss, X.shape[0], widest)
+    shape = loss._shape_of_z(response)
+    target_names = target_names if len(shape) == 2 and loss.outputs is None else None
+    shift = read_offset(offset, shape, classes if loss._is_joint else target_names)
+    of_X = Boundary.of(X.data if is_sparse(X) else X).dtype.type(0)  # float64 for integers
+    precisions = [of_X, precision_of(offset, shift)]
+    if classes is None and not loss._couples_rows:
+        precisions.append(precision_of(y, response))
+        if not checks.is_traced((response, weights)):
+            taken = shift if loss._is_of_residual else None
+            precisions.append(amounts_precision(response, taken, weights, target_names, widest))
+    boundary = Boundary.of(precisions, given)
+    weights = _as_float(weights, boundary) if checks.is_traced(weights) else weights
+    offset = _as_float(shift, boundary)
+    # Float32 would tie close times.
+    y = response if loss._couples_rows else _as_float(response, boundary)
     if not loss._is_built_in:
         check_own(loss, y, shape[1:])
-    target_names = target_names if len(shape) == 2 and loss.outputs is None else None
-    outputs = classes if loss._is_joint else target_names
-    offset = _as_float(read_offset(offset, shape, outputs), boundary)
     has_offset = checks.is_traced(offset) or bool(offset.any())
     offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, shape)
     described = names, target_names, classes, is_mapped, has_offset, indexes
@@ -144,7 +166,7 @@ def read_shared_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: A
         matrix = model_matrix(X)
         own, names = read_features(own_rows(matrix.values)), matrix.names
         own = own.tocsr() if is_sparse(own) else own
-        require_finite(own, names)
+        _require_usable(own, column_sizes(own), names, np.float64)
         return own.shape[0], (
             own.shape[1],
             own.dtype,
@@ -254,6 +276,12 @@ def _read_indexes(of_X: Any, **arguments: Any) -> dict[str, Any]:
     return compare_indexes({"X": of_X} | others)
 
 
+def _require_usable(X: Any, sizes: np.ndarray, names: Names, dtype: Any) -> None:
+    if not np.isfinite(sizes).all():
+        require_finite(X, names)
+    require_in_range("X", sizes, names, dtype)
+
+
 def _as_float(array: Any, boundary: Boundary) -> Any:
     return (
         array.astype(boundary.dtype)
@@ -274,8 +302,7 @@ def _read_sparse(X: Any) -> Any:
         X = scipy.sparse.coo_array((values[real], tuple(indices[real].T)), shape=stored.shape)
     checks.numeric("X", np.empty(0, X.dtype))
     kind = scipy.sparse.csc_array if X.format == "csc" else scipy.sparse.csr_array
-    X = kind(X, dtype=np.float32 if X.dtype == np.float32 else np.float64)
-    X.check_format()  # SciPy's own loops trust the indices
+    X = kind(intact("X", X), dtype=np.float32 if X.dtype == np.float32 else np.float64)
     if not X.has_canonical_format:
         X = X.copy()
         X.sum_duplicates()

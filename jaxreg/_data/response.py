@@ -13,6 +13,7 @@ from jaxreg._core import checks
 from jaxreg._core.arrays import lead, namespace
 from jaxreg._core.labels import Names, by_name
 from jaxreg._core.resources import require_room
+from jaxreg._core.sparse import intact
 from jaxreg.losses._base import Response
 from jaxreg.losses._cox import is_survival
 
@@ -104,7 +105,7 @@ def _read_labels(y: Any, loss: Any, classes: Names) -> Response | None:
 def _dense(name: str, values: Any) -> Any:
     if scipy.sparse.issparse(values):
         require_room(f"a dense {name}", math.prod(values.shape), values.dtype, "give fewer targets")
-        return values.toarray()
+        return intact(name, values).toarray()
     return values.todense() if isinstance(values, JAXSparse) else values
 
 

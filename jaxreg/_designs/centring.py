@@ -9,6 +9,8 @@ import scipy.sparse
 from jax import Array
 
 from jaxreg._core.arrays import aligned_empty
+from jaxreg._core.checks import is_traced
+from jaxreg._core.magnitudes import nan_if_out_of_range
 from jaxreg._core.processes import over_rows
 from jaxreg._data.dataset import Dataset
 from jaxreg._designs.design import Dense, Design
@@ -28,7 +30,8 @@ def build_design(data: Dataset, centred: bool) -> tuple[Design, Any]:
     if isinstance(X, np.ndarray) and not data.boundary.traced:
         centre = centre_on_host(data, centred)  # this copy is the only one, and JAX adopts it
         return Dense(jax.device_put(np.subtract(X, centre, aligned_empty(X.shape, dtype)))), centre
-    data.require_finite()
+    data.require_finite(dtype)
+    X = nan_if_out_of_range(X, dtype) if is_traced(X) else X
     if data.is_dense:
         matrix, centre = _centred_on_device(
             *data.boundary.as_floats((X, data.weights)), bool(centred)
@@ -55,7 +58,7 @@ def less_centre(X: Any, centre: np.ndarray) -> Any:
 
 def centre_on_host(data: Dataset, centred: bool) -> np.ndarray:
     """The centre of an X that is not traced, from a few of its rows."""
-    data.require_finite()
+    data.require_finite(data.boundary.dtype)
 
     def read(X: Any, rows: np.ndarray) -> Any:
         return X[rows] if data.is_dense else X[rows].toarray()

@@ -11,6 +11,7 @@ import numpy as np
 from jaxreg._backend import Job, padded, pieces
 from jaxreg._core.arrays import bucket
 from jaxreg._core.blas import blas_threads
+from jaxreg._core.magnitudes import column_sizes, is_in_range
 from jaxreg._core.processes import from_each
 from jaxreg._designs.moments import Moments, block_moments, is_minor, pool
 from jaxreg._designs.system import System
@@ -118,9 +119,17 @@ class FoldMoments:
                 moments: Moments = jax.tree.map(np.array, _moments_on_device(*arrays))
             else:
                 moments = block_moments(*(np.asarray(values, float) for values in arrays))
-            if not np.isfinite(moments.products.xx.trace()):  # saves a pass over X to check it
+            if not is_in_range(_sizes(X, moments)).all():  # saves a pass over X to check it
                 data.require_finite()
         return moments
+
+
+def _sizes(X: Any, moments: Moments) -> np.ndarray:
+    """The spread of each column of a block; or its size, where its squares may have vanished."""
+    sizes: np.ndarray = np.sqrt(moments.products.xx.diagonal())
+    if (is_flat := sizes == 0).any():
+        sizes[is_flat] = column_sizes(np.asarray(X)[:, is_flat])
+    return sizes
 
 
 def _total(parts: Iterable[Moments]) -> Moments:

@@ -9,6 +9,7 @@ import scipy.sparse
 
 from jaxreg._core import checks
 from jaxreg._core.resources import require_room
+from jaxreg._core.sparse import intact
 
 _KINDS = ("linear", "polynomial", "rbf", "sigmoid", "precomputed")
 _SCALED = ("polynomial", "rbf", "sigmoid")  # those with a gamma
@@ -50,7 +51,7 @@ class Kernel:
         checks.finite("coef0", checks.numeric("coef0", self.coef0))
 
     def __call__(self, A: Any, B: Any) -> Any:
-        A, B = _in_float64(A), _in_float64(B)
+        A, B = _in_float64(intact("A", A)), _in_float64(intact("B", B))
         remedy = "pass kernel= to fit, which computes it in blocks"
         require_room("the kernel matrix", A.shape[0] * B.shape[0], float, remedy)
         return self._against(B)(A)
@@ -67,7 +68,7 @@ class Kernel:
 
     def _between(self, A: Any, B: Any) -> Any:
         if callable(self.kind):
-            values = _dense(self.kind(A, B))
+            values = _dense(intact("kernel(A, B)", self.kind(A, B)))
             if values.shape != (shape := (A.shape[0], B.shape[0])):
                 raise ValueError(f"kernel(A, B) must have shape {shape}, not {values.shape}")
             return values

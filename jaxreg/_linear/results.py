@@ -20,6 +20,7 @@ from jaxreg._core.status import Status
 from jaxreg._data.dataset import is_sparse, read_features, read_offset, require_finite
 from jaxreg._data.encoding import Encoding
 from jaxreg._data.frames import new_rows
+from jaxreg._data.precision import precision_of
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.tables import coefficient_table, data_frame, feature_labels
@@ -100,7 +101,8 @@ class LinearResult(Certified):
                 "this model was fitted with an offset, so it needs one to predict or score. Pass "
                 "the offset of these rows, or offset=0 to leave it out"
             )
-        xp: Any = np if Boundary.of(self.coef, _arrays(X, offset)).on_host else jnp
+        # The product is the last to leave NumPy, whose float64 JAX may not have.
+        xp: Any = jnp if _arrays(self.coef, self.intercept, X) else np
         X, coef = read_features(X, xp is jnp and not self._basis), xp.asarray(self.coef)
         require_finite(X, names)
         axis = coef.ndim - 1 - self._has_outputs
@@ -119,9 +121,10 @@ class LinearResult(Certified):
                 z = X @ flat
         z = xp.moveaxis(xp.asarray(z).reshape(-1, *columns.shape[1:]), 0, axis)
         z = z + xp.expand_dims(xp.asarray(self.intercept), axis)
-        if offset is None:
-            return z
-        return z + read_offset(offset, z.shape[axis:], self._output_names).astype(z.dtype)
+        if offset is not None:
+            shift = read_offset(offset, z.shape[axis:], self._output_names)
+            z = z + shift.astype(np.result_type(z.dtype, precision_of(offset, shift)))
+        return z if Boundary.of(z, _arrays(offset)).on_host else jnp.asarray(z)
 
     def predict(self, X: Any, offset: Any = None) -> Any:
         """The predicted mean of y, or for a classifier the predicted label."""

@@ -63,7 +63,7 @@ def ridge(
 
 
 def _traced(data: Dataset, lams: Any, fit_intercept: bool, tol: Any) -> Cells:
-    data.require_finite()
+    data.require_finite(data.boundary.dtype)
     with data.boundary.computing():
         Y = (data.y - data.offset).reshape(len(data.y), -1)
         X, Y, weights, lams = data.boundary.as_floats((data.X, Y, data.entry_weights, lams))

@@ -8,6 +8,7 @@ import scipy.sparse
 
 from jaxreg import losses
 from jaxreg._core.checks import is_traced
+from jaxreg._core.magnitudes import is_in_range
 from jaxreg._data.dataset import Dataset
 from jaxreg._native.library import core
 from jaxreg._penalties.composite import Composite
@@ -29,9 +30,8 @@ def design_of(data: Dataset, centred: bool, threads: int) -> Any:
         X = np.asarray(X)
         is_readable = X.dtype in (np.float32, np.float64) and X.flags.aligned
         design = core().Dense(X if is_readable else X.astype(float), weights, threads)
-    if not design.is_finite:
+    if not (design.is_finite and is_in_range(np.array(design.extremes)).all()):
         data.require_finite()
-        raise ValueError("X has values so large that their differences overflow; scale it")
     return design
 
 

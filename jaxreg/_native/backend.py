@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg._backend import Backend, Cells, Job, Paths, Task, grid_of, pieces
+from jaxreg._core.resources import explaining_memory, require_room
 from jaxreg._core.status import Status
 from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.system import System
@@ -17,6 +18,8 @@ from jaxreg._native.library import core
 _MOST_TOGETHER = 12  # folds that share each reading of a tall X
 _WIDEST_TOGETHER = 1024  # features, since they also share a Hessian
 _MOST_TARGETS = 32  # in one call on a Gram matrix
+_PER_COEFFICIENT = 24  # numbers that one problem keeps, at least
+_FEWER = "drop the columns that are empty or rare, or hash them into fewer"
 _NO_LAMS = np.empty(0)  # asks the core for the scales of λ instead
 
 
@@ -38,11 +41,17 @@ class RowsBackend(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         data, (rows, features) = job.data, job.data.X.shape
+        self._outputs = data.n_outputs // len(job.targets)
+        size = features * self._outputs
+        self._work = f"solving for {size:,} coefficients"
+        require_room(self._work, _PER_COEFFICIENT * size, float, _FEWER)
         # Where a shift of z changes nothing, the core keeps an idle intercept, and centres X.
         self._has_intercept = bool(job.fit_intercept) or data.loss._couples_rows
-        self._design = design_of(data, self._has_intercept, job.workers.count)
+        with explaining_memory(
+            "a copy of X", "give a dense X as a memory-mapped file, or " + _FEWER
+        ):
+            self._design = design_of(data, self._has_intercept, job.workers.count)
         self._loss = loss_of(data.loss, data.y)
-        self._outputs = data.n_outputs // len(job.targets)
         problems = len(job.splits) * len(job.targets) * len(job.penalties)
         is_convex = all(each.is_convex for each in job.resolved)
         # A tall X is read once for several folds, which then also share one Hessian.
@@ -106,22 +115,23 @@ class RowsBackend(Backend):
         column = target if job.n_targets else None
         weights = np.array([np.atleast_2d(job.splits[s].weights(data, column).T) for s in splits])
         start = job.start if job.starts is None else job.starts[point]
-        return core().solve_rows(
-            self._design,
-            self._loss,
-            self._outputs,
-            y,
-            offset if offset.any() and not data.loss._is_of_residual else None,
-            None if least is None else np.ascontiguousarray(least.T),
-            weights,
-            form_of(job.resolved[point], column),
-            None if start is None else np.ravel(start[own]),
-            intercepts_of(data, weights[0, 0], self._has_intercept),
-            self._has_intercept,
-            bool(job.standardize),
-            _request(job, lams, job.workers.advance),
-            results,
-        )
+        with explaining_memory(self._work, _FEWER):
+            return core().solve_rows(
+                self._design,
+                self._loss,
+                self._outputs,
+                y,
+                offset if offset.any() and not data.loss._is_of_residual else None,
+                None if least is None else np.ascontiguousarray(least.T),
+                weights,
+                form_of(job.resolved[point], column),
+                None if start is None else np.ravel(start[own]),
+                intercepts_of(data, weights[0, 0], self._has_intercept),
+                self._has_intercept,
+                bool(job.standardize),
+                _request(job, lams, job.workers.advance),
+                results,
+            )
 
 
 class GramBackend(Backend):

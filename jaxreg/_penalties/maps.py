@@ -14,6 +14,7 @@ from jaxreg._core import checks
 from jaxreg._core.arrays import flat, lead, namespace
 from jaxreg._core.labels import Names, axis_names, by_name
 from jaxreg._core.module import Module, PyTree, as_pytree, static
+from jaxreg._core.sparse import intact
 from jaxreg._penalties.atom import Mapped, PerEntry, Term, keep, per_column
 from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.elementwise import box
@@ -226,7 +227,7 @@ def _read_map(name: str, given: Any) -> LinearMap:
     if isinstance(given, JAXSparse):
         return _read_jax_sparse(name, given)
     if scipy.sparse.issparse(given):
-        return _read_sparse(name, given)
+        return _read_sparse(name, intact(name, given))
     if isinstance(given, Mapping):
         return NamedRow(name, PerEntry.of(name, dict(given)))
     if callable(given):

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxreg._core import checks
 from jaxreg._core.module import PyTree
+from jaxreg._core.sparse import intact
 from jaxreg._penalties.atom import Block
 from jaxreg._penalties.penalty import Penalty, over_features, single
 
@@ -40,7 +41,8 @@ def tikhonov(matrix: Any) -> Penalty:
     >>> print(jr.tikhonov(differences.T @ differences)(np.array([1.0, 3.0, 3.0])))
     2.0
     """
-    P = checks.numeric("matrix", matrix.toarray() if scipy.sparse.issparse(matrix) else matrix)
+    dense = intact("matrix", matrix).toarray() if scipy.sparse.issparse(matrix) else matrix
+    P = checks.numeric("matrix", dense)
     if P.ndim != 2 or P.shape[0] != P.shape[1]:
         raise ValueError(f"matrix must be square, not of shape {P.shape}")
     if checks.is_traced(P):

@@ -114,6 +114,7 @@ def read_plan(what: str, data: Dataset, options: Options, folds: list[Split]) ->
     boundary, n_folds = data.boundary, len(folds)
     n_points = _count_points(options.penalty, options.grid)
     each = 4 * data.X.shape[1] * boundary.dtype.itemsize + _POINT  # a resolved penalty
+    require_room(f"a penalty on {data.X.shape[1]:,} columns", each, np.uint8, "use fewer columns")
     require_room(f"{n_points:,} grid points", n_points * each, np.uint8, "ask for a coarser grid")
     grid = {name: list(values) for name, values in (options.grid or {}).items()}
     if boundary.traced:

@@ -13,6 +13,9 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
+from jaxreg._core.sparse import intact
+from jaxreg._data.precision import survives_float32
+
 Class = TypeVar("Class", bound=type)
 
 NONNEGATIVE = Interval(Real, 0, None, closed="left")
@@ -85,6 +88,7 @@ class Estimator(BaseEstimator):
 
     def _read(self, X: Any, y: Any, sample_weight: Any, **how: Any) -> Samples:
         self._validate_params()
+        X, y = intact("X", X), intact("y", y)
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32], **how)
         X = scipy.sparse.csr_array(X) if scipy.sparse.issparse(X) else X
         y = y.toarray() if scipy.sparse.issparse(y) else y
@@ -93,7 +97,7 @@ class Estimator(BaseEstimator):
 
     def _read_new(self, X: Any) -> Any:
         check_is_fitted(self)
-        return validate_data(self, X, accept_sparse="csr", reset=False)
+        return validate_data(self, intact("X", X), accept_sparse="csr", reset=False)
 
     def _linear_predictor(self, X: Any) -> Any:
         z = self._read_new(X) @ self.coef_.T
@@ -119,7 +123,10 @@ class Regressor(RegressorMixin, Estimator):
     def _read(self, X: Any, y: Any, sample_weight: Any, **how: Any) -> Samples:
         how |= {"y_numeric": True, "multi_output": self._has_many_targets}
         rows = super()._read(X, y, sample_weight, **how)
-        return rows._replace(y=rows.y.astype(rows.X.dtype, copy=False))
+        y = np.asarray(rows.y, float) if rows.y.dtype != rows.X.dtype else rows.y
+        # As in scikit-learn, y takes the type of X; but not at the cost of what is to be fitted.
+        is_kept = y.dtype == rows.X.dtype or not survives_float32(y)
+        return rows._replace(y=y if is_kept else y.astype(rows.X.dtype))
 
     def predict(self, X: Any) -> Any:
         """``X @ coef_.T + intercept_``."""

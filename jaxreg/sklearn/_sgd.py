@@ -16,6 +16,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import _check_partial_fit_first_call, check_classification_targets
 
 from jaxreg._core.boundary import warn
+from jaxreg._core.resources import require_room
 from jaxreg.sklearn._base import (
     COUNT,
     COUNT_OR_ZERO,
@@ -43,6 +44,7 @@ from jaxreg.sklearn._epochs import (
 from jaxreg.sklearn._shuffle import draw_seeds, orders
 from jaxreg.sklearn._solve import sklearn_warnings
 
+_COPIES = 4  # of the coefficients, at least: those shown, the iterate, its mean and its L1 debt
 _RULES = RULES | {
     "average": ["boolean", COUNT_OR_ZERO],
     "epsilon": [NONNEGATIVE],
@@ -102,6 +104,9 @@ class _Stochastic(Sparsifiable, Estimator):
         if (warm := self._warm_coef()) is not None:
             coef = warm if coef is None else coef
             intercept = self.intercept_ if intercept is None else intercept
+        size = count * self.n_features_in_
+        remedy = "drop the columns that are empty or rare"
+        require_room(f"{size:,} coefficients and their copies", _COPIES * size, float, remedy)
         start = np.zeros((count, self.n_features_in_ + 1))
         for name, given, part in (
             ("coef", coef, start[:, :-1]),
@@ -148,7 +153,7 @@ class _Stochastic(Sparsifiable, Estimator):
         is_averaged = 0 < self.average < self.t_
         self._publish(
             np.array([end.mean for end in ends]) if is_averaged else self._iterates,
-            problems[0].X.dtype,
+            problems[0].y.dtype if isinstance(self, Regressor) else problems[0].X.dtype,
         )
         if not is_partial and self.tol is not None and self.n_iter_ == self.max_iter:
             with sklearn_warnings():

@@ -75,7 +75,7 @@ class LinearSVC(Sparsifiable, Classifier):
             self.n_iter_ = 0
             return self
         targets, fits = self._one_versus_rest(codes).reshape(len(codes), -1).T, []
-        plain = np.asarray(1.0 if sample_weight is None else sample_weight)
+        plain = np.asarray(1.0 if sample_weight is None else sample_weight, float)
         for target in targets:  # against the rest, only a class's own rows take its weight
             rows = Samples(X, target, np.where(target | (len(targets) == 1), weighted, plain))
             rows = rows.with_every_class()
@@ -98,8 +98,10 @@ class _Machine(NamedTuple):
 
 
 def _is_matrix(X: Any) -> bool:
+    if scipy.sparse.issparse(X):
+        return True
     try:
-        check_array(X, accept_sparse=True, dtype=float, ensure_all_finite=False)
+        check_array(X, dtype=float, ensure_all_finite=False)
     except (TypeError, ValueError):
         return False
     return True
