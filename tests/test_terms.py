@@ -294,6 +294,7 @@ CLEAN = DATA[["x", "area"]][3:]
 @pytest.mark.parametrize(
     "formula",
     [
+        None,
         "scale(x) + poly(log(x), 2) + area",
         "bs(x, df=5) + I(area == 'east')",
         "cr(x.abs(), df=3, constraints='center') + C(area, contr.sum) + C(x > 20)",
@@ -306,13 +307,28 @@ def test_rows_of_weight_0_shape_nothing(make, formula):
     assert found.feature_names == wanted.feature_names
     close(found.coef, wanted.coef)
     close(found.predict(CLEAN), wanted.predict(CLEAN))
+    close(
+        found.score(data, Y, sample_weight=WEIGHTS),
+        wanted.score(CLEAN, Y[3:], sample_weight=WEIGHTS[3:]),
+    )
+
+
+def test_a_row_of_weight_0_is_predicted_only_if_it_can_be_encoded():
+    data = pd.concat([BAD[:2], CLEAN[:1], CLEAN])
+    options = {"penalty": jr.l2(), "formula": "bs(x, df=4)", "sample_weight": WEIGHTS}
+    folds = [(np.arange(10, ROWS), np.arange(10))]
+    held_out = jr.cross_validate(data, Y, lams=[0.1], folds=folds, keep=True, **options).held_out
+    left_out = jr.loo(data, Y, **options)
+    assert np.isnan([held_out[0, :2], left_out.linear_predictor[:2]]).all()
+    close(held_out[0, 2], held_out[0, 3])
+    close(left_out.linear_predictor[2], left_out.best.predict(CLEAN[:1])[0])
 
 
 def test_rows_of_weight_0_do_not_reach_survival_curves():
     data, y = pd.concat([BAD, CLEAN]), jr.survival(np.exp(Y), Y > 4)
     found, wanted = (
         jr.survival_curves(
-            jr.fit(rows, times, "cox", RIDGE, formula="x + area", sample_weight=weights),
+            jr.fit(rows, times, "cox", RIDGE, sample_weight=weights),
             rows,
             times,
             CLEAN[:2],

@@ -48,6 +48,7 @@ class Dataset:
     # their mean, which only places the centre of X and scales it for coupled targets.
     target_weights: Any = None
     encoding: Encoding | None = None  # how X was made from a data frame, if not just as it is
+    stand_ins: tuple[int, ...] = ()  # rows of weight 0 that X could not encode
 
     @property
     def is_dense(self) -> bool:
@@ -122,7 +123,7 @@ def read_dataset(
 ) -> Dataset:
     """Check and convert the arguments that `fit`, `ridge` and the sweeps share."""
     loss = losses._as_loss(loss)
-    matrix, target_names = model_matrix(X), checks.column_names(y)
+    matrix, target_names = model_matrix(X, sample_weight), checks.column_names(y)
     X, names = matrix.values, matrix.names
     given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
     indexes = _read_indexes(matrix.index, y=y, sample_weight=sample_weight, offset=offset)
@@ -150,7 +151,8 @@ def read_dataset(
     offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, shape)
     described = names, target_names, classes, is_mapped, has_offset, indexes
     weights, by_target = (weights, None) if weights.ndim == 1 else (weights.mean(axis=1), weights)
-    data = Dataset(X, y, offset, weights, loss, boundary, *described, by_target, matrix.encoding)
+    encoded = matrix.encoding, matrix.stand_ins
+    data = Dataset(X, y, offset, weights, loss, boundary, *described, by_target, *encoded)
     if not checks.is_traced((y, weights)):
         require_enough(data, data.entry_weights, "the rows of positive weight")
     return data

@@ -9,6 +9,7 @@ import scipy.sparse
 from jaxreg._core import checks
 from jaxreg._core.labels import Names, index_of
 from jaxreg._core.resources import require_room
+from jaxreg._core.sparse import intact
 from jaxreg._data.columns import Frame
 from jaxreg._data.encoding import Encoding
 from jaxreg._data.expressions import Column, columns_of
@@ -24,7 +25,7 @@ class ModelMatrix:
     names: Names = None
     index: Any = None
     encoding: Encoding | None = None
-    stand_ins: np.ndarray | None = None  # rows of weight 0 that hold another row's values
+    stand_ins: tuple[int, ...] = ()  # rows of weight 0 that hold another row's values
 
 
 def encode(
@@ -113,10 +114,9 @@ def _used_rows(sample_weight: Any, frame: Frame) -> np.ndarray | None:
     """The rows of positive weight; None if all are, or if the weights are traced or unsound."""
     if sample_weight is None or checks.is_traced(sample_weight):
         return None
-    is_sparse = scipy.sparse.issparse(sample_weight)
-    weights = checks.numeric(
-        "sample_weight", sample_weight.toarray() if is_sparse else sample_weight
-    )
+    if scipy.sparse.issparse(sample_weight):
+        sample_weight = intact("sample_weight", sample_weight).toarray()
+    weights = checks.numeric("sample_weight", sample_weight)
     if not frame.rows or weights.shape[:1] != (frame.rows,):
         return None
     used = np.flatnonzero(np.asarray(weights).reshape(frame.rows, -1).any(axis=1))

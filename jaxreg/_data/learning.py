@@ -31,7 +31,7 @@ from jaxreg._data.orders import spline_of
 
 def learn(
     frame: Frame, formula: Formula, text: str | None, used: np.ndarray | None, identifiable: bool
-) -> tuple[Encoding, Any, np.ndarray]:
+) -> tuple[Encoding, Any, tuple[int, ...]]:
     """The encoding that the ``used`` rows give, by default all, and the matrix of all the rows.
 
     The last result lists the other rows that it cannot encode, for which a used one stands in.
@@ -68,7 +68,7 @@ def learn(
     encoding = Encoding(tuple(factors), terms, text)
     if not encoding.columns:
         raise ValueError("X gives no columns to fit, since each of its categories has one level")
-    return encoding, encoding.matrix(values), np.flatnonzero(is_stand_in)
+    return encoding, encoding.matrix(values), tuple(np.flatnonzero(is_stand_in).tolist())
 
 
 def _draft(name: Any, expression: Any, columns: Mapping[Any, Any]) -> Factor:

@@ -12,6 +12,7 @@ from jaxreg._core.resources import Resources
 from jaxreg._core.workers import Workers
 from jaxreg._data.columns import Frame
 from jaxreg._data.dataset import Dataset, read_offset
+from jaxreg._data.frames import new_rows
 from jaxreg._data.response import in_order_of, read_response
 from jaxreg._linear.fit import lone_job, solve_path
 from jaxreg._linear.problem import step_limit
@@ -26,7 +27,8 @@ def assess(model: LinearResult, X: Any, y: Any, score: Any, sample_weight: Any, 
     """`LinearResult.score`."""
     if under_transformation():
         raise TypeError("score cannot run under jit, grad or vmap; use linear_predictor there")
-    z = np.asarray(model.linear_predictor(X, offset), float)
+    rows = new_rows(X, model.feature_names, model._encoding, sample_weight)
+    z = np.asarray(model.linear_predictor(rows, offset), float)
     axes = z.shape[: z.ndim - 1 - model._has_outputs]
     z = z.reshape(-1, *z.shape[len(axes) :])
     given = {"X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
