@@ -337,3 +337,12 @@ def test_traced_labels_give_the_untraced_fit_or_fail(x64):
         close(traced(np.where(is_high, *pair)).coef, fit(is_high).coef, 1e-6)
     for y in is_high + 1, is_high - 1, np.arange(N) % 3:
         assert not traced(y).converged
+
+
+def test_classes_that_differ_only_in_spaces_are_refused():
+    codes = np.arange(len(X)) % 4
+    with pytest.raises(ValueError, match="differ only in spaces, such as 'no' and 'no '"):
+        jr.fit(X, np.array(["yes", "no", "no ", "yes"])[codes], "multinomial", jr.l2())
+    letters = np.array(["\n", " ", "A", "a"])
+    fit = jr.fit(X, letters[codes], "multinomial", jr.l2())
+    close(fit.coef, jr.fit(X, codes, "multinomial", jr.l2()).coef)

@@ -71,6 +71,8 @@ def read_response(
             raise
         fault = str(error).removesuffix(f". {checks.FILL_OR_DROP}")
         raise ValueError(f"{fault}. {_REMEDY}") from None
+    if loss._is_joint and classes is None:  # a third spelling would be refused by a binary loss
+        _require_spelt_alike(response.classes or ())
     y = response.y
     check_rows("y", y, rows, max_ndim=2)
     _check_domain(y, loss, names)
@@ -100,6 +102,18 @@ def _read_labels(y: Any, loss: Any, classes: Names) -> Response | None:
         f"y has labels that the model lacks: {checks.listing(unknown)}. Its classes are "
         f"{checks.listing(classes)}"
     )
+
+
+def _require_spelt_alike(classes: tuple[Any, ...]) -> None:
+    """Refuse classes that differ only in their spaces. Letter case may well tell two apart."""
+    firsts: dict[tuple[str, ...], str] = {}
+    for label in classes:
+        words = tuple(label.split()) if isinstance(label, str) else ()
+        if words and (first := firsts.setdefault(words, label)) != label:
+            raise ValueError(
+                f"y has classes that differ only in spaces, such as {first!r} and {label!r}. Write "
+                "them alike, as with .str.strip(), or number them if they are different classes"
+            )
 
 
 def _dense(name: str, values: Any) -> Any:
