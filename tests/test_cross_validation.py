@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import metrics, model_selection
 from support import N, close, log_cosh, normal_equations, problem
@@ -46,11 +47,39 @@ def test_splitters(splitter):
     scores, sizes = by_hand(X, Y, pairs, mse), [WEIGHTS[test].sum() for _, test in pairs]
     close(cv.scores, scores)
     close(cv.mean, np.average(scores, axis=0, weights=sizes))
-    close(
-        cv.se,
-        np.sqrt(np.average((scores - cv.mean) ** 2, axis=0, weights=sizes) / (len(pairs) - 1)),
-        1e-6,
-    )
+    # Folds that share rows count as so many fewer: twelve of three repeats count as four.
+    counts = np.bincount(np.concatenate([test for _, test in pairs]), minlength=N)
+    distinct = len(pairs) / np.average(counts, weights=counts * WEIGHTS)
+    spread = np.average((scores - cv.mean) ** 2, axis=0, weights=sizes)
+    close(cv.se, np.sqrt(spread / (distinct - 1)), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "splitter",
+    [
+        model_selection.RepeatedKFold(n_splits=5, n_repeats=60, random_state=0),
+        model_selection.ShuffleSplit(300, test_size=0.3, random_state=0),
+    ],
+    ids=lambda splitter: type(splitter).__name__,
+)
+def test_overlapping_folds_give_the_standard_error_of_the_rows(splitter):
+    cv = jr.cross_validate(X, Y, lams=[1.0], folds=splitter, score=lambda y, z: y)
+    assert cv.se[0] == pytest.approx(Y.std(ddof=1) / N**0.5, rel=0.1)
+
+
+def test_the_same_folds_again_change_no_standard_error():
+    once, thrice = (jr.cross_validate(X, Y, lams=LAMS, folds=PAIRS * k) for k in (1, 3))
+    close(thrice.se, once.se)
+    assert np.isnan(jr.cross_validate(X, Y, lams=LAMS, folds=PAIRS[:1] * 3).se).all()
+
+
+def test_pairs_with_labels_are_not_read_by_position():
+    frame = pd.DataFrame(X, index=np.arange(N)[::-1])
+    with pytest.raises(ValueError, match="labels or positions"):
+        jr.cross_validate(frame, Y, lams=LAMS, folds=[(frame.index[:30], frame.index[30:])])
+    mask = pd.Series(FOLDS > 0)
+    with pytest.raises(ValueError, match="different indexes"):
+        jr.cross_validate(frame, Y, lams=LAMS, folds=[(mask, ~mask)])
 
 
 @pytest.mark.parametrize("loss", ["squared", "huber"])
@@ -217,7 +246,7 @@ def test_a_failed_cell_is_marked_and_reported():
     assert cv.converged.tolist() == [[True, True, False]] * 3
 
 
-def test_a_grid_that_ends_while_the_score_still_falls_is_reported():
+def test_a_given_ratio_that_ends_while_the_score_still_falls_is_reported():
     X, y = problem()
     with pytest.warns(UserWarning, match="still improving.*lam_ratio"):
         cv = jr.cross_validate(X, y, lams=20, lam_ratio=0.5, folds=3)

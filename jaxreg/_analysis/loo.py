@@ -1,15 +1,17 @@
-"""Leave-one-out error without refitting."""
+"""Leave-one-out error, with as few refits as it takes."""
 
 from typing import Any
 
 import numpy as np
 
+from jaxreg._analysis.refits import Refits
 from jaxreg._analysis.study import StudiedFit, Study
 from jaxreg._core.module import static
 from jaxreg._core.result import Summarized
 from jaxreg._data.folds import Split
 from jaxreg._linear.results import Fit, Path
 from jaxreg._linear.scores import read_score
+from jaxreg._sweep.extension import as_errors
 
 _LEAST_SLACK = 1e-12  # 1 − leverage; below it the row alone determines its prediction
 
@@ -47,12 +49,13 @@ def loo(
     score: Any = None,
     **options: Any,
 ) -> LeaveOneOut:
-    """The score of `cross_validate` with one row in each fold, from a single fit or path.
+    """The score of `cross_validate` with one row in each fold, without most of its refits.
 
-    Each refit is replaced by one Newton step that keeps the fit's zeros. That is exact for the
-    squared loss with a quadratic penalty, unless ``standardize`` is set, and approximate (ALO)
-    otherwise. A row that the fit interpolates gets NaN. Arguments are those of `effective_dim`,
-    and ``score`` is that of `cross_validate`.
+    A refit is replaced by one Newton step that keeps the fit's zeros. That is exact for the squared
+    loss with a quadratic penalty, unless ``standardize`` is set. Otherwise the rows most in doubt
+    are refitted, until the error left in the others is estimated at 1% of the mean deviance. A row
+    that an unpenalized fit interpolates gets NaN. Arguments are those of `effective_dim`. The
+    ``score``, and the way in which an automatic grid goes on, are those of `cross_validate`.
 
     >>> print(jr.loo(X, y, penalty=1e-4 * jr.l2()).mean.round(1))
     3001.6
@@ -62,15 +65,22 @@ def loo(
     score = read_score(score, data, [Split(used, np.flatnonzero(used), "y")])
     predictors = []
 
-    def measure(solved: StudiedFit) -> Any:
-        y = data.y[..., *solved.columns]
-        z = _left_out(solved).reshape(y.shape).astype(y.dtype)
-        predictors.extend([z] if study.is_lone else [])
-        if np.isnan(z[used]).any():
-            return np.nan
-        return score.of_rows(data, False, y[used], z[None, used], data.weights[used])[0]
+    def tabulate(part: Study) -> np.ndarray:
+        refits = Refits(part)
 
-    mean = study.tabulate(measure)
+        def measure(solved: StudiedFit) -> Any:
+            y = data.y[..., *solved.columns]
+            z = refits.correct(solved, _left_out(solved)).reshape(y.shape).astype(y.dtype)
+            predictors.extend([z] if part.is_lone else [])
+            if np.isnan(z[used]).any():
+                return np.nan
+            return score.of_rows(data, False, y[used], z[None, used], data.weights[used])[0]
+
+        mean = part.tabulate(measure)
+        refits.report()
+        return mean
+
+    study, mean = study.extended(tabulate, lambda mean: as_errors(mean, score.sign))
     if study.is_lone:
         z = data.boundary.export(np.stack(predictors, axis=-1).reshape(data.y.shape))
         return LeaveOneOut(study.export(mean), z, study.result, None, None, score.name)

@@ -1,8 +1,10 @@
 """The fits of a path, one at a time, each with its rows' derivatives and its leverage."""
 
 import dataclasses
+import functools
+import numbers
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +14,25 @@ from jax import Array
 from jaxreg import losses
 from jaxreg._analysis.face import face_of
 from jaxreg._analysis.leverage import Leverage, free_columns, leverage
+from jaxreg._backend import Job
 from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import EXACT
+from jaxreg._core.resources import Resources
+from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.frames import encode
-from jaxreg._linear.fit import fit
-from jaxreg._linear.problem import independent_targets, match_columns
-from jaxreg._linear.results import Fit
+from jaxreg._linear.engines import choose_backend
+from jaxreg._linear.fit import fit, lone_job
+from jaxreg._linear.problem import independent_targets, match_columns, step_limit
+from jaxreg._linear.results import Fit, Path
 from jaxreg._newton.lanes import Lane, Model, build_lanes
 from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.penalty import Penalty, as_penalty
+from jaxreg._sweep.extension import has_failed, next_extension
+from jaxreg._sweep.lams import Scales
 from jaxreg._sweep.sweeps import path, read_concrete
+
+_ALONG_PATH = "lams", "coef", "intercept", "value", "steps", "multiplier", "status", "residual"
 
 
 class RowTerms(NamedTuple):
@@ -43,6 +53,9 @@ class StudiedFit(NamedTuple):
     leverage: Leverage
     strength: float
     columns: tuple[int, ...]  # its independent target, as an index into y's last axis
+    place: int  # along the path
+    is_unpenalized: bool
+    is_step_exact: bool  # whether one Newton step gives the fit without a row
 
 
 def require_curvature(what: str, loss: losses.Loss) -> None:
@@ -58,14 +71,14 @@ class Study:
     y: Any  # as it was given
     penalty: Penalty
     result: Any
-    fit_intercept: bool
-    standardize: bool
+    options: dict[str, Any]  # of `fit` or `path`
+    solve_at: Callable[[np.ndarray], Path] | None  # for more λ, if the grid is an automatic one
 
     @classmethod
     def of(
         cls, what: str, X: Any, y: Any, loss: Any, penalty: Any, lams: Any, options: dict[str, Any]
     ) -> "Study":
-        if refused := {"grid", "resamples"} & set(options):
+        if refused := {"grid", "relax", "resamples"} & set(options):
             raise TypeError(f"{what} takes no {refused.pop()}; call it once for each point")
         if refused := {"kernel", "start"} & set(options):
             raise TypeError(f"{what} takes no {refused.pop()}")
@@ -80,12 +93,38 @@ class Study:
         penalty = l1() if penalty is None and lams is not None else as_penalty(penalty)
         arguments = X, y, loss, penalty
         result = fit(*arguments, **options) if lams is None else path(*arguments, lams, **options)
-        flags = options["fit_intercept"], options.get("standardize", False)
-        return cls(data, y, match_columns(data, penalty), result, *flags)
+        is_automatic = isinstance(lams, numbers.Integral) and options.get("lam_ratio") is None
+        solve_at = functools.partial(path, *arguments, **options | {"checkpoint": None})
+        matched = match_columns(data, penalty)
+        return cls(data, y, matched, result, options, solve_at if is_automatic else None)
 
     @property
     def is_lone(self) -> bool:
         return isinstance(self.result, Fit)
+
+    @property
+    def lams(self) -> np.ndarray:
+        """What multiplies the penalty in each fit."""
+        return np.ones(1) if self.is_lone else np.asarray(self.result.lams, float)
+
+    @property
+    def fit_intercept(self) -> bool:
+        return bool(self.options["fit_intercept"])
+
+    @property
+    def standardize(self) -> bool:
+        return bool(self.options.get("standardize"))
+
+    @property
+    def resources(self) -> Resources:
+        options = self.options
+        return Resources.of(
+            options.get("devices"), options.get("memory"), options.get("method", "auto")
+        )
+
+    @property
+    def sweeps_bound(self) -> bool:
+        return not self.is_lone and all(term.atom.is_constraint for term in self.penalty._terms)
 
     @property
     def n_targets(self) -> int:
@@ -105,6 +144,47 @@ class Study:
             return table
         return np.moveaxis(table.reshape(self.n_targets, -1, *table.shape[1:]), 0, -1)
 
+    def extended(
+        self, tabulate: Callable[[Self], np.ndarray], errors: Callable[[np.ndarray], np.ndarray]
+    ) -> tuple[Self, np.ndarray]:
+        """The study and its table, with an automatic grid gone on until the errors have turned.
+
+        Args:
+            tabulate: a table with λ first, for a study of any stretch of the path.
+            errors: (λ[, target]), from such a table. 0 is perfect, and NaN is unknown.
+        """
+        table = tabulate(self)
+        if self.solve_at is None:
+            return self, table
+        whole, count = self.result, len(self.lams)
+        with Workers(self.resources.own_devices) as workers:
+            job = self.job(workers)
+            scales = [Scales(choose_backend(job), 0)]
+            while True:
+                lams = np.asarray(whole.lams, float)[None]
+                curves = np.reshape(errors(table), (*lams.shape, -1))
+                curves = np.where(np.isfinite(curves), curves, np.nan)
+                curves[has_failed(np.asarray(whole.status)).reshape(curves.shape)] = np.nan
+                extension = next_extension(job, scales, lams, curves, count)
+                if extension is None:
+                    return dataclasses.replace(self, result=whole), table
+                part = dataclasses.replace(self, result=self.solve_at(extension.lams[0]))
+                table = extension.join(table, tabulate(part), 0)
+                arrays = {
+                    name: extension.join(getattr(whole, name), getattr(part.result, name), 0)
+                    for name in _ALONG_PATH
+                    if getattr(whole, name) is not None
+                }
+                whole = whole._replace(**self.data.boundary.export(arrays))
+
+    def job(self, workers: Workers) -> Job:
+        """The same problem on all the rows, for a backend to solve."""
+        options = self.options
+        steps = None if options.get("solver") else options.get("max_steps")
+        limits = options.get("tol"), step_limit(steps, self.data.loss), self.resources, workers
+        job = lone_job(self.data, self.penalty, self.fit_intercept, self.standardize, *limits)
+        return dataclasses.replace(job, n_lams=len(self.lams), sweeps_bound=self.sweeps_bound)
+
     def export(self, table: np.ndarray) -> Any:
         """A table in the caller's precision, and without the axis of λ for a lone fit."""
         table = np.asarray(table[0] if self.is_lone else table, self.data.boundary.dtype)
@@ -120,11 +200,13 @@ class Study:
         data = dataclasses.replace(self.data, y=y, offset=offset, boundary=EXACT)
         model = Model.of(data, self.fit_intercept, self.standardize)
         fits = [self.result] if self.is_lone else list(self.result)
-        lams = np.ones(1) if self.is_lone else np.asarray(self.result.lams, float)
-        atoms = [term.atom for term in penalty._terms if term.strength or term.atom.is_constraint]
-        sweeps_bound = not self.is_lone and all(atom.is_constraint for atom in atoms)
+        lams, sweeps_bound = self.lams, self.sweeps_bound
+        atoms = [
+            term.atom for term in penalty._terms if np.any(term.strength) or term.atom.is_constraint
+        ]
         # For a quadratic problem, one decomposition serves every λ > 0 and every target.
         is_shared = model.is_quadratic and all(atom.is_quadratic for atom in atoms)
+        is_exact = is_shared and not self.standardize  # or each refit would have its own scales
         is_shared &= not self.n_targets or all(np.ndim(v) < 2 for v in jax.tree.leaves(penalty))
         middle = float(np.median(lams[lams > 0])) if lams.any() else 0.0
         known: dict[float, Leverage] = {}
@@ -132,7 +214,7 @@ class Study:
             columns, targets = ((target,), np.array([target])) if self.n_targets else ((), None)
             lanes = build_lanes(model, data, penalty, data.weights[None], targets, sweeps_bound)
             lane = jax.tree.map(lambda values: np.asarray(values)[0], lanes)
-            for lam, each in zip(lams, fits, strict=True):
+            for place, (lam, each) in enumerate(zip(lams, fits, strict=True)):
                 point = (np.asarray(v, float)[..., *columns] for v in (each.coef, each.intercept))
                 rows, *local = jax.tree.map(np.asarray, _expand(model, lane, *point))
                 taken_off = (data.y[..., *columns] - lane.y).reshape(rows.z.shape)
@@ -142,8 +224,16 @@ class Study:
                     known.clear()
                 if base not in known:
                     known[base] = self._leverage(lane, base, rows, *local)
+                is_unpenalized = not any(atom.is_constraint or lam for atom in atoms)
                 yield StudiedFit(
-                    rows, data.weights, known[base], lam / base if base else 1, columns
+                    rows=rows,
+                    weights=data.weights,
+                    leverage=known[base],
+                    strength=lam / base if base else 1,
+                    columns=columns,
+                    place=place,
+                    is_unpenalized=is_unpenalized,
+                    is_step_exact=is_exact or (is_unpenalized and model.is_quadratic),
                 )
 
     def _leverage(self, lane: Lane, lam: float, rows: RowTerms, *local: np.ndarray) -> Leverage:

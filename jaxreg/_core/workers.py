@@ -87,6 +87,11 @@ class Workers:
         if self._stopped.is_set():
             raise concurrent.futures.CancelledError
 
+    def expect(self, cells: int) -> None:
+        """Add so many to the total that the progress bar shows."""
+        if self._bar is not None:
+            self._bar.total += cells
+
     def advance(self, cells: int) -> None:
         self.check()
         if self._bar is not None:

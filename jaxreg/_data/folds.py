@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg import losses
@@ -57,6 +58,18 @@ class Split:
 
 def everything(data: Dataset) -> Split:
     return Split(np.ones(len(data.y), np.uint8))
+
+
+def overlap(folds: list[Split], weights: Any) -> Any:
+    """How many of the folds hold out a row, on average over all that they hold out.
+
+    It is 1 where no two folds share a row, and R for R repeats of them. The variance of the mean
+    score of independent rows is that many times what it would be if every fold had new rows.
+    """
+    counts = np.zeros(len(weights))
+    for fold in folds:
+        counts[fold.test] += 1
+    return 1 if counts.max() <= 1 else (weights * counts**2).sum() / (weights * counts).sum()
 
 
 def checked_split(data: Dataset, train: Any, test: Any, name: str) -> Split:
@@ -161,9 +174,16 @@ def _deal(data: Dataset, count: int, seed: int) -> np.ndarray:
 def _rows(rows: Any, data: Dataset, name: str) -> np.ndarray:
     if np.ma.is_masked(rows):
         raise ValueError(f"{name} must be free of missing values, but some are masked")
+    index, is_labels = index_of(rows), nw.dependencies.is_pandas_like_index(rows)
     rows, n_rows = np.asarray(rows), len(data.y)
     if rows.dtype == bool and rows.shape == (n_rows,):
+        compare_indexes(data.indexes | {name: index})
         return np.flatnonzero(rows)
+    if is_labels and not all(np.array_equal(each, range(n_rows)) for each in data.indexes.values()):
+        raise ValueError(
+            f"{name} gives its rows as a pandas index, which could hold labels or positions; pass "
+            "X.index.get_indexer(rows) for labels, or rows.to_numpy() for positions"
+        )
     if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise ValueError(f"{name} must give its rows as indices or as a mask")
     rule = f"rows from 0 to {n_rows - 1}"

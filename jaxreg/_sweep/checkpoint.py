@@ -1,5 +1,6 @@
 """A folder of a sweep's finished chunks, from which it can resume."""
 
+import copy
 import functools
 import hashlib
 import re
@@ -81,6 +82,14 @@ class Checkpoint:
         lams: np.ndarray = self._everyone(claim)[0]
         self._seal = digest((self._seal, lams))
         return lams
+
+    def part(self, name: str, count: int) -> "Checkpoint":
+        """A folder within this one, for the chunks of ``count`` more λ."""
+        part = copy.copy(self)
+        part._folder = self._folder / name
+        part._seal = digest((self._seal, name, count))
+        self._everyone(functools.partial(part._folder.mkdir, exist_ok=True))
+        return part
 
     def remember(self, name: str, compute: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
         """The arrays that this sweep has kept under ``name``; else computed now, and kept."""

@@ -6,6 +6,8 @@ import numpy as np
 
 from jaxreg._core.arrays import namespace, sqrt
 
+_ROUNDING = 1e-4
+
 
 class Choice(NamedTuple):
     mean: Any
@@ -15,21 +17,30 @@ class Choice(NamedTuple):
     best_1se: tuple[Any, ...]
 
 
-def choose(scores: Any, weights: Any, strengths: Any, sign: int = 1) -> Choice:
+def fold_mean(values: Any, weights: Any) -> Any:
+    """The weighted mean over the first axis. A fold of weight 0 is left out, whatever it holds."""
+    xp = namespace(values, weights)
+    weights = xp.expand_dims(weights, tuple(range(1, 1 + values.ndim - weights.ndim)))
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):  # scores may be infinite
+        return (weights / weights.sum(axis=0) * xp.where(weights > 0, values, 0)).sum(axis=0)
+
+
+def choose(scores: Any, weights: Any, overlap: Any, strengths: Any, sign: int = 1) -> Choice:
     """Average the folds, and find the best cell and the simplest within a standard error of it.
 
     Args:
         scores: (fold, grid axes..., λ[, target]). A mean that is NaN is never preferred.
         weights: (fold[, target]), the held-out weights. A fold of weight 0 is left out.
+        overlap: how many folds hold out each row. K folds that are repeated count as K.
         strengths: (grid axes..., λ), larger for the more regularized. It also breaks ties.
         sign: what makes the score one to minimize.
     """
-    xp = namespace(scores, weights, strengths)
-    weights = xp.expand_dims(weights, tuple(range(1, 1 + scores.ndim - weights.ndim)))
-    shares, kept = weights / weights.sum(axis=0), xp.where(weights > 0, scores, 0)
-    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):  # scores may be infinite
-        mean = (shares * kept).sum(axis=0)
-        se = sqrt((shares * (kept - mean) ** 2).sum(axis=0) / ((weights > 0).sum(axis=0) - 1))
+    xp, mean = namespace(scores, weights, strengths), fold_mean(scores, weights)
+    freedom = (weights > 0).sum(axis=0) / overlap - 1
+    freedom = xp.where(freedom > _ROUNDING, freedom, np.nan)  # else they all hold out the same
+    with np.errstate(invalid="ignore", over="ignore"):
+        deviations = xp.where(xp.isnan(scores) & ~xp.isnan(mean), 0, scores - mean)
+        se = sqrt(fold_mean(deviations**2, weights) / freedom)
     mean, se = mean.astype(scores.dtype), se.astype(scores.dtype)
 
     shape, by_point = strengths.shape[:-1], xp.asarray(strengths).reshape(-1, strengths.shape[-1])

@@ -1,6 +1,7 @@
 """The automatic λ grid."""
 
 import dataclasses
+import functools
 import sys
 from typing import Any
 
@@ -18,56 +19,157 @@ from jaxreg._newton.backend import NewtonBackend
 from jaxreg._penalties.balls import L1Ball, L2Ball
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.elementwise import l1, l2, nonnegative
+from jaxreg._penalties.groups import Groups
 from jaxreg._penalties.k_sparse import KSparse
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._penalties.simplex import Simplex
 
+# By whether the penalty has a λmax, and whether there are more rows than features.
+_DEPTHS = {(True, True): 1e-4, (True, False): 1e-2, (False, True): 1e-7, (False, False): 1e-6}
+_MOST_DISPARITY = 1e30
 _DISPARITY = 300  # of the columns' spreads, beyond which the grid reaches further
 _SAMPLE = 256  # rows that give those spreads
 
 
-def automatic_lams(
-    backend: Backend, point: int, count: int, ratio: float | None, is_of_first_release: bool = False
-) -> np.ndarray:
-    """A geometric grid from λmax down to ``ratio`` times it.
+class Scales:
+    """Where λ matters at one grid point. Each part is worked out when it is first needed.
 
-    A penalty with no λmax starts where its ridge part leaves a tenth of a degree of freedom.
     The checkpoints of the first release hold no grid, so they need it as it was made then.
     """
-    job, has_kernel = backend.job, backend.basis is not None
-    if job.sweeps_bound:
-        return _automatic_bounds(job, point, count, ratio, is_of_first_release)
-    with backend.computing():
-        if isinstance(backend, NewtonBackend):
-            lam_max, stiff = backend.scales(point, is_of_first_release)
+
+    def __init__(self, backend: Backend, point: int, is_of_first_release: bool = False) -> None:
+        self.job = backend.job
+        self.point = point
+        self.is_of_first_release = is_of_first_release
+        self._backend = backend
+        self._penalty = self.job.resolved[point]
+        rows, features = self.job.data.X.shape
+        self._is_tall = rows > features or backend.basis is not None
+
+    @property
+    def top(self) -> float:
+        """λmax; or without one, the λ at which ridge terms leave a tenth of a degree of freedom."""
+        lam_max, stiff = self._tops
+        return float(lam_max or stiff or 1)
+
+    @property
+    def has_top(self) -> bool:
+        """Whether the fit stays as it is beyond the grid's most regularizing end."""
+        if self.job.sweeps_bound:
+            return isinstance(_bounded(self.job.penalties[self.point]), KSparse)
+        sparse = self._weights(True)
+        has_ridge = (self._weights(False) > 0) | bool(self._penalty.smooth)
+        return bool(self._tops[0]) and not (sparse.any() and has_ridge[sparse == 0].any())
+
+    def has_bottom(self, unexplained: float) -> bool:
+        """Whether the last bound is as good as none: on tall data, unless the noise is slight."""
+        if not self.job.sweeps_bound or self.has_top:
+            return False
+        return self._is_tall and unexplained > 0.01
+
+    @property
+    def ceiling(self) -> float:
+        """A λ at which the coefficients that have only a ridge term are all but 0; or 0."""
+        return 0.0 if self.job.sweeps_bound or self.has_top else float(self._tops[1])
+
+    @property
+    def depth(self) -> float:
+        """The default ``lam_ratio``.
+
+        A column such as a timestamp sets the top far above where a typical column matters.
+        """
+        is_sparse = bool(self._tops[0])
+        depth = _DEPTHS[is_sparse, self._is_tall]
+        if self.is_of_first_release or self._backend.basis is not None:
+            return depth
+        spreads = self._for_penalty(self._spreads, is_sparse)
+        disparity = spreads[0] / spreads[len(spreads) // 2]
+        return depth / disparity ** (1 if is_sparse else 2) if disparity > _DISPARITY else depth
+
+    def floor(self, unexplained: float) -> float:
+        """A λ at which the narrowest column has entered, if it matters.
+
+        Under a sparse term a column enters in proportion to its spread and to that of the
+        residual, whose variance is the share ``unexplained`` of y's. Under a ridge term it enters
+        in proportion to its variance.
+        """
+        basis = self._backend.basis
+        if self.job.sweeps_bound or (basis is not None and basis.kernel.kind != "linear"):
+            return np.inf
+        rows = np.count_nonzero(self.job.data.weights)
+        # A column that the sample of rows finds constant may be a rare flag.
+        spreads = np.where(self._spreads == 0, rows > _SAMPLE, self._spreads)
+
+        def narrowest(is_sparse: bool) -> float:
+            """Relative to the widest. As many columns as rows leave nothing to the others."""
+            widest = self._for_penalty(spreads, is_sparse)[:rows]
+            return float(widest[-1] / widest[0])
+
+        lam_max, stiff = self._tops
+        correlation = 0.03 if self._is_tall else 0.3  # with the residual, at which it matters
+        sparse = lam_max * correlation * narrowest(True) * unexplained**0.5
+        return min(sparse or np.inf, 0.01 * stiff * narrowest(False) ** 2 or np.inf)
+
+    @functools.cached_property
+    def _tops(self) -> tuple[float, float]:
+        with self._backend.computing():
+            if isinstance(self._backend, NewtonBackend):
+                return self._backend.scales(self.point, self.is_of_first_release)
+            return self._backend.scales(self.point)
+
+    @functools.cached_property
+    def _spreads(self) -> np.ndarray:
+        """Each column's range, as the penalty sees it. That of dense X is from a sample of rows."""
+        data, features = self.job.data, self.job.data.X.shape[1]
+        if self.job.standardize:
+            return np.ones(features)
+        if data.is_dense:
+            used = np.flatnonzero(data.weights)
+            values = over_rows(data.X, used[:: -(-len(used) // _SAMPLE)], lambda X, rows: X[rows])
         else:
-            lam_max, stiff = backend.scales(point)
-    is_tall = job.data.X.shape[0] > job.data.X.shape[1] or has_kernel
-    depth = (1e-4 if is_tall else 1e-2) if lam_max else (1e-7 if is_tall else 1e-6)
-    if not (ratio or job.standardize or has_kernel or is_of_first_release):
-        depth /= _disparity(job, point, bool(lam_max)) ** (1 if lam_max else 2)
-    return float(lam_max or stiff or 1) * np.geomspace(1, ratio or depth, count)
+            ends = of_each_part(
+                data.X, lambda X: [X.max(axis=0).toarray(), X.min(axis=0).toarray()]
+            )
+            values = np.reshape(ends, (-1, features))
+        low, high = values.min(axis=0).astype(float), values.max(axis=0).astype(float)
+        rounding = 4 * np.finfo(data.boundary.dtype).eps * abs(high)
+        with np.errstate(all="ignore"):
+            return np.where(high - low > rounding, high - low, 0)
+
+    def _weights(self, is_sparse: bool) -> np.ndarray:
+        """What each column's coefficient is multiplied by in the sparse or the ridge terms."""
+        form = self._penalty.separable
+        weights = np.asarray(form.l1 if is_sparse else np.sqrt(form.l2), float)
+        for block in self._penalty.blocks if is_sparse else ():
+            if isinstance(block.atom, Groups):
+                groups, sizes = block.atom.membership(weights.shape)
+                weights = weights + block.strength * sizes[groups].reshape(weights.shape)
+        return np.max(weights.reshape(len(weights), -1), axis=1)
+
+    def _for_penalty(self, spreads: np.ndarray, is_sparse: bool) -> np.ndarray:
+        """The penalized columns' spreads over their weights, from the widest down."""
+        weights = self._weights(is_sparse)
+        with np.errstate(all="ignore"):
+            spreads = spreads / weights if weights.any() else spreads
+        spreads = -np.sort(-spreads[(spreads > 0) & (spreads < np.inf)])
+        return np.maximum(spreads, spreads[0] / _MOST_DISPARITY) if len(spreads) else np.ones(1)
 
 
-def _disparity(job: Job, point: int, is_sparse: bool) -> float:
-    """How many times the widest column's spread is a typical one's, for its penalty; or 1.
+def automatic_lams(scales: Scales, count: int, ratio: float | None) -> np.ndarray:
+    """A geometric grid from the top of ``scales`` down to ``ratio`` times it."""
+    if scales.job.sweeps_bound:
+        return _automatic_bounds(scales.job, scales.point, count, ratio, scales.is_of_first_release)
+    return scales.top * np.geomspace(1, ratio or scales.depth, count)
 
-    A column such as a timestamp sets the top of the grid, far above where the others matter.
-    """
-    X, form = job.data.X, job.resolved[point].separable
-    used = np.flatnonzero(job.data.weights)
-    with np.errstate(all="ignore"):
-        if job.data.is_dense:
-            rows = used[:: -(-len(used) // _SAMPLE)]
-            spreads = np.ptp(over_rows(X, rows, lambda X, rows: X[rows]).astype(float), axis=0)
-        else:
-            ends = of_each_part(X, lambda X: [X.max(axis=0).toarray(), X.min(axis=0).toarray()])
-            spreads = np.ptp(np.reshape(ends, (-1, X.shape[1])), axis=0)
-        weights = (form.l1 if is_sparse else np.sqrt(form.l2)).reshape(len(spreads), -1).max(axis=1)
-        spreads = spreads / weights if weights.any() else spreads
-        spreads = np.sort(spreads[(spreads > 0) & (spreads < np.inf)])
-    disparity = spreads[-1] / spreads[(len(spreads) - 1) // 2] if len(spreads) else 1
-    return min(float(disparity), 1e30) if disparity > _DISPARITY else 1
+
+def continued(job: Job, lams: np.ndarray, count: int) -> np.ndarray:
+    """The ``count`` values after an automatic grid (grid point, λ), or before it if negative."""
+    if count < 0:
+        return np.asarray(lams[:, :1] * (lams[:, 1:2] / lams[:, :1]) ** np.arange(count, 0))
+    if job.sweeps_bound and any(isinstance(_bounded(each), KSparse) for each in job.penalties):
+        most = min(lams.shape[1] + count, *(most_bounds(job.data, p) for p in job.penalties))
+        return lams[:, :1] * np.arange(lams.shape[1] + 1, most + 1)
+    return np.asarray(lams[:, -1:] * (lams[:, -1:] / lams[:, -2:-1]) ** np.arange(1, count + 1))
 
 
 def _bounded(penalty: Penalty) -> Bounded:
@@ -116,7 +218,9 @@ def _automatic_bounds(
 def _weakest_fit(job: Job, is_of_first_release: bool) -> Any:
     """The standardized coefficients at the end of the automatic grid."""
     backend = choose_backend(job)
-    lams = automatic_lams(backend, 0, job.n_lams, None, is_of_first_release)
+    scales = Scales(backend, 0, is_of_first_release)
+    ratio = None if is_of_first_release else min(scales.depth, scales.floor(1) / scales.top)
+    lams = automatic_lams(scales, job.n_lams, ratio)
     with backend.computing():
         ends = [p.cells.coef[-1] for task in backend.tasks() for p in backend.solve(task, 0, lams)]
         coef = np.concatenate(ends, axis=-1).astype(job.data.boundary.dtype)

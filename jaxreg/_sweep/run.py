@@ -11,7 +11,7 @@ from jaxreg._backend import Cells, Job
 from jaxreg._core.arrays import namespace
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
-from jaxreg._data.folds import Split
+from jaxreg._data.folds import Split, overlap
 from jaxreg._linear.assembly import result_fields
 from jaxreg._linear.problem import TOLERANCES, check_penalty, step_limit
 from jaxreg._linear.results import Fit, Path
@@ -22,7 +22,7 @@ from jaxreg._sweep.plan import Options, Plan, read_plan
 from jaxreg._sweep.pure import pure_score, solve_purely
 from jaxreg._sweep.relaxed import report_missing_refits, without_missing_refits
 from jaxreg._sweep.schedule import Schedule
-from jaxreg._sweep.selection import DroppedPath, assemble, warn_if_cut_short
+from jaxreg._sweep.selection import DroppedPath, assemble
 
 
 def run_sweep(
@@ -47,6 +47,7 @@ def run_sweep(
             filled = schedule.solve(options.keep_path, options.keep)
             tables, held_out = (filled.cells, filled.scores), filled.held_out
             lams, basis = schedule.lams, schedule.basis
+            plan = plan._replace(n_lams=lams.shape[1] // plan.n_mixes)
         cells, scores = jax.tree.map(lambda v: plan.arranged(v, 1), tables)
         lams, held_out = jax.tree.map(lambda v: plan.arranged(v, 0), (lams.copy(), held_out))
 
@@ -60,10 +61,13 @@ def run_sweep(
 
         weights, first_fold = fold_weights(data, folds, bool(job.n_targets)), len(plan.kept)
         scores, status, residual = (v[first_fold:] for v in (scores, cells.status, cells.residual))
-        choice = choose(scores, weights, plan.strengths(lams), score.sign)
+        repeats = overlap(folds, data.weights)
+        choice = choose(scores, weights, repeats, plan.strengths(lams), score.sign)
         if plan.mixes:
             known = np.concatenate([cells.status[: bool(options.keep_path)], status])
-            sound = choose(without_missing_refits(scores, known), weights, lams, score.sign)
+            sound = choose(
+                without_missing_refits(scores, known), weights, repeats, lams, score.sign
+            )
             choice = choice._replace(best=sound.best, best_1se=sound.best_1se)
         path: Any = DroppedPath(lams, plan.grid, plan.axes)
         if options.keep_path or schedule is None:
@@ -75,10 +79,7 @@ def run_sweep(
             refit = _refit(schedule, plan, choice)
             fits = [Fit(**result_fields(data, _at(refit, i), basis)) for i in (1, 0)]
             report(np.append(status, refit.status), np.append(residual, refit.residual))
-        cv = assemble(path, choice, fits, (scores, status, residual, held_out), score, boundary)
-    if plan.given is None and not plan.sweeps_bound:
-        warn_if_cut_short(cv, score.sign)
-    return cv
+        return assemble(path, choice, fits, (scores, status, residual, held_out), score, boundary)
 
 
 def _stays_on_device(data: Dataset, plan: Plan, options: Options, score: Score | None) -> bool:

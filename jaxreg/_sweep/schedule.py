@@ -9,16 +9,23 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg._backend import Backend, Cells, Job, Paths, Task
+from jaxreg._core.boundary import warn
+from jaxreg._core.processes import from_each
+from jaxreg._core.resources import require_room
 from jaxreg._linear.closed_form.backend import RidgeBackend
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import step_limit
-from jaxreg._linear.scores import Score
+from jaxreg._linear.scores import Score, fold_weights
 from jaxreg._newton.backend import NewtonBackend
 from jaxreg._sweep.checkpoint import Checkpoint, fingerprints
-from jaxreg._sweep.lams import automatic_lams
+from jaxreg._sweep.choice import fold_mean
+from jaxreg._sweep.extension import Extension, as_errors, has_failed, keeps_falling, next_extension
+from jaxreg._sweep.lams import Scales, automatic_lams
 from jaxreg._sweep.plan import Options, Plan
 from jaxreg._sweep.relaxed import RelaxedBackend
 from jaxreg._sweep.tables import ChosenFits, Tables
+
+_FEWEST_TO_JUDGE = 10  # λ, for a word on the user's own lam_ratio
 
 
 class Schedule:
@@ -44,43 +51,92 @@ class Schedule:
             with data.boundary.computing():
                 judge = NewtonBackend(job)
 
-        def lams_at(point: int) -> Any:
-            if plan.given is not None:
-                return plan.given
-            return automatic_lams(judge, point, plan.n_lams, plan.ratio, is_old)
+        self._scales = [Scales(judge, point, is_old) for point in range(len(job.penalties))]
 
         def choose_lams() -> np.ndarray:
-            return np.stack([lams_at(point) for point in range(len(job.penalties))])
+            if plan.given is not None:
+                return np.stack([plan.given] * len(self._scales))
+            return np.stack(
+                [automatic_lams(each, plan.n_lams, plan.ratio) for each in self._scales]
+            )
 
         self.lams = checkpoint.lams(choose_lams) if checkpoint else choose_lams()
         self.lams = self.lams.repeat(plan.n_mixes, axis=1)
-        self._orders = np.argsort(-plan.strengths(self.lams), axis=1, kind="stable")
 
     def solve(self, keep_path: bool, keep: bool) -> Tables:
         """Cells and scores, with the axes (split, grid point, λ, ...).
 
         Without ``keep_path`` only the folds are solved, and the first split's entries are blank.
+        An automatic grid grows until the folds' best λ lies within it.
         """
-        job, backend, checkpoint = self._job, self._backend, self._checkpoint
+        job, plan = self._job, self._plan
+        tables = self._solve_at(self.lams, self._checkpoint, keep_path, keep)
+        while extension := self._next_extension(tables):
+            lams = extension.lams.repeat(plan.n_mixes, axis=1)
+            self.lams = extension.join(self.lams, lams, 1)
+            size = tables.nbytes * self.lams.shape[1] / tables.scores.shape[2]
+            remedy = "ask for fewer λ, or pass keep_path=False or standardize=True"
+            require_room("the result on a grid that reaches the best λ", size, np.uint8, remedy)
+            job.workers.expect(lams.size * len(job.splits) * len(job.targets))
+            name = f"{'before' if extension.is_first else 'after'}-{self.lams.shape[1]}"
+            checkpoint = self._checkpoint and self._checkpoint.part(name, lams.shape[1])
+            tables.extend(self._solve_at(lams, checkpoint, keep_path, keep), extension)
+        return tables
+
+    def _next_extension(self, tables: Tables) -> Extension | None:
+        job, plan = self._job, self._plan
+        if self._score is None or plan.given is not None:
+            return None
+        errors = self._errors(tables, self._score)
+        if plan.ratio is not None:
+            is_fine = plan.n_lams >= _FEWEST_TO_JUDGE and not plan.sweeps_bound
+            if is_fine and keeps_falling(job.data, errors, plan.n_lams, margin=1):
+                warn(
+                    "the score is still improving at the last λ; without lam_ratio, the grid would "
+                    "go on to the best",
+                    UserWarning,
+                )
+            return None
+        if job.data.is_shared:  # every process must come to the same end
+            errors = from_each(lambda: errors)[0]
+        return next_extension(job, self._scales, self.lams[:, :: plan.n_mixes], errors, plan.n_lams)
+
+    def _errors(self, tables: Tables, score: Score) -> np.ndarray:
+        """The folds' mean, with the axes (grid point and γ, λ, target); NaN where a fit failed."""
+        job, plan, folds = self._job, self._plan, slice(len(self._plan.kept), None)
+        weights = fold_weights(job.data, job.splits[folds], bool(job.n_targets))
+        errors = as_errors(fold_mean(tables.scores[folds], weights).astype(float), score.sign)
+        errors[has_failed(tables.cells.status[folds]).any(axis=0) | np.isinf(errors)] = np.nan
+        errors = errors.reshape(len(errors), -1, plan.n_mixes, len(job.targets)).swapaxes(1, 2)
+        return errors.reshape(-1, *errors.shape[2:])
+
+    def _orders(self, lams: np.ndarray) -> np.ndarray:
+        """The places of each grid point's λ, from the most regularizing to the least."""
+        return np.argsort(-self._plan.strengths(lams), axis=1, kind="stable")
+
+    def _solve_at(
+        self, lams: np.ndarray, checkpoint: Checkpoint | None, keep_path: bool, keep: bool
+    ) -> Tables:
+        job, backend, orders = self._job, self._backend, self._orders(lams)
         n_kept, first = (len(self._plan.kept), 0) if keep_path else (0, 1)
-        tables = Tables(job, n_kept, self._orders, self._score, self._plan.n_coef, keep)
-        tasks = [Task(range(max(s.start, first), s.stop), t) for s, t in backend.tasks()]
-        chunks = list(itertools.product(range(len(self.lams)), (t for t in tasks if t.splits)))
+        tables = Tables(job, n_kept, orders, self._score, self._plan.n_coef, keep)
+        chunks = list(itertools.product(range(len(lams)), tasks_from(backend, first)))
         if checkpoint:
             n_cells = sum(len(s) * len(t) for _, (s, t) in chunks)
             chunks = checkpoint.resume(tables, chunks)
             job.workers.advance(
-                self.lams.shape[1] * (n_cells - sum(len(s) * len(t) for _, (s, t) in chunks))
+                lams.shape[1] * (n_cells - sum(len(s) * len(t) for _, (s, t) in chunks))
             )
 
         def work(item: tuple[tuple[int, Task], slice]) -> None:
             (point, task), segment = item
-            for paths in backend.solve(task, point, self.lams[point, self._orders[point, segment]]):
+            for paths in backend.solve(task, point, lams[point, orders[point, segment]]):
                 tables.record(point, segment, paths)
             if checkpoint:
                 checkpoint.keep(tables, point, task)
 
-        items = itertools.product(chunks, backend.segments)
+        segments = [segment for segment in backend.segments if orders[0, segment].size]
+        items = itertools.product(chunks, segments)
         if checkpoint:
             _run_gently(backend, work, items)
         else:
@@ -94,7 +150,8 @@ class Schedule:
         """
         job, backend = self._job, self._backend
         fits = ChosenFits(job, points, len(indices), self._plan.n_coef)
-        stages = np.argsort(self._orders, axis=1)[points, indices]  # their places along the path
+        orders = self._orders(self.lams)
+        stages = np.argsort(orders, axis=1)[points, indices]  # their places along the path
         is_closed_form = isinstance(backend, RidgeBackend)
 
         def work(chunk: tuple[int, Task]) -> int:
@@ -104,7 +161,7 @@ class Schedule:
                     fits.record(point, paths)
                 return len(indices) * len(task.targets)
             # The path is followed as far as it is needed, for its warm starts.
-            needed = self._orders[point, : stages[:, points == point].max() + 1]
+            needed = orders[point, : stages[:, points == point].max() + 1]
             for paths in backend.solve(task, point, self.lams[point, needed]):
                 fits.record(point, _at(paths, np.minimum(stages, len(needed) - 1), job))
             return len(needed) * len(task.targets)
@@ -114,6 +171,12 @@ class Schedule:
         n_solved = sum(backend.run(work, chunks))
         job.workers.advance(max(self.lams.size * len(job.targets) - n_solved, 0))
         return fits.cells
+
+
+def tasks_from(backend: Backend, first: int) -> list[Task]:
+    """The backend's tasks, without the splits before the ``first``."""
+    tasks = (Task(range(max(s.start, first), s.stop), t) for s, t in backend.tasks())
+    return [task for task in tasks if task.splits]
 
 
 def _run_gently(backend: Backend, work: Callable[[Any], None], items: Iterable[Any]) -> None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core.arrays import namespace
-from jaxreg._core.boundary import Boundary, warn
+from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import Module, static
 from jaxreg._core.result import Certified
 from jaxreg._linear.results import Fit, Path, predicted_mean
@@ -45,7 +45,8 @@ class CrossValidation(Certified):
 
     Attributes:
         mean: (grid axes..., λ): the mean of the folds' scores, weighted by their held-out weight.
-        se: its standard error, from the spread of the folds. NaN with only one fold.
+        se: its standard error, from the spread of the folds. Holding rows out again does not
+            shrink it. NaN with only one fold.
         scores: (fold, grid axes..., λ): each fold's score.
         status, residual: of each fold's fit, shaped like ``scores``.
         lam_min: the λ with the best mean score.
@@ -251,19 +252,3 @@ def assemble(
         path=path._exported(boundary),
         score=score.name,
     )
-
-
-def warn_if_cut_short(cv: CrossValidation, sign: int) -> None:
-    """Warn where the best λ is an automatic grid's last, and the score is still falling fast."""
-    lams = np.asarray(cv.lams).reshape(-1, cv.lams.shape[-1])
-    mean, se = (np.asarray(v).reshape(*lams.shape, -1) for v in (sign * np.asarray(cv.mean), cv.se))
-    if lams.shape[1] < 10:  # too coarse to show a slope
-        return
-    with np.errstate(all="ignore"):
-        fall = (mean[:, -2] - mean[:, -1]) / np.log10(lams[:, -2:-1] / lams[:, -1:])
-        # A score that has all but vanished, as on data with no noise, has nothing left to gain.
-        enough = np.maximum(se[:, -1], 1e-4 * np.ptp(mean, axis=1))
-        is_short = (mean[:, -1] == mean.min(axis=(0, 1))) & (fall > enough)
-    if is_short.any():
-        message = "the best λ is the smallest of the grid, and the score is still improving there"
-        warn(f"{message}; lower lam_ratio, or give lams", UserWarning)

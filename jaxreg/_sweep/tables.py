@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg._backend import Cells, Job, Paths, Task
 from jaxreg._linear.assembly import as_returned
 from jaxreg._linear.scores import Score, product
+from jaxreg._sweep.extension import Extension
 
 
 def _blank(job: Job, kept: tuple[int, ...], every: tuple[int, ...], n_coef: int) -> Cells:
@@ -25,7 +26,7 @@ def _blank(job: Job, kept: tuple[int, ...], every: tuple[int, ...], n_coef: int)
     )
 
 
-def _predictor(job: Job, paths: Paths, test: np.ndarray) -> Any:
+def held_out_predictor(job: Job, paths: Paths, test: np.ndarray) -> Any:
     """The linear predictor of the held-out rows, as the fold's own `Fit` would give it."""
     z, (coef, level), data = paths.predictor, paths.cells[:2], job.data
     if z is None:
@@ -67,11 +68,24 @@ class Tables:
             self.scores[place] = self._score.of(job, paths)
             if self.held_out is not None and len(test):
                 rows: Any = point, lams[:, None], test, *targets
-                self.held_out[rows] = _predictor(job, paths, test)
+                self.held_out[rows] = held_out_predictor(job, paths, test)
             cells = cells._replace(coef=None, level=None)
         for table, values in zip(self.cells, cells, strict=True):
             if values is not None:
                 table[place] = values
+
+    @property
+    def nbytes(self) -> int:
+        tables = *self.cells, self.scores, self.held_out
+        return sum(table.nbytes for table in tables if table is not None)
+
+    def extend(self, other: "Tables", extension: Extension) -> None:
+        """Take in the finished tables of more λ."""
+        pairs = zip(self.cells, other.cells, strict=True)
+        self.cells = Cells(*(a if a is None else extension.join(a, b, 2) for a, b in pairs))
+        self.scores = extension.join(self.scores, other.scores, 2)
+        if self.held_out is not None and other.held_out is not None:
+            self.held_out = extension.join(self.held_out, other.held_out, 1)
 
     def part(self, point: int, task: Task) -> dict[str, np.ndarray]:
         """All that ``task`` fills in at a grid point."""

@@ -1,5 +1,6 @@
 """`minimize_path` and `minimize_cv`: sweeps of any model."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreg._core.labels import compare_indexes, index_of
 from jaxreg._core.module import PyTree, as_pytree
 from jaxreg._core.resources import Resources
 from jaxreg._data.dataset import read_dataset
-from jaxreg._data.folds import Split, read_folds
+from jaxreg._data.folds import Split, overlap, read_folds
 from jaxreg._linear.problem import read_lams
 from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.penalty import Penalty, as_penalty, restore
@@ -124,7 +126,8 @@ def minimize_cv(
     arguments = {k: v for k, v in locals().items() if k not in ("folds", "groups", "seed")}
     schedule = _schedule(**arguments, history=False, monitor=None, patience=None)
     boundary, task = schedule.boundary, schedule.sweep.task
-    splits = _read_splits(Problem(loss, task.data).n_rows, folds, groups, seed)
+    n_rows = Problem(loss, task.data).n_rows
+    splits = _read_splits(data, n_rows, folds, groups, seed)
     with boundary.computing():
         solutions, (scores, status, residual) = schedule.run(splits)
         path, lams = _as_path(solutions, schedule, params), schedule.lams
@@ -133,7 +136,10 @@ def minimize_cv(
             boundary.report("minimize_cv", *every, task.tol)
         weights = np.array([len(split.test) for split in splits], boundary.dtype)  # type: ignore[arg-type]
         mean, se, best, simplest = choose(
-            scores, weights, -lams if is_constraint(task.penalty) else lams
+            scores,
+            weights,
+            overlap(splits, np.ones(n_rows)),
+            -lams if is_constraint(task.penalty) else lams,
         )
         path = boundary.export(path)
         chosen = path.lams[best], path.lams[simplest], path._at(best), path._at(simplest)
@@ -169,12 +175,14 @@ def _as_path(solutions: Solution, schedule: ModelSchedule, params: PyTree) -> So
     return SolutionPath(**fields, lams=schedule.lams)
 
 
-def _read_splits(n_rows: int, folds: Any, groups: Any, seed: int) -> list[Split]:
+def _read_splits(data: PyTree, n_rows: int, folds: Any, groups: Any, seed: int) -> list[Split]:
+    leaves = jax.tree.leaves_with_path(data)
+    indexes = {f"data{jax.tree_util.keystr(place)}": index_of(leaf) for place, leaf in leaves}
+    indexes = compare_indexes(indexes | {"groups": index_of(groups)})
     blank = np.zeros((n_rows, 1))
     if hasattr(folds, "get_n_splits"):  # one that stratifies must not be handed blank labels
         folds, groups = list(folds.split(blank, None, groups)), None
     with jax.core.eval_context():
-        splits = read_folds(
-            read_dataset(blank, blank[:, 0], "squared", None, None), folds, groups, seed
-        )
+        rows = read_dataset(blank, blank[:, 0], "squared", None, None)
+        splits = read_folds(dataclasses.replace(rows, indexes=indexes), folds, groups, seed)
     return [split for split in splits if np.size(split.test)]  # type: ignore[arg-type]
