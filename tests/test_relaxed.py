@@ -2,6 +2,7 @@
 
 import io
 
+import cvxpy as cp
 import jax
 import numpy as np
 import pytest
@@ -77,6 +78,52 @@ def test_several_targets(penalty):
         coef, intercept = least_squares_on(path.coef[0, k, :, t] != 0, X, Y[:, t], weights[:, t])
         close(path.coef[1, k, :, t], coef)
         close(path.intercept[1, k, t], intercept)
+
+
+def shortest_with_predictions_of(fit, X, support, scales=1.0, lower=-1e3):
+    """By cvxpy, on the rows that have weight."""
+    w, b, used = cp.Variable(X.shape[1]), cp.Variable(), WEIGHTS > 0
+    same = [X[used] @ w + b == fit.linear_predictor(X[used]), w[~support] == 0, w >= lower]
+    cp.Problem(cp.Minimize(cp.sum_squares(cp.multiply(scales, w))), same).solve("CLARABEL")
+    return w.value
+
+
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.parametrize("lower", [-1e3, -0.03])
+def test_a_refit_on_more_columns_than_rows_is_the_shortest(kind, standardize, lower):
+    X, y = problem("squared", 0, N, 200)
+    X, used = X * np.geomspace(0.5, 2, 200), WEIGHTS > 0
+    penalty = jr.elastic_net(0.05) + jr.box(lower, np.inf)
+    options = {"sample_weight": WEIGHTS, "standardize": standardize, "relax": [1, 0]}
+    path = jr.path(kind(X), y, "squared", penalty, [0.05], **options)
+    fit, refit = path[0, 0], path[1, 0]
+    assert refit.converged
+    assert np.count_nonzero(fit.coef) > used.sum()
+    close(refit.predict(X[used]), y[used], 1e-4)
+    assert np.isclose(refit.coef, lower).any() == (lower > -1)
+    scales = np.sqrt(np.cov(X.T, aweights=WEIGHTS, ddof=0).diagonal()) if standardize else 1.0
+    close(refit.coef, shortest_with_predictions_of(refit, X, fit.coef != 0, scales, lower), 1e-4)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("loss", ["squared", "poisson", "multinomial"])
+def test_the_refit_of_all_the_levels_of_a_category_has_the_sum_0(kind, loss):
+    X, y = problem(loss)
+    X, groups = np.c_[np.eye(2)[np.arange(N) % 2], X[:, :1]], [0, 0, 1]
+    penalty = jr.elastic_net(0.01) if loss == "multinomial" else jr.group_lasso(groups)
+    refit = jr.path(kind(X), y, loss, penalty, [1e-3], relax=[0])[0, 0]
+    assert refit.coef.all()
+    close(refit.coef[0], -refit.coef[1])
+    close(refit.predict(X), jr.fit(X[:, 1:], y, loss).predict(X[:, 1:]), 1e-4)
+
+
+def test_columns_that_are_only_nearly_collinear_keep_their_minimizer():
+    X, y = problem()
+    near = np.c_[X[:, 0], X[:, 0] + 1e-6 * X[:, 1]]
+    refit = jr.path(near, y, penalty=jr.elastic_net(0.1), lams=[0.01], relax=[0])[0, 0]
+    coef, intercept = normal_equations(X[:, :2], y, 0)
+    close(refit.predict(near), X[:, :2] @ coef + intercept, 1e-4)
 
 
 def test_cross_validation_chooses_the_mix():

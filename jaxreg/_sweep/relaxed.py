@@ -3,7 +3,7 @@
     γ·fit + (1 − γ)·refit,
 
 where the refit minimizes the loss alone, within the penalty's bounds, over the coefficients that
-the fit has left non-zero.
+the fit has left non-zero. Where their columns are collinear, it is the shortest such minimizer.
 """
 
 import dataclasses
@@ -21,6 +21,8 @@ from jaxreg._data.folds import Split, everything
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import check_penalty
 from jaxreg._penalties.elementwise import box
+from jaxreg._sweep.extension import has_failed
+from jaxreg._sweep.shortest import Columns
 
 
 class RelaxedBackend(Backend):
@@ -59,24 +61,28 @@ class RelaxedBackend(Backend):
     def _refit(self, paths: Paths, point: int) -> Cells:
         job, data, coef = self.job, self.job.data, paths.cells.coef
         split, form = job.splits[paths.split], job.resolved[point].separable
+        # The columns that a plain lasso selects are independent, unless it has many solutions too.
+        shortens = bool(np.any(form.l2)) or not job.resolved[point].is_elementwise
         if data.loss._is_joint or not data.outputs:
             own = dataclasses.replace(data, weights=split.weights(data))
-            return self._on_supports(own, coef, form.lower, form.upper)
+            return self._on_supports(own, coef, form.lower, form.upper, shortens)
         each = []  # with no penalty, nothing couples the targets
         for k, target in enumerate(range(data.n_outputs)[paths.columns(job)]):
             arrays = {"y": data.y[:, target], "offset": data.offset[:, target]}
             own = dataclasses.replace(
                 data, **arrays, weights=split.weights(data, target), target_weights=None
             )
-            bounds = (v if v.ndim == 1 else v[:, target] for v in (form.lower, form.upper))
-            each.append(self._on_supports(own, coef[..., k], *bounds))
+            lower, upper = (v if v.ndim == 1 else v[:, target] for v in (form.lower, form.upper))
+            each.append(self._on_supports(own, coef[..., k], lower, upper, shortens))
         cells = Cells(*(np.stack(values, axis=-1) for values in list(zip(*each, strict=True))[:-1]))
         if job.n_targets:
             return cells
         worst = (values.max(axis=-1) for values in (cells.residual, cells.status, cells.steps))
         return Cells(cells.coef, cells.level, cells.value.sum(axis=-1), *worst)
 
-    def _on_supports(self, data: Dataset, path: np.ndarray, lower: Any, upper: Any) -> Cells:
+    def _on_supports(
+        self, data: Dataset, path: np.ndarray, lower: Any, upper: Any, shortens: bool
+    ) -> Cells:
         """The refit at each λ of ``path``. Its distinct supports are the grid points of one job."""
         job, columns = self.job, self._columns(data, path)
         starts = np.asarray(path[:, columns], float)
@@ -109,8 +115,10 @@ class RelaxedBackend(Backend):
                 for paths in backend.solve(task, point, np.ones(1))
             ]
         job.workers.advance(-len(found))  # `solve` counts them, as mixes
+        cells = Cells(*(np.concatenate(values) for values in zip(*found, strict=True)))
+        cells = _shortest(own, cells, lower, upper) if shortens else cells
         places = np.cumsum(changes) - 1
-        cells = Cells(*(np.concatenate(values)[places] for values in zip(*found, strict=True)))
+        cells = Cells(*(values if values is None else values[places] for values in cells))
         coef = np.zeros(path.shape)
         coef[:, columns] = cells.coef
         return cells._replace(coef=coef)
@@ -124,6 +132,23 @@ class RelaxedBackend(Backend):
         elif self._inner.uses_xla:  # each shape is compiled
             count = bucket(count)
         return np.sort(np.argsort(~is_used, kind="stable")[:count])
+
+
+def _shortest(job: Job, refits: Cells, lower: np.ndarray, upper: np.ndarray) -> Cells:
+    """The refits of least norm with the same losses. The bounds are shaped like their ``coef``."""
+    data, coef = job.data, refits.coef.copy()
+    is_centred = job.fit_intercept or data.loss._couples_rows
+    columns = Columns(data.X, np.asarray(data.weights, float), is_centred, job.standardize)
+    if data.loss._is_shift_invariant and data.outputs:  # only the classes' differences count
+        is_free = (upper - lower == np.inf).all(axis=-1, keepdims=True)
+        coef -= is_free * coef.mean(axis=-1, keepdims=True)
+    if not columns.are_independent:
+        for place in np.flatnonzero(~has_failed(refits.status)):
+            for output in np.ndindex(data.outputs):
+                at = place, slice(None), *output
+                coef[at] = columns.shortest(coef[at], lower[at], upper[at])
+    shift = np.tensordot(columns.centre, coef - refits.coef, (0, 1))
+    return refits._replace(coef=coef, level=refits.level - job.fit_intercept * shift)
 
 
 def _with_intercept(paths: Paths) -> Cells:
