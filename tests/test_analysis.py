@@ -200,9 +200,9 @@ def test_tuning_finds_the_minimum_of_the_cross_validation_curve():
     def ridge(params):
         return params["lam"] * jr.l2()
 
-    def tune(**options):
+    def tune(start=5.0, **options):
         shared = {"folds": FOLDS, "sample_weight": WEIGHTS, "offset": OFFSET, "tol": 1e-7}
-        return jr.tune(X, Y, penalty=ridge, start={"lam": 5.0}, **shared, **options)
+        return jr.tune(X, Y, penalty=ridge, start={"lam": start}, **shared, **options)
 
     best, tuning = scipy.optimize.minimize_scalar(held_out, bounds=(-9, 2)), tune()
     assert tuning.converged
@@ -210,6 +210,10 @@ def test_tuning_finds_the_minimum_of_the_cross_validation_curve():
     assert tuning.params["lam"] == pytest.approx(np.exp(best.x), rel=1e-3)
     assert np.all(np.diff(tuning.history) <= 0)
     close(tuning.best.coef, normal_equations(X, Y - OFFSET, tuning.params["lam"], WEIGHTS)[0])
+
+    # Far from the best λ the score is flat, but the descent must not end there.
+    for start in (1e-12, 1e12):
+        assert tune(start).mean == pytest.approx(best.fun, rel=1e-9)
 
     bounded = tune(bounds=(3, 10))
     assert bounded.converged

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy.optimize
 
+_MOST_DECADES = 18  # a bound may be infinite
+
 
 class Visit(NamedTuple):
     point: np.ndarray
@@ -21,7 +23,10 @@ def descend(
     tol: float,
     max_steps: int,
 ) -> list[Visit]:
-    """The start and the steps of L-BFGS-B, until the residual is within ``tol`` or none helps."""
+    """The start and the steps of L-BFGS-B, until the residual is within ``tol`` or none helps.
+
+    Points are logarithms. A flat start may be a plateau, so its multiples are tried first.
+    """
     known: dict[bytes, tuple[float, np.ndarray]] = {}
 
     def remembered(point: np.ndarray) -> tuple[float, np.ndarray]:
@@ -39,7 +44,14 @@ def descend(
     if not np.isfinite(visits[0].value + visits[0].residual):
         raise ValueError("at start, a fit or its derivative failed; penalize more there")
     if visits[0].residual <= tol:
+        others = [visit(point) for point in _decades(start, lower, upper)]
+        sound = [each for each in others if np.isfinite(each.value + each.residual)]
+        best = min(visits + sound, key=lambda each: each.value)
+        if best.value < visits[0].value - tol * abs(visits[0].value):
+            visits.append(best)
+    if visits[-1].residual <= tol or len(visits) > max_steps:
         return visits
+    start = visits[-1].point
     # In this unit the first step has about length 1, however flat the function is there.
     unit = np.linalg.norm(remembered(start)[1])
 
@@ -57,9 +69,17 @@ def descend(
 
     bounds, options = (
         scipy.optimize.Bounds(lower, upper),
-        {"maxiter": max_steps, "gtol": 0, "ftol": 0},
+        {"maxiter": max_steps + 1 - len(visits), "gtol": 0, "ftol": 0},
     )
     scipy.optimize.minimize(
         scaled, start, jac=True, method="L-BFGS-B", bounds=bounds, callback=record, options=options
     )
     return visits
+
+
+def _decades(start: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """``start`` plus each multiple of log 10, until every entry is at its bound."""
+    ends = np.array([np.min(lower - start), np.max(upper - start)]) / np.log(10)
+    least, most = np.clip(ends, -_MOST_DECADES, _MOST_DECADES)
+    shifts = np.log(10) * np.arange(np.floor(least), np.ceil(most) + 1)
+    return np.asarray(np.clip(start + shifts[:, None], lower, upper))

@@ -35,7 +35,9 @@ from jaxreg._penalties.names import match
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.sweeps import read_concrete
 
-_REACH = 1e6  # how far from its start a hyperparameter may go by default, as a factor
+# How far from its start a hyperparameter may go by default, as a factor. A ridge strength goes with
+# the square of the columns' unit, and float32 must still hold the product.
+_REACH = 1e18
 
 
 class Tuning(Summarized):
@@ -84,13 +86,14 @@ def tune(
     """Minimize the mean held-out deviance over the hyperparameters of a penalty.
 
     L-BFGS descends on their logarithms, with gradients through the fits, to a local minimum.
+    If the score is flat at ``start``, it first tries ``start`` times each power of ten in bounds.
     Arguments that are not listed here are those of `cross_validate`.
 
     Args:
         penalty: a function from the hyperparameters to a penalty, which JAX can trace.
         start: any pytree of positive numbers.
         folds: as in `cross_validate`. For one validation set, give ``[(train, validation)]``.
-        bounds: (lower, upper), numbers or pytrees like ``start``; by default 10⁶ times either way.
+        bounds: (lower, upper), numbers or pytrees like ``start``; by default 10¹⁸ times either way.
         tol, max_steps: of the descent; see `Tuning`.
 
     >>> tuning = jr.tune(X, y, penalty=lambda lams: jr.l2(lams), start=np.full(10, 1e-3))
