@@ -59,9 +59,10 @@ def test_the_grid_reaches_the_best_lambda(case, penalty):
             "standardize": True,
         },
         {"penalty": jr.elastic_net, "grid": {"l1_ratio": [0.1, 1]}, "relax": [0, 1]},
+        {"penalty": jr.mcp()},
         {"X": X / np.r_[np.full(7, 30), 1], "kernel": "linear"},
     ],
-    ids=["sparse", "adaptive", "adaptive groups", "grid and relax", "kernel"],
+    ids=["sparse", "adaptive", "adaptive groups", "grid and relax", "mcp", "kernel"],
 )
 def test_every_kind_of_sweep_passes_a_plateau(options):
     cv = jr.cross_validate(**{"X": X, "y": Y, "lams": 20, "folds": FOLDS} | options)
@@ -107,6 +108,14 @@ def test_a_longer_grid_resumes_from_its_checkpoint(tmp_path, monkeypatch):
         shutil.rmtree(part)
     close(jr.cross_validate(X, Y, **options).held_out, first.held_out)
     assert solved
+
+
+@pytest.mark.parametrize("penalty", [jr.l1(), jr.l2()], ids=str)
+def test_the_information_criteria_pass_a_plateau(penalty):
+    criteria = jr.information_criteria(X, Y, penalty=penalty, lams=20)
+    for fit in criteria.best.values():
+        assert np.mean((fit.predict(X) - Y) ** 2) < least_squares_error(Y)
+    assert len(jr.information_criteria(Z, Y, penalty=penalty, lams=20).lams) == 20
 
 
 def test_a_given_ratio_is_obeyed():

@@ -148,7 +148,7 @@ def information_criteria(
 
     The formulas fail as a fit nears interpolation. So a path with fewer than five observations for
     each degree of freedom is cross-validated, and the criteria are infinite where that shows a fit
-    to be following the noise.
+    to be following the noise. An automatic grid goes on as that of `cross_validate` does, by GCV.
 
     Args:
         weighting: what ``sample_weight`` means, as in `inference`. Pass ``"precision"`` for rows
@@ -166,9 +166,19 @@ def information_criteria(
     weights = likelihood_weights(data, study.y, sample_weight)
     counts = observations(data, sample_weight, weighting)
     is_known = has_unit_dispersion(data, sample_weight)
-    both = study.tabulate(
-        lambda solved: (_dimension(solved), solved.weights @ solved.rows.deviance)
-    )
+    n = counts.sum()
+    freedom = n * study.free_outputs
+
+    def tabulate(part: Study) -> np.ndarray:
+        return part.tabulate(lambda fit: (_dimension(fit), fit.weights @ fit.rows.deviance))
+
+    def errors(table: np.ndarray) -> np.ndarray:
+        """GCV. Near interpolation it falls for no good reason, which must not draw the grid on."""
+        share = table[:, 0] / freedom
+        gcv = table[:, 1] / (1 - np.minimum(share, 0.5)) ** 2
+        return np.where(share < 0.5, gcv, gcv[0])
+
+    study, both = study.extended(tabulate, errors)
     dim = both[:, 0]
     deviance = both[:, 1]
     if not data.loss._is_built_in and (deviance < 0).any():
@@ -177,12 +187,11 @@ def information_criteria(
             "negative. Define deviance in a subclass of jr.losses.Loss, or use cross_validate"
         )
 
-    n = counts.sum()
     trials = weights.sum() if is_known and data.loss._is_classifier else n
     outputs = data.n_outputs // (study.n_targets or 1)
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has no finite criterion
         misfit = weights.sum() * deviance if is_known else n * outputs * np.log(deviance / outputs)
-        gcv = deviance / np.maximum(1 - dim / (n * study.free_outputs), 0) ** 2
+        gcv = deviance / np.maximum(1 - dim / freedom, 0) ** 2
     values = {"gcv": gcv, "aic": misfit + 2 * dim, "bic": misfit + np.log(trials) * dim}
 
     doubts = _doubts(study, dim, counts, weights if is_known else None)
