@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxreg._core.arrays import namespace, sqrt
 
-_ROUNDING = 1e-4
+_ROUNDING = 1e-4  # in float32, of degrees of freedom that should be 0
 
 
 class Choice(NamedTuple):

@@ -10,7 +10,8 @@ from jaxreg._data.dataset import Dataset
 from jaxreg._sweep.lams import Scales, continued
 
 _MOST_GROWTH = 20  # times the first count, which is 40 powers of ten or more
-_SLOWEST_DECAY = 0.95  # of the gains from one window of λ to the next
+_SLOWEST_DECAY = 0.95  # of the gains from one window to the next, which keeps their sum finite
+_SLIGHT = 0.1  # of a standard error: a gain that is not worth more λ
 
 
 class Extension(NamedTuple):
@@ -71,7 +72,7 @@ def next_extension(
     return None
 
 
-def keeps_falling(data: Dataset, errors: np.ndarray, count: int, margin: float = 0.1) -> bool:
+def keeps_falling(data: Dataset, errors: np.ndarray, count: int, margin: float = _SLIGHT) -> bool:
     """Whether some curve is at its least at the end, and on course to beat the best of them.
 
     The gains over the last two windows of λ are continued as a geometric series. What counts is a

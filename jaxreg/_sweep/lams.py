@@ -29,6 +29,11 @@ _DEPTHS = {(True, True): 1e-4, (True, False): 1e-2, (False, True): 1e-7, (False,
 _MOST_DISPARITY = 1e30
 _DISPARITY = 300  # of the columns' spreads, beyond which the grid reaches further
 _SAMPLE = 256  # rows that give those spreads
+# The correlation with the residual from which a column matters, by whether the data is tall. On
+# tall data a weaker one explains under 0.1% of the error; on wide data, chance gives as much.
+_CORRELATIONS = {True: 0.03, False: 0.3}
+_RIDGE_DEPTH = 0.01  # times the λ that stills the narrowest column under a ridge term
+_LITTLE_NOISE = 0.01  # of the null model's error; with less, even slight shrinkage shows
 
 
 class Scales:
@@ -65,7 +70,7 @@ class Scales:
         """Whether the last bound is as good as none: on tall data, unless the noise is slight."""
         if not self.job.sweeps_bound or self.has_top:
             return False
-        return self._is_tall and unexplained > 0.01
+        return self._is_tall and unexplained > _LITTLE_NOISE
 
     @property
     def ceiling(self) -> float:
@@ -106,9 +111,8 @@ class Scales:
             return float(widest[-1] / widest[0])
 
         lam_max, stiff = self._tops
-        correlation = 0.03 if self._is_tall else 0.3  # with the residual, at which it matters
-        sparse = lam_max * correlation * narrowest(True) * unexplained**0.5
-        return min(sparse or np.inf, 0.01 * stiff * narrowest(False) ** 2 or np.inf)
+        sparse = lam_max * _CORRELATIONS[self._is_tall] * narrowest(True) * unexplained**0.5
+        return min(sparse or np.inf, _RIDGE_DEPTH * stiff * narrowest(False) ** 2 or np.inf)
 
     @functools.cached_property
     def _tops(self) -> tuple[float, float]:

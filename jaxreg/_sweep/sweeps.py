@@ -56,7 +56,8 @@ def path(
             names, such as ``jr.elastic_net`` for ``{"l1_ratio": [0.5, 1]}``.
         relax: values of γ in [0, 1], for a leading axis ``"relax"`` of relaxed fits. Each is
             γ·fit + (1 − γ)·refit, where the refit has no penalty but its bounds, and keeps the
-            fit's zeros. It has converged if both have, and its ``value`` mixes theirs.
+            fit's zeros; of several, it is the shortest. It has converged if both have, and its
+            ``value`` mixes theirs.
         resamples: `Bootstrap`, `Subsample` or arrays of row indices, to refit the path on.
         memory: bytes of working memory for the chunks of work, by default 512 MiB. The input, one
             centred copy of it, and the result come on top. A larger memory-mapped X is not copied.
@@ -112,7 +113,8 @@ def cross_validate(
 
     Every fold uses the grid of the full data, and standardizes by its own training rows.
     Arguments that are not listed here are those of `path`. The values of ``grid`` and of ``relax``
-    are chosen along with λ.
+    are chosen along with λ. Given a count of ``lams`` and no ``lam_ratio``, the grid goes on at the
+    same spacing until the score has turned, so the result may have more λ than the count.
 
     Args:
         folds: a count (shuffled; stratified for a classifier), an id per row, a scikit-learn
