@@ -130,6 +130,12 @@ def test_an_ordinary_grid_keeps_its_length(penalty):
         assert len(jr.cross_validate(X, y, penalty=penalty, lams=30, folds=4).lams) == 30
 
 
+def test_ridge_on_data_with_no_noise_stops_at_an_exact_fit():
+    cv = jr.cross_validate(Z, Z[:, 0], penalty=jr.l2(), lams=30, folds=4)
+    assert len(cv.lams) == 30
+    assert cv.mean.min() < 1e-9
+
+
 def test_a_score_with_no_best_is_refused():
     with pytest.raises(ValueError, match="no λ is best"):
         jr.cross_validate(Z, Y, lams=3, folds=[(FOLDS > 0, FOLDS == 0)], score=Falling())

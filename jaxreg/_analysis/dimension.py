@@ -176,7 +176,7 @@ def information_criteria(
         """GCV. Near interpolation it falls for no good reason, which must not draw the grid on."""
         share = table[:, 0] / freedom
         gcv = table[:, 1] / (1 - np.minimum(share, 0.5)) ** 2
-        return np.where(share < 0.5, gcv, gcv[0])
+        return np.asarray(np.where(share < 0.5, gcv, gcv[0]))
 
     study, both = study.extended(tabulate, errors)
     dim = both[:, 0]

@@ -6,6 +6,7 @@ rows most in doubt are refitted first, and the step's error on them shows whethe
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from jaxreg._sweep.schedule import tasks_from
 from jaxreg._sweep.tables import held_out_predictor
 
 _ACCURACY = 0.01  # of the mean deviance: the error that may be left in the rows not refitted
-_FIRST_BATCH = 8
+_FIRST_BATCH = 8  # rows; with fewer, the step may be right on all of them by chance
 
 
 class Refits:
@@ -44,7 +45,7 @@ class Refits:
         guessed = self._deviances(solved, stepped)
         doubts = self._doubts(solved, guessed)
         queue = rows[np.argsort(-doubts[rows], kind="stable")]
-        size = max(_FIRST_BATCH, np.count_nonzero(np.isinf(doubts[rows])))
+        size = max(_FIRST_BATCH, int(np.isinf(doubts[rows]).sum()))
         z = stepped.copy()
         found = guessed
         error_per_doubt = 1.0
@@ -109,7 +110,8 @@ class Refits:
     def _at(self, rows: np.ndarray, solved: StudiedFit) -> np.ndarray:
         if new := [row for row in rows.tolist() if row not in self._known]:
             self._solve(new)
-        found = [self._known[row][solved.place, ..., *solved.columns] for row in rows.tolist()]
+        place: Any = solved.place, ..., *solved.columns
+        found = [self._known[row][place] for row in rows.tolist()]
         return np.reshape(found, (len(rows), -1))
 
     def _solve(self, rows: list[int]) -> None:
@@ -130,7 +132,8 @@ class Refits:
                         status.shape + (1,) * (own.ndim - status.ndim)
                     )
                     targets = (paths.columns(job),) * bool(job.n_targets)
-                    z[k, order, *targets] = np.where(is_lost, np.nan, own)
+                    place: Any = k, order, *targets
+                    z[place] = np.where(is_lost, np.nan, own)
                     self._statuses.append(np.ravel(status))
                     self._residuals.append(np.ravel(paths.cells.residual))
 

@@ -94,7 +94,8 @@ class Study:
         arguments = X, y, loss, penalty
         result = fit(*arguments, **options) if lams is None else path(*arguments, lams, **options)
         is_automatic = isinstance(lams, numbers.Integral) and options.get("lam_ratio") is None
-        solve_at = functools.partial(path, *arguments, **options | {"checkpoint": None})
+        further: dict[str, Any] = options | {"checkpoint": None}  # it holds the first stretch
+        solve_at = functools.partial(path, *arguments, **further)
         matched = match_columns(data, penalty)
         return cls(data, y, matched, result, options, solve_at if is_automatic else None)
 

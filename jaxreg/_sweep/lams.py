@@ -172,7 +172,7 @@ def continued(job: Job, lams: np.ndarray, count: int) -> np.ndarray:
         return np.asarray(lams[:, :1] * (lams[:, 1:2] / lams[:, :1]) ** np.arange(count, 0))
     if job.sweeps_bound and any(isinstance(_bounded(each), KSparse) for each in job.penalties):
         most = min(lams.shape[1] + count, *(most_bounds(job.data, p) for p in job.penalties))
-        return lams[:, :1] * np.arange(lams.shape[1] + 1, most + 1)
+        return np.asarray(lams[:, :1] * np.arange(lams.shape[1] + 1, most + 1))
     return np.asarray(lams[:, -1:] * (lams[:, -1:] / lams[:, -2:-1]) ** np.arange(1, count + 1))
 
 

@@ -145,7 +145,7 @@ def _shortest(job: Job, refits: Cells, lower: np.ndarray, upper: np.ndarray) -> 
     if not columns.are_independent:
         for place in np.flatnonzero(~has_failed(refits.status)):
             for output in np.ndindex(data.outputs):
-                at = place, slice(None), *output
+                at: Any = place, slice(None), *output
                 coef[at] = columns.shortest(coef[at], lower[at], upper[at])
     shift = np.tensordot(columns.centre, coef - refits.coef, (0, 1))
     return refits._replace(coef=coef, level=refits.level - job.fit_intercept * shift)
