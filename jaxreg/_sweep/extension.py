@@ -11,8 +11,8 @@ from jaxreg._sweep.lams import Scales, continued
 
 _MOST_GROWTH = 20  # times the first count, which is 40 powers of ten or more
 _SLOWEST_DECAY = 0.95  # of the gains from one window to the next, which keeps their sum finite
-# Data with no noise has no best λ, so a fit that is as good as exact ends the search. Both numbers
-# are shares of the null model's error.
+# Data with no noise has no best λ, so a grid that already ends at an exact fit does not grow. One
+# that has begun to grow goes on to rounding error. Both are shares of the null model's error.
 _EXACT = 1e-9  # the default tolerance: a proof of convergence allows a fit to be this far off
 _NO_NOISE = 1e-12  # where the errors lead: noise of under a millionth of y's spread counts as none
 _SLIGHT = 0.1  # of a standard error: a gain that is not worth more λ
@@ -93,6 +93,7 @@ def keeps_falling(data: Dataset, errors: np.ndarray, count: int, margin: float =
         limit = last - (middle - last) * decay / (1 - decay)
         negligible = np.fmax(margin * abs(best) / rows**0.5, resolution * (errors[0, 0] - best))
         is_exact = (last < _EXACT * errors[0, 0]) & (abs(limit) < _NO_NOISE * errors[0, 0])
+        is_exact &= errors.shape[1] == count
         return bool(np.any((errors[:, -1] == last) & (limit < best - negligible) & ~is_exact))
 
 
