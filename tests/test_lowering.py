@@ -53,3 +53,19 @@ def test_a_sweep_for_cuda_stays_on_the_device_in_full_precision_and_in_budget(x6
     options = {"xla_backend_optimization_level": 0}
     sizes = program.lower(X, y).compile(options).memory_analysis()
     assert sizes.temp_size_in_bytes <= MEMORY + sizes.argument_size_in_bytes
+
+
+@pytest.mark.parametrize("penalty", [jr.nuclear_norm(), jr.multi_task()], ids=repr)
+def test_the_derivative_of_a_compiled_fit_keeps_full_precision(penalty):
+    X, Y = np.split(np.random.default_rng(0).normal(size=(20, 7)).astype(np.float32), [4], axis=1)
+
+    @jax.jit
+    def total(lam):
+        fit = jr.fit(X, Y, penalty=lam * penalty, method="products")
+        return fit.coef.sum() + fit.value
+
+    def count_rough(function):
+        text = jax.jit(function).trace(0.1).lower(lowering_platforms=("cuda",)).as_text()
+        return sum("dot_general" in line and "HIGHEST" not in line for line in text.splitlines())
+
+    assert count_rough(jax.grad(total)) <= count_rough(total)

@@ -12,8 +12,9 @@ from jaxreg._core.arrays import norm
 from jaxreg._core.boundary import under_transformation
 from jaxreg._core.module import PyTree
 from jaxreg._core.status import unfinished
+from jaxreg._solvers.audit import shortfall
 from jaxreg._solvers.entry import Solution, enter, require_finite
-from jaxreg._solvers.loop import Outcome, Progress, answer_of, ending
+from jaxreg._solvers.loop import Outcome, Progress, answer_of, ascent, ending
 from jaxreg._solvers.problem import Point
 from jaxreg._solvers.solve import Task, first_progress, solution_of
 from jaxreg._solvers.solver import update
@@ -79,6 +80,9 @@ def descend_on_batches(task: Task, stream: Stream, earlier: tuple[Any, ...] | No
             end = end._replace(
                 best=watch.better(end.best, entry.monitor, end.steps, end.x, end.state)
             )
+            if log and task.key is None and task.state is None:
+                rise = ascent(log[0].objective, jnp.abs(log[0].objective), entry.objective)
+                entry = entry._replace(residual=jnp.maximum(entry.residual, stream.repeats * rise))
             log.append(entry)
         is_patient = watch.is_patient(end.best, end.steps)
         if taken == task.max_steps or not (unfinished(entry.residual, task.tol) and is_patient):
@@ -132,7 +136,11 @@ def _verdict(task: Task, progress: Progress, sums: Any) -> tuple[Point, History,
         point = Point(x, values[0], gradients[0])
         total += point.value + jnp.sum(point.gradient)
         if isinstance(measure, Stationarity):
-            residual = measure.residual(point, measure.calibration(point, gradients[1:]))
+            calibration = measure.calibration(point, gradients[1:])
+            residual = jnp.maximum(
+                measure.residual(point, calibration),
+                shortfall(measure, point, calibration, may_search=False),
+            )
     residual = jnp.where(jnp.isfinite(total), residual, unknown)
     seen = task.watch.observe(problem, x, progress.state)
     return point, History(problem.objective(point), norm(x), residual, seen), aux

@@ -38,6 +38,10 @@ class Measure(Module):
         """It may raise a residual that is about to pass."""
         return residual
 
+    def is_feasible(self, point: Point) -> Any:
+        """Whether the point is known to meet the constraints that its objective leaves out."""
+        return np.bool_(not point.multipliers)
+
     def is_infeasible(self, verdict: Array) -> Any:
         """Whether the audit that gave this residual proved that no point is feasible."""
         return np.False_
@@ -170,6 +174,8 @@ def run(
         calibration = if_watched(lambda _: judged.calibrate(state.point), last.calibration)
         state = judge(state, calibration)
         verdict = judged.audit(state.point, calibration, state.residual, tol)
+        if problem.is_fixed:
+            verdict = jnp.maximum(verdict, ascent(before, size, problem.objective(state.point)))
         # A point that the audit refutes needs a smaller residual before it is audited again.
         tighter = state.residual * jnp.minimum(jnp.sqrt(tol / verdict), 0.25)
         until = jnp.minimum(2 * progress.steps + 4, last_step)
@@ -185,6 +191,9 @@ def run(
         return (last.until < 0) | (can_improve & ~measure.is_infeasible(last.verdict))
 
     first = evaluate(start)
+    # A start outside the constraints may be far below the optimum.
+    before = jnp.where(measure.is_feasible(first), problem.objective(first), jnp.inf)
+    size = jnp.abs(first.value) + jnp.abs(before)
     state = _State(start, first, first.value, None)
     if watch.log_length:
         entry = entry_of(state)
@@ -206,14 +215,22 @@ def run(
         state = apply_if(unwatched | (answer.steps != end.steps), conclude, state)
     # x bypasses that, so that a compiled caller who reads nothing else pays nothing for it.
     point = state.point._replace(x=answer.x)
-    # The start of a split problem may be infeasible, and so far below its optimum.
-    before = problem.objective(first) if not first.multipliers else jnp.full_like(verdict, jnp.inf)
     status = ending(
         verdict if end.best else state.residual, tol, before, problem.objective(point), end
     )
     status = jnp.where(is_stuck & (status == Status.MAX_STEPS), jnp.int32(Status.STALLED), status)
     status = jnp.where(measure.is_infeasible(verdict), jnp.int32(Status.INFEASIBLE), status)
     return Outcome(point, answer.state, state.residual, status, state.log, end)
+
+
+def ascent(before: Array, size: Array, after: Array) -> Array:
+    """1 for a point that is no minimizer, whatever a measure says of it; else 0.
+
+    Its objective is not finite, as outside a constraint, or is above that of the start by more
+    than the rounding of terms of this ``size``.
+    """
+    is_sound = jnp.isfinite(after) & ~(after - before > epsilon(after) ** 0.5 * size)
+    return jnp.where(is_sound, 0, jnp.ones_like(after))
 
 
 def answer_of(end: Progress) -> Progress:

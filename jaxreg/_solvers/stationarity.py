@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxreg._core.arrays import epsilon, scatter
+from jaxreg._core.arrays import divide, epsilon, scatter
 from jaxreg._solvers.loop import Measure
 from jaxreg._solvers.problem import Point
 
@@ -35,19 +36,37 @@ class Stationarity(Measure):
         changes = jnp.abs(gradients - point.gradient)
         return jnp.max(jnp.where(jnp.isfinite(changes), changes, 0), axis=0) / _nudge(point.x)
 
-    def violation(self, point: Point, scale: Array) -> Array:
-        if self.problem.is_smooth:
-            return point.gradient
-        eps = epsilon(point.x)
-        step = jnp.maximum(jnp.max(jnp.abs(point.x)), eps**2) / jnp.maximum(scale.max(), eps**4)
-        violation: Array = self.problem.composite.violation(point.x, point.gradient, step)
-        return violation
+    def scale(self, point: Point, calibration: Array, least: ArrayLike = 0) -> Array:
+        """Each entry's local scale. A block adds its mean pull, of no less work than ``least``.
+
+        The loss may ignore an entry that a block holds, such as a missing one of a matrix.
+        """
+        size, scale = jnp.abs(point.x), calibration + jnp.abs(point.gradient)
+        for held in self.held(point.x):
+            work = jnp.sum(held * size * jnp.abs(point.gradient))
+            scale += held * divide(jnp.maximum(work, least), jnp.sum(held * size))
+        return scale
+
+    def held(self, x: Array) -> list[Array]:
+        """For each block, 1 at its entries and 0 elsewhere."""
+        blocks = self.problem.composite.blocks
+        return [block.put(block.part(jnp.ones_like(x)), jnp.zeros_like(x)) for block in blocks]
 
     def residual(self, point: Point, calibration: Array) -> Array:
-        eps = epsilon(point.x)
-        scale = jnp.maximum(calibration + jnp.abs(point.gradient), jnp.finfo(point.x.dtype).tiny)
-        beyond_rounding = jnp.abs(self.violation(point, scale)) - 4 * eps * scale.max()
-        return jnp.maximum(jnp.max(beyond_rounding / scale), eps)
+        """It leaves out what the largest entry's rounding can hide, which is for an audit."""
+        x, eps, penalty = point.x, epsilon(point.x), self.problem.composite
+        scale = jnp.maximum(self.scale(point, calibration), jnp.finfo(x.dtype).tiny)
+        violation = point.gradient
+        if not self.problem.is_smooth:
+            violation = penalty.violation(x, point.gradient, step_for(x, scale.max()))
+        rounding = (16 if penalty.blocks else 4) * eps * scale.max()
+        return jnp.maximum(jnp.max((jnp.abs(violation) - rounding) / scale), eps)
+
+
+def step_for(x: Array, force: Array) -> Array:
+    """The step at which a gradient of size ``force`` moves x by its own size."""
+    eps = epsilon(x)
+    return jnp.maximum(jnp.max(jnp.abs(x)), eps**2) / jnp.maximum(force, eps**4)
 
 
 def _nudge(x: Array) -> float:

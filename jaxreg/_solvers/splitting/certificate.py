@@ -7,8 +7,9 @@ errors are left:
     feasibility       Dᵢx − zᵢ
     complementarity   hᵢ(Dᵢx) − hᵢ(zᵢ) − ŷᵢ·(Dᵢx − zᵢ), where a constraint counts 0
 
-The first two are taken in natural units, in which the Hessian's diagonal and the rows of D are
-near 1. The third is the pieces' share of the duality gap, and is compared with the objective.
+The first two are taken entry by entry, in natural units, in which the Hessian's diagonal and the
+rows of D are near 1. A constraint must also hold as a share of its own terms, however large the
+rest of x is. The third is the pieces' share of the duality gap, and is compared with the objective.
 """
 
 from typing import NamedTuple
@@ -40,7 +41,9 @@ class _Errors(NamedTuple):
     residual: Array
     is_final: Array  # whether only rounding is left
     gradient: Array
+    forces: Array  # the size of the terms in each entry of that gradient
     objective: Array  # the sum of its terms' sizes
+    misfit: Array  # the loss, if the penalty costs nothing; else infinite
     size: Array  # of x and of the loss's gradient, in natural units
 
 
@@ -73,18 +76,44 @@ class Saddle(Measure):
             system = System(lagrangian, hessian, weigh, calibration, steps, least)
             cap = min(20 + 4 * x.size, _MOST_PRODUCTS)
             move, _ = conjugate_gradients(system, calibration.__mul__, errors.gradient, 1e-6, cap)
-            share = divide(jnp.sum(move * errors.gradient) / 2, errors.objective)
-            return jnp.maximum(jnp.fmax(errors.residual, jnp.minimum(share, 1)), residual)
+            # The damping hides a long way down where the loss is flat, such as back to the origin.
+            extent = jnp.abs(jnp.sum(x * hessian(x)))
+            rounding = 16 * eps * jnp.sum(jnp.abs(x) * errors.forces)
+            slope = jnp.maximum(jnp.abs(jnp.sum(errors.gradient * x)) - rounding, 0)
+            fall = jnp.maximum(
+                jnp.sum(move * errors.gradient), slope * divide(slope, extent + slope)
+            )
+            extent += ORIGIN**2 * jnp.sum(self.start**2 / calibration)
+            unseen = (eps * errors.size) ** 2  # the gradient's rounding can hide so much
+            share = _share(fall / 2 + unseen, errors.objective, errors.misfit, extent)
+            return jnp.maximum(jnp.maximum(errors.residual, share), residual)
 
-        is_empty = is_refuted(lagrangian, images, offsets, steps, calibration, errors.size)
+        is_empty = is_refuted(lagrangian, x, offsets, steps, calibration, errors.size)
         verdict = apply_if(residual <= jnp.maximum(tol, eps), in_full, residual)
         return jnp.where(is_empty & ~(verdict <= tol), jnp.inf, verdict)
+
+    def is_feasible(self, point: Point) -> Array:
+        holds = jnp.array(True)
+        for piece in self.problem.composite.pieces():
+            if piece.penalty.has_set:
+                image = piece.image(point.x)
+                holds &= jnp.allclose(piece.penalty.project(image), image, 16 * epsilon(image), 0)
+        return holds
 
     def is_infeasible(self, verdict: Array) -> Array:
         return verdict == jnp.inf
 
     def minimizer(self, point: Point, solved: Array, tol: Array) -> Array:
         return as_saddle_point(self.problem, point.x, point.multipliers, solved)
+
+
+def _share(fall: Array, objective: Array, misfit: Array, extent: Array) -> Array:
+    """``fall`` as a share of the objective, up to 1. It is 1 for a fall that is not a number.
+
+    A perfect fit has no objective left, so its loss is compared with the rounding of ``extent``.
+    """
+    share = jnp.where(fall == 0, 0, jnp.abs(fall) / objective)
+    return jnp.fmin(jnp.fmin(share, misfit / (epsilon(fall) * extent)), 1)
 
 
 @jax.jit  # so that it is traced once
@@ -98,24 +127,37 @@ def _errors(measure: Saddle, point: Point, primal_steps: Array) -> _Errors:
     multipliers, points = lagrangian.respond(images, offsets, steps)
     misses = minus(images, points)
     gradient = point.gradient + lagrangian.backward(multipliers)
+    forces = jnp.abs(point.gradient) + lagrangian.column_sizes(multipliers, x)
 
-    size = (
-        natural_size(x, point.gradient, primal_steps) + ORIGIN * jnp.abs(measure.start / unit).max()
-    )
-    pull = largest(times(multipliers, units), x).max(initial=0)
-    stationarity = jnp.abs(gradient * unit).max()
-    feasibility = largest(jax.tree.map(jnp.divide, misses, units), x).max(initial=0)
-    gap, objective = jnp.zeros_like(size), jnp.abs(point.value) + eps * size**2
+    gap = costs = work = jnp.zeros_like(point.value)
     for piece, image, z, y, miss in zip(
         lagrangian.pieces, images, points, multipliers, misses, strict=True
     ):
         cost, own = piece.penalty.cost(z), piece.penalty.cost(image)
         # A user's penalty may be infinite just outside its domain, as a constraint is.
         gap += jnp.abs(jnp.where(own < jnp.inf, own - cost, 0) - jnp.sum(y * miss))
-        objective += jnp.abs(cost) + piece.penalty.has_set * jnp.abs(jnp.sum(y * z))
+        costs += jnp.abs(cost)
+        work += piece.penalty.has_set * jnp.abs(jnp.sum(y * z))
+    # A constraint costs nothing, but its rounding moves the objective, which may be near 0.
+    objective = jnp.abs(point.value) + costs + 1e3 * eps**0.5 * work
+    misfit = jnp.where(costs > 0, jnp.inf, jnp.abs(point.value))
+
+    size = (
+        natural_size(x, point.gradient, primal_steps) + ORIGIN * jnp.abs(measure.start / unit).max()
+    )
     # One large entry, such as an intercept, must not set the scale of all the others.
-    scale = jnp.minimum(size, jnp.sqrt(objective) + 1e-4 * size)
-    worst = jnp.maximum(stationarity - 8 * eps * (size + pull), feasibility - 8 * eps * size)
-    residual = jnp.minimum(jnp.maximum(divide(worst, scale), divide(gap, objective)), 1)
-    is_final = (stationarity <= 16 * eps * (size + pull)) & (feasibility <= 16 * eps * size)
-    return _Errors(residual, is_final, gradient, objective, size)
+    most = jnp.minimum(size, jnp.sqrt(objective) + 1e-4 * size)
+    scales = jnp.clip(jnp.abs(x / unit) + forces * unit, 1e-4 * most, most)
+    stationarity, rounding = jnp.abs(gradient * unit), 16 * eps * (size + forces * unit)
+    distance = largest(jax.tree.map(jnp.divide, misses, units), x).max(initial=0)
+    infeasibility = lagrangian.infeasibility(x)
+    shares = (
+        divide(stationarity - rounding, scales).max(),
+        divide(distance - 8 * eps * size, most),
+        infeasibility,
+        _share(gap, objective, misfit, size**2),
+    )
+    is_final = jnp.all(stationarity <= rounding) & (distance <= 16 * eps * size)
+    is_final &= infeasibility <= 16 * eps
+    residual = jnp.minimum(jnp.stack(shares).max(), 1)
+    return _Errors(residual, is_final, gradient, forces, objective, misfit, size)

@@ -22,7 +22,7 @@ _MOST_PRODUCTS = 2000
 
 def is_refuted(
     lagrangian: Lagrangian,
-    images: Duals,
+    x: Array,
     offsets: Duals,
     steps: Duals,
     primal_steps: Array,
@@ -34,6 +34,9 @@ def is_refuted(
         return jnp.array(False)
     eps, unit, units = epsilon(size), jnp.sqrt(primal_steps), tuple(map(jnp.sqrt, steps))
 
+    images, rows = lagrangian.images(x), lagrangian.row_sizes(x)
+    enough = eps**0.85
+
     def normals_at(points: Duals) -> tuple[Duals, Duals]:
         nearest = tuple(
             piece.penalty.times(0).prox(point, step) if piece.penalty.has_set else point
@@ -43,11 +46,15 @@ def is_refuted(
 
     def imbalance(normals: Duals, nearest: Duals) -> Array:
         """The first sum, as a share of the normals; infinite unless the second is clearly > 0."""
-        lengths = times(normals, units)
-        total = sum(jnp.abs(each).sum() for each in lengths)
-        is_apart = inner(normals, minus(images, nearest), unit) > eps**0.5 * size * total
-        share = jnp.abs(lagrangian.backward(normals) * unit).max() / largest(lengths, unit).max()
-        return jnp.where(is_apart, share, jnp.inf)
+        apart = inner(normals, minus(images, nearest), unit)
+        terms = (
+            jnp.abs(n) * (r + jnp.abs(z)) for n, r, z in zip(normals, rows, nearest, strict=True)
+        )
+        rest = jnp.abs(lagrangian.backward(normals) * unit)
+        share = rest.max() / largest(times(normals, units), unit).max()
+        # What is left of the first sum must not undo the second for any x of this size.
+        share = jnp.maximum(share, 2 * enough * size * rest.sum() / apart)
+        return jnp.where(apart > eps**0.5 * sum(map(jnp.sum, terms)), share, jnp.inf)
 
     first, nearest = normals_at(jax.tree.map(jnp.add, images, offsets))
 
@@ -67,4 +74,4 @@ def is_refuted(
         return jnp.minimum(share, imbalance(*normals_at(moved)))
 
     share = imbalance(first, nearest)
-    return jnp.less_equal(apply_if(share <= 0.01, balanced, share), eps**0.85)
+    return jnp.less_equal(apply_if(share <= 0.01, balanced, share), enough)

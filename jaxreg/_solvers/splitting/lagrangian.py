@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg._core.arrays import clip, divide, inverse_curvature
+from jaxreg._core.arrays import clip, divide, epsilon, inverse_curvature
 from jaxreg._penalties.composite import Piece
 from jaxreg._solvers.implicit import Linear, balance
 from jaxreg._solvers.problem import PackedProblem
@@ -86,17 +86,49 @@ class Lagrangian:
 
     def natural_steps(self, primal_steps: Array) -> Duals:
         """The steps t at which each row of each D weighs about as much as the loss does."""
-        images = jax.vmap(self.forward)(jnp.sqrt(primal_steps) * probes(primal_steps))
-        rows = (inverse_curvature(divide(1, jnp.mean(image**2, axis=0))) for image in images)
+        sizes = self.row_sizes(jnp.sqrt(primal_steps))
+        rows = (inverse_curvature(divide(1, size**2)) for size in sizes)
         return tuple(p.penalty.metric(t) for p, t in zip(self.pieces, rows, strict=True))
+
+    def row_sizes(self, x: Array) -> Duals:
+        """About the norm of the terms in each entry of each D·x, however they cancel.
+
+        A row of zeros, as in x − x, may give rounding errors. They are not linear, and count 0.
+        """
+        mix = jnp.asarray(np.sqrt(np.arange(2, _PROBES + 2) / np.pi), x.dtype)
+        directions = probes(x)
+        directions = jnp.concatenate([directions, jnp.tensordot(mix, directions, 1)[None]])
+
+        def size_of(images: Array) -> Array:
+            size = jnp.abs(images[:-1]).mean(axis=0)
+            error = jnp.abs(jnp.tensordot(mix, images[:-1], 1) - images[-1])
+            return jnp.where(error > epsilon(x) ** 0.4 * size, 0, size)
+
+        return tuple(map(size_of, jax.vmap(self.forward)(x * directions)))
+
+    def column_sizes(self, duals: Duals, like: Array) -> Array:
+        """The same for each entry of Σ Dᵢᵀ·yᵢ."""
+        if not duals:
+            return jnp.zeros_like(like)
+        return jnp.abs(jax.vmap(self.backward)(times(duals, tuple(map(probes, duals))))).mean(0)
+
+    def infeasibility(self, x: Array) -> Array:
+        """How far x is outside any constraint, as a share of that constraint's own terms."""
+        worst = jnp.zeros((), x.dtype)
+        for piece, image, size in zip(self.pieces, self.images(x), self.row_sizes(x), strict=True):
+            if piece.penalty.has_set:
+                nearest = piece.penalty.project(image)
+                size += jnp.abs(nearest)
+                if any(b.atom.is_constraint and not b.atom.leads for b in piece.penalty.blocks):
+                    size = size.max()  # a ball or a simplex is one constraint on all its entries
+                worst = jnp.maximum(worst, divide(jnp.abs(image - nearest), size).max(initial=0))
+        return jnp.minimum(worst, 1)
 
 
 def probes(like: Array) -> Array:
     """A few fixed, patternless arrays with entries near 1 in size. No two entries cancel in all."""
-    noise = np.cos(
-        np.arange(1, _PROBES + 1)[:, None] * np.arange(1, min(like.size, _PERIOD) + 1) ** 2
-    )
-    table = jnp.asarray(0.875 * np.sign(noise) + noise / 4, like.dtype)
+    noise = np.random.default_rng(0).uniform(-1, 1, (_PROBES, min(like.size, _PERIOD)))
+    table = jnp.asarray(np.sign(noise) / 2 + noise, like.dtype)
     return jnp.tile(table, -(-like.size // _PERIOD))[:, : like.size].reshape(-1, *like.shape)
 
 

@@ -107,7 +107,9 @@ def _tidied(problem: Any, lagrangian: Lagrangian, state: _State, size: Array) ->
     for piece, z in zip(lagrangian.pieces, state.points, strict=True):
         x = piece.put(z, x) if piece.put else x
     dust = jnp.minimum(eps**-0.2 * state.violations.max() + 4 * eps * size, eps**0.5 * size)
-    x = jnp.where(jnp.abs(x) <= dust * jnp.sqrt(state.primal_steps), 0, x)
+    # An entry that no zero of a piece reads may be small beside the others, and yet be right.
+    is_read = lagrangian.backward(tuple((z == 0) * probes(z)[0] for z in state.points)) != 0
+    x = jnp.where(is_read & (jnp.abs(x) <= dust * jnp.sqrt(state.primal_steps)), 0, x)
     return jnp.where(problem.composite.value(x) < jnp.inf, x, problem.composite.project(x))
 
 
