@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # the programs are small, and run once
 
 import jax
 import jax.numpy as jnp

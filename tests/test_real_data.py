@@ -38,7 +38,6 @@ LARGE = [pytest.param(name, marks=pytest.mark.native_only) for name in list(LOSS
 
 
 @pytest.mark.parametrize("name", [*list(LOSSES)[:2], *LARGE])
-@pytest.mark.filterwarnings("ignore:the best λ is the smallest")  # khan's classes are separable
 def test_every_cell_converges(name):
     X, y, offset = load(name)
     cv = jr.cross_validate(X, y, LOSSES[name], offset=offset)

@@ -58,7 +58,7 @@ def test_the_nuclear_prox_has_derivatives_at_repeated_singular_values(shape, x64
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.filterwarnings("ignore:the best λ is the smallest")  # the grid is short on purpose
+@pytest.mark.filterwarnings("ignore:the score is still improving")  # the grid is short on purpose
 def test_sweeps_match_cvxpy_and_start_at_lambda_max(name, loss, y):
     penalty, definition = CONVEX[name]
     cv = jr.cross_validate(X, y, loss, penalty, 12, FOLDS, lam_ratio=0.01)

@@ -82,7 +82,9 @@ def loo(
 
     study, mean = study.extended(tabulate, lambda mean: as_errors(mean, score.sign))
     if study.is_lone:
-        z = data.boundary.export(np.stack(predictors, axis=-1).reshape(data.y.shape))
+        z = np.stack(predictors, axis=-1).reshape(data.y.shape)
+        z[list(data.stand_ins)] = np.nan
+        z = data.boundary.export(z)
         return LeaveOneOut(study.export(mean), z, study.result, None, None, score.name)
     lam, best = study.choose(score.sign * mean)
     return LeaveOneOut(study.export(mean), None, best, lam, study.result, score.name)

@@ -46,6 +46,8 @@ def run_sweep(
             schedule = Schedule(job, plan, options, score)
             filled = schedule.solve(options.keep_path, options.keep)
             tables, held_out = (filled.cells, filled.scores), filled.held_out
+            if held_out is not None:
+                held_out[:, :, list(job.data.stand_ins)] = np.nan
             lams, basis = schedule.lams, schedule.basis
             plan = plan._replace(n_lams=lams.shape[1] // plan.n_mixes)
         cells, scores = jax.tree.map(lambda v: plan.arranged(v, 1), tables)

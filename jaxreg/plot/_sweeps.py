@@ -45,15 +45,17 @@ def path(
     """
     fits = getattr(result, "path", result)
     lams = np.asarray(fits.lams)
-    place = place_of(target, getattr(result, "best", fits))
     labels: Any
     if isinstance(fits, SolutionPath):
         coef, labels = _entries(fits, of)
     elif of is not None:
         raise ValueError("of is for the results of minimize_path and minimize_cv")
     else:
-        coef = of_target(np.asarray(fits.coef)[index], place)
+        coef = np.asarray(fits.coef)[index]
         lams, labels = lams[index] if lams.ndim > 1 else lams, fits.feature_names
+    place = place_of(target, getattr(result, "best", fits))
+    if not isinstance(fits, SolutionPath):
+        coef = of_target(coef, place)
     if coef.ndim != 2:
         raise ValueError(f"give index=, with an entry for each of the axes {fits.axes[:-1]}")
     labels = names_of(coef.shape[1], names, labels)

@@ -120,18 +120,17 @@ class Certificate {
   double relative(double of_rows) const {
     const double epsilon = p_.is_single ? std::numeric_limits<float>::epsilon() : kEpsilon;
     const double excess = p_.excess(), objective = excess + p_.penalty.value(p_.working, p_.w);
-    if (objective == 0 || (p_.loss.is_kinked && objective <= 64 * epsilon * p_.null_excess))
-      return 0;
-    double gap = of_penalty(false);
-    if (p_.penalty.has_ridge || has_bounds_) gap = std::min(gap, of_penalty(true));
-    gap = std::min(gap + of_rows + p_.sums.gap, objective + p_.value_rounding());
 
     // Rounding in z, and in the numbers that are returned, moves the predictions this far.
     double moved = square(kEpsilon * p_.terms);
     for (const Index e : p_.working) moved += square(epsilon * p_.norms[e] * p_.w[e] / 2);
     for (Index k = 0; k < p_.outputs; ++k) moved += square(p_.intercept(k).second);
-    gap += p_.sums.curvature / double(p_.outputs) *
-           (p_.loss.is_kinked ? p_.width * std::sqrt(moved) : moved / 2);
+    const double rounding = p_.rounding_cost(moved);
+    if (p_.loss.is_kinked ? p_.fits_kinks(objective, rounding) : objective == 0) return 0;
+
+    double gap = of_penalty(false);
+    if (p_.penalty.has_ridge || has_bounds_) gap = std::min(gap, of_penalty(true));
+    gap = std::min(gap + of_rows + p_.sums.gap, objective + p_.value_rounding()) + rounding;
     const double floor = std::max(epsilon * p_.null_excess, kEpsilon * p_.sums.size);
     const double share = gap / std::max(objective - p_.value_rounding(), floor);
     return std::isnan(share) ? kInfinity : share;

@@ -51,6 +51,10 @@ class Problem {
   virtual bool keeps_curvature(Hessian& /*hessian*/) { return true; }
   // A bound b such that shrinking the slopes by a share t ≤ 1 costs at most t²·b; or infinity.
   virtual double shrinking_cost() { return excess() + value_rounding(); }
+  // What the loss may gain beyond its slope, when rounding moves z by this mean square.
+  virtual double rounding_cost(double moved) {
+    return sums.curvature / double(outputs) * moved / 2;
+  }
   virtual void complete_gradient() {}
   virtual void open_envelope() {}
   virtual void move_envelope() {}
@@ -61,6 +65,14 @@ class Problem {
   // The loss above its infimum. Where that is not known, 0 stands in for it.
   double excess() const {
     return std::isnan(least) ? sums.size : std::max(exact_loss() - least, 0.0);
+  }
+
+  // Whether a loss with a kink is fitted exactly. Its rounding is of first order, so no share of
+  // this `objective` could be proved.
+  bool fits_kinks(double objective, double rounding) const {
+    const double unit =
+        (is_single ? std::numeric_limits<float>::epsilon() : kEpsilon) * null_excess;
+    return objective <= 64 * unit && rounding <= 1024 * unit;
   }
 
   // The intercept of an output in the data's units, for the coefficients as they are returned; and

@@ -241,6 +241,21 @@ class RowProblem final : public Problem {
     return sum(total);
   }
 
+  // Under a kink, each row that is within the move of its kink pays in proportion to the move.
+  double rounding_cost(double moved) override {
+    if (!loss.is_kinked) return Problem::rounding_cost(moved);
+    constexpr double kLargestKink = 2, kNegligible = 1e-12;
+    const double move = std::sqrt(moved / double(outputs)), most = kLargestKink * move;
+    if (!(most > kNegligible * sums.exact)) return most * double(outputs);
+    double total = -2 * sums.exact;
+    for (const double shift : {-move, move}) {
+      Values z = z_, r, h;
+      for (double& each : z) each += shift;
+      total += expand(z, r, h).exact;
+    }
+    return std::max(total, 0.0);
+  }
+
   void complete_gradient() override {
     keep_rows();
     for (Index e = 0; e < size(); ++e) g[e] = X_.dot(e / outputs, &r_[e % outputs * n_], nullptr);
