@@ -6,7 +6,7 @@ WITH ?=
 BUILD ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install -q --no-compile
-CORE := $(wildcard jaxreg/_native/src/*.cpp jaxreg/_native/src/*.hpp)
+CORE := $(wildcard jaxreg/_native/src/*.[ch]pp jaxreg/_native/src/*/*.hpp)
 
 # Only the demo and the GPU's benchmark go on without the core.
 # Elsewhere that would hide a compile error.

@@ -140,7 +140,7 @@ class Backend:
     """One way of solving a job."""
 
     uses_xla: ClassVar[bool] = False
-    uses_blas: ClassVar[bool] = True
+    uses_blas = True
     basis: Any = None  # the functions that the coefficients weight, if they are not X's columns
 
     def __init__(self, job: Job) -> None:

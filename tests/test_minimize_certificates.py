@@ -1,6 +1,5 @@
 """`minimize` says `converged` of right answers, and only of those."""
 
-
 import cvxpy as cp
 import jax.numpy as jnp
 import numpy as np

@@ -12,9 +12,10 @@ from jaxreg._linear.closed_form.backend import RidgeBackend
 from jaxreg._linear.closed_form.dual import DualRidgeBackend, KernelRidgeBackend
 from jaxreg._linear.closed_form.gram import GramRidgeBackend
 from jaxreg._linear.cox import CoxBackend
-from jaxreg._native.adapter import serves
+from jaxreg._native.adapter import has_loss
 from jaxreg._native.backend import GramBackend, RowsBackend
 from jaxreg._native.library import core
+from jaxreg._native.structure import has_structure, is_form
 from jaxreg._newton.backend import NewtonBackend
 from jaxreg._newton.gram_backend import BatchedGramBackend
 from jaxreg._newton.splitting.backend import SplitBackend
@@ -31,9 +32,10 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
         return KernelRidgeBackend(backend) if KernelRidgeBackend.serves(job) else backend
     data, (rows, features) = job.data, job.data.X.shape
     is_held = not (data.is_shared or data.streams(job.resources.memory))
-    if data.loss._couples_rows and not (is_held and is_native(job)):
+    on_core = is_native(job)
+    if data.loss._couples_rows and not (is_held and on_core):
         return CoxBackend(job, choose_backend)
-    if any(each.splits for each in job.resolved):
+    if any(each.splits for each in job.resolved) and not (is_held and on_core):
         if data.streams(job.resources.memory):
             raise ValueError(
                 f"a penalty with no exact prox needs all {data.X.nbytes:,} bytes of X in memory; "
@@ -47,7 +49,7 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
     problems = len(job.splits) * len(job.targets) * len(job.penalties) * job.n_lams
 
     def on_rows() -> Backend:
-        if is_held and is_native(job):
+        if is_held and on_core:
             return RowsBackend(job)
         with data.boundary.computing():
             return NewtonBackend(job)
@@ -64,11 +66,12 @@ def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -
             return GramRidgeBackend(job, fallback, is_held)
         return DualRidgeBackend(job, fallback)
     has_gram = is_quadratic and is_tall and features <= _LARGEST_GRAM and job.start is None
-    if has_gram and all(each.is_elementwise for each in job.resolved):
-        if is_native(job) and (problems > 1 or not is_held):
+    is_elementwise = all(each.is_elementwise for each in job.resolved)
+    if has_gram and on_core and (is_elementwise or not data.outputs):
+        if problems > 1 or not is_held:
             return GramBackend(job, _once(on_rows))
-        if job.n_lams > 1 or len(job.splits) > 1 or not is_held:
-            return BatchedGramBackend(job, _once(on_rows))
+    elif has_gram and is_elementwise and (job.n_lams > 1 or len(job.splits) > 1 or not is_held):
+        return BatchedGramBackend(job, _once(on_rows))
     return on_rows()
 
 
@@ -76,7 +79,9 @@ def is_native(job: Job) -> bool:
     """Whether the native engine is wanted for a job's device, has its penalties, and was built."""
     is_here = not job.resources.by_products and len(job.resources.devices) <= 1
     is_here |= job.data.loss._couples_rows  # for which JAX has only first-order steps
-    is_served = all(not each.splits and serves(job.data, each) for each in job.resolved)
+    # A callback cannot call JAX in turn, and it gives no multipliers for the derivatives.
+    has_penalty = is_form if job.data.boundary.traced else has_structure
+    is_served = has_loss(job.data.loss) and all(map(has_penalty, job.resolved))
     return is_here and is_served and core() is not None
 
 

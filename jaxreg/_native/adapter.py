@@ -1,4 +1,4 @@
-"""Designs, losses and penalties, in the forms that the compiled core takes."""
+"""Designs and losses, in the forms that the compiled core takes."""
 
 from functools import partial
 from typing import Any
@@ -7,21 +7,20 @@ import numpy as np
 import scipy.sparse
 
 from jaxreg import losses
-from jaxreg._core.checks import is_traced
 from jaxreg._core.magnitudes import is_in_range
 from jaxreg._data.dataset import Dataset
 from jaxreg._native.library import core
-from jaxreg._penalties.composite import Composite
-from jaxreg._penalties.groups import Groups
 from jaxreg.losses._coupling import convexified
 from jaxreg.losses._own import derivatives_on_host, first_intercepts
 from jaxreg.losses._risk_sets import RiskSets
 
-_MOST_UNPENALIZED = 2400  # the core's proof factors their Hessian
 
+def design_of(data: Dataset, centred: bool, threads: int, by_means: bool = False) -> Any:
+    """The core's own copy of X. Making it also checks X.
 
-def design_of(data: Dataset, centred: bool, threads: int) -> Any:
-    """The core's own copy of X. Making it also checks X."""
+    A rough centre ties every column to the intercept, which slows steps of first order. To centre
+    ``by_means`` takes one more pass.
+    """
     X, weights = data.X, data.weights if centred else None
     if scipy.sparse.issparse(X):
         X = X.tocsc()
@@ -29,7 +28,9 @@ def design_of(data: Dataset, centred: bool, threads: int) -> Any:
     else:
         X = np.asarray(X)
         is_readable = X.dtype in (np.float32, np.float64) and X.flags.aligned
-        design = core().Dense(X if is_readable else X.astype(float), weights, threads)
+        X = X if is_readable else X.astype(float)
+        means = np.einsum("i,ij->j", weights, X, dtype=float) if centred and by_means else None
+        design = core().Dense(X, weights, means, threads)
     if not (design.is_finite and is_in_range(np.array(design.extremes)).all()):
         data.require_finite()
     return design
@@ -98,30 +99,6 @@ def intercepts_of(data: Dataset, weights: np.ndarray, fit_intercept: bool) -> np
         return np.array(first_intercepts(mean_losses, y, weights, weights @ offset))
 
 
-def serves(data: Dataset, penalty: Composite) -> bool:
-    """Whether the core has this penalty, and can take this loss."""
-    has_callback = not (isinstance(data.loss, losses._Kinked) or data.loss._couples_rows)
-    form = penalty.separable
-    is_small = form.l1.size <= _MOST_UNPENALIZED or bool(penalty.blocks) or is_traced(form)
-    n_free = 0 if is_small else np.sum((form.l1 + form.l2 == 0) & (form.lower < form.upper))
-    return (
-        (data.loss._is_built_in or has_callback)
-        and int(n_free) <= _MOST_UNPENALIZED
-        and not penalty.smooth
-        and all(isinstance(block.atom, Groups) for block in penalty.blocks)
-    )
-
-
-def form_of(penalty: Composite, target: int | None) -> tuple[Any, Any, Any]:
-    """Each entry's terms as the rows of one array; then its group, and the groups' weights."""
-    form = penalty.separable
-    rows = [form.l1, form.l2, form.lower, form.upper]
-    rows += [] if form.taper is None else [form.taper.start, form.taper.stop, form.taper.rate]
-    if target is not None and form.l1.ndim == 2:
-        rows = [row[:, target] for row in rows]
-    groups = weights = None
-    for block in penalty.blocks:
-        assert isinstance(block.atom, Groups)
-        groups, weights = block.atom.membership(form.l1.shape)
-        weights = weights.astype(float) * float(block.strength)
-    return np.array(rows, float).reshape(len(rows), -1), groups, weights
+def has_loss(loss: losses.Loss) -> bool:
+    """Whether the core has a twin of this loss, or can call it back."""
+    return loss._is_built_in or not (isinstance(loss, losses._Kinked) or loss._couples_rows)

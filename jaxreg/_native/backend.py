@@ -12,8 +12,10 @@ from jaxreg._core.resources import explaining_memory, require_room
 from jaxreg._core.status import Status
 from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.system import System
-from jaxreg._native.adapter import design_of, form_of, intercepts_of, loss_of
+from jaxreg._native.adapter import design_of, intercepts_of, loss_of
 from jaxreg._native.library import core
+from jaxreg._native.structure import form_of, is_form, needs_structure, structure_of
+from jaxreg._penalties.bounded import has_multiplier
 
 _MOST_TOGETHER = 12  # folds that share each reading of a tall X
 _WIDEST_TOGETHER = 1024  # features, since they also share a Hessian
@@ -21,22 +23,40 @@ _MOST_TARGETS = 32  # in one call on a Gram matrix
 _PER_COEFFICIENT = 24  # numbers that one problem keeps, at least
 _FEWER = "drop the columns that are empty or rare, or hash them into fewer"
 _NO_LAMS = np.empty(0)  # asks the core for the scales of λ instead
+_NUMBERS = (
+    5  # in a summary, before the intercepts: the value, residual, status, steps and multiplier
+)
 
 
-def _request(job: Job, lams: np.ndarray, report: Callable[[int], None]) -> Any:
-    is_single = job.data.boundary.dtype == np.float32
-    return core().Request(lams, float(job.tol), min(job.max_steps, 2**62), is_single, report)
+class _CoreBackend(Backend):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._structure = functools.cache(
+            lambda point: structure_of(job.resolved[point], job.sweeps_bound)
+        )
+
+    def _request(self, point: int, lams: np.ndarray, targets: Any) -> tuple[Any, list[Any]]:
+        """What the core is asked at a grid point, and the penalty's form for each of ``targets``."""
+        job, penalty = self.job, self.job.resolved[point]
+        structure = self._structure(point) if needs_structure(job, penalty, lams) else None
+        is_single = job.data.boundary.dtype == np.float32
+        max_steps = min(job.max_steps, 2**62)
+        request = core().Request(
+            lams, float(job.tol), max_steps, is_single, structure, job.workers.advance
+        )
+        return request, [form_of(penalty, target, structure is None) for target in targets]
+
+    def _cells(self, point: int, coef: Any, summary: np.ndarray, level: np.ndarray) -> Cells:
+        """``summary`` has its numbers on the first axis."""
+        value, residual, status, steps, multiplier = summary[:_NUMBERS]
+        cells = Cells(coef, level, value, residual, status.astype(np.int32), steps.astype(np.int32))
+        if not has_multiplier(self.job.resolved[point]):
+            return cells
+        return cells._replace(multiplier=multiplier.astype(self.job.data.boundary.dtype))
 
 
-def _cells(coef: Any, summary: np.ndarray, level: np.ndarray) -> Cells:
-    """``summary`` has the value, the residual, the status and the steps on its first axis."""
-    return Cells(coef, level, *summary[:2], *summary[2:4].astype(np.int32))
-
-
-class RowsBackend(Backend):
+class RowsBackend(_CoreBackend):
     """Any loss on a dense or sparse X. A problem is a split's weights on the one copy of X."""
-
-    uses_blas = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -47,10 +67,12 @@ class RowsBackend(Backend):
         require_room(self._work, _PER_COEFFICIENT * size, float, _FEWER)
         # Where a shift of z changes nothing, the core keeps an idle intercept, and centres X.
         self._has_intercept = bool(job.fit_intercept) or data.loss._couples_rows
+        by_means = not all(each.is_elementwise for each in job.resolved)
+        self.uses_blas = not all(map(is_form, job.resolved))  # in a block that is called back
         with explaining_memory(
             "a copy of X", "give a dense X as a memory-mapped file, or " + _FEWER
         ):
-            self._design = design_of(data, self._has_intercept, job.workers.count)
+            self._design = design_of(data, self._has_intercept, job.workers.count, by_means)
         self._loss = loss_of(data.loss, data.y)
         problems = len(job.splits) * len(job.targets) * len(job.penalties)
         is_convex = all(each.is_convex for each in job.resolved)
@@ -70,6 +92,8 @@ class RowsBackend(Backend):
         if is_large and is_convex and data.loss._is_built_in:
             stride = min(job.workers.count // problems, 4) or 1
             self.segments = [slice(first, None, stride) for first in range(stride)]
+        # Any that are still spare share the products of a problem with many outputs.
+        self._design.threads = max(job.workers.count // (problems * len(self.segments)), 1)
 
     def tasks(self) -> list[Task]:
         job = self.job
@@ -78,7 +102,7 @@ class RowsBackend(Backend):
 
     def scales(self, point: int) -> tuple[float, float]:
         def of_target(target: int) -> Any:
-            results = core().Results(np.empty((0, 4 + self._outputs)), None, None, None)
+            results = core().Results(np.empty((0, _NUMBERS + self._outputs)), None, None, None)
             return self._call(range(1), target, point, _NO_LAMS, [results])
 
         return tuple(np.max(self.run(of_target, self.job.targets), axis=0))
@@ -92,13 +116,15 @@ class RowsBackend(Backend):
             for split, (summary, coef, _, z) in zip(task.splits, arrays, strict=True):
                 numbers = summary.T[..., None] if job.n_targets else summary.T
                 coef = None if coef is None else coef.reshape(-1, features, *outputs)
-                cells = _cells(coef, numbers, summary[:, 4:].reshape(-1, *outputs))
+                cells = self._cells(
+                    point, coef, numbers, summary[:, _NUMBERS:].reshape(-1, *outputs)
+                )
                 z = None if z is None else z.reshape(*z.shape[:2], *outputs)
                 yield Paths(split, range(target, target + 1), cells, predictor=z)
 
     def _allocate(self, test: np.ndarray | None, count: int) -> tuple[Any, ...]:
         """A summary, and the coefficients or else the held-out rows and their predictions."""
-        summary, features = np.empty((count, 4 + self._outputs)), self.job.data.X.shape[1]
+        summary, features = np.empty((count, _NUMBERS + self._outputs)), self.job.data.X.shape[1]
         if test is not None and not self.job.data.loss._couples_rows:
             size = count * len(test) * self._outputs * self._together
             if len(test) <= features or self.job.fitting(size, 2) == 2:
@@ -115,6 +141,7 @@ class RowsBackend(Backend):
         column = target if job.n_targets else None
         weights = np.array([np.atleast_2d(job.splits[s].weights(data, column).T) for s in splits])
         start = job.start if job.starts is None else job.starts[point]
+        request, (form,) = self._request(point, lams, [column])
         with explaining_memory(self._work, _FEWER):
             return core().solve_rows(
                 self._design,
@@ -124,17 +151,17 @@ class RowsBackend(Backend):
                 offset if offset.any() and not data.loss._is_of_residual else None,
                 None if least is None else np.ascontiguousarray(least.T),
                 weights,
-                form_of(job.resolved[point], column),
+                form,
                 None if start is None else np.ravel(start[own]),
                 intercepts_of(data, weights[0, 0], self._has_intercept),
                 self._has_intercept,
                 bool(job.standardize),
-                _request(job, lams, job.workers.advance),
+                request,
                 results,
             )
 
 
-class GramBackend(Backend):
+class GramBackend(_CoreBackend):
     """The squared loss on tall dense data, which reads X only once.
 
     A Gram matrix squares the conditioning. What it cannot certify goes to the ``fallback``.
@@ -153,7 +180,7 @@ class GramBackend(Backend):
         return grid_of(pieces(range(len(job.splits)), 1), targets)
 
     def scales(self, point: int) -> tuple[float, float]:
-        summaries = np.empty((len(self.job.targets), 0, 5))
+        summaries = np.empty((len(self.job.targets), 0, _NUMBERS + 1))
         results = [core().Results(summary, None, None, None) for summary in summaries]
         return self._call(self._whole(), self.job.targets, point, _NO_LAMS, results)
 
@@ -161,13 +188,13 @@ class GramBackend(Backend):
         job, split = self.job, task.splits[0]
         system = self._moments.system(split) if split else self._whole()
         for targets in pieces(task.targets, self._width):
-            summary = np.empty((len(targets), len(lams), 5))
+            summary = np.empty((len(targets), len(lams), _NUMBERS + 1))
             coef = np.zeros((len(targets), len(lams), len(system.scale)))
             results = [
                 core().Results(*each, None, None) for each in zip(summary, coef, strict=True)
             ]
             self._call(system, targets, point, lams, results)
-            cells = _cells(coef.transpose(1, 2, 0), summary.T, summary.T[4])
+            cells = self._cells(point, coef.transpose(1, 2, 0), summary.T, summary.T[_NUMBERS])
             if job.tol > 0 and np.any(cells.status == Status.STALLED) and not job.data.is_shared:
                 job.workers.advance(-cells.status.size)
                 with (fallback := self._fallback()).computing():
@@ -180,10 +207,9 @@ class GramBackend(Backend):
     def _call(
         self, system: System, targets: range, point: int, lams: np.ndarray, results: Any
     ) -> tuple[float, float]:
-        job, penalty = self.job, self.job.resolved[point]
+        is_by_target = self.job.resolved[point].separable.l1.ndim == 2
         own = system.of_targets(slice(targets.start, targets.stop))
-        forms = [form_of(penalty, t) for t in (targets if penalty.separable.l1.ndim == 2 else [0])]
-        request = _request(job, lams, job.workers.advance)
+        request, forms = self._request(point, lams, targets if is_by_target else [0])
         scales: tuple[float, float] = core().solve_gram(
             *own.train, own.scale, own.centre + own.rest, own.level, forms, request, results
         )

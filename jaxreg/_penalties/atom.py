@@ -190,6 +190,13 @@ class Block(Atom):
         """Lower per-entry steps as far as `prox` needs them equal; by default, all of them."""
         return jax.tree.map(lambda leaf: jnp.full_like(leaf, least(steps)), steps)
 
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        """Its twin in the compiled ``core``, at strength 1 and for one array of this ``shape``.
+
+        Without one, the core calls back to `value` and `prox`. A set's bound may be ``is_swept``.
+        """
+        return None
+
     def conjugate(self, dual: PyTree, strength: Array) -> tuple[ArrayLike, ArrayLike] | None:
         """The largest s ≤ 1 with Ω*(s·dual) finite, and that value; None if it is not known."""
         return None

@@ -1,9 +1,11 @@
 """The L2 and L1 balls."""
 
+import math
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreg._core.arrays import divide, epsilon, magnitude, norm, repeat_while, rescaling, sqrt
@@ -61,6 +63,14 @@ class L2Ball(Ball):
         strength = jnp.maximum(divide(-jnp.sum(gradient * divide(x, length)), length), 0)
         return jnp.where(jnp.any(x != 0), strength, at_origin)
 
+    def bound_on_core(self, core: Any, is_swept: bool) -> Any:
+        if self.radius is None:
+            return core.Bound(math.sqrt(self.squared_radius), 0.5 * is_swept)
+        return core.Bound(float(self.radius), 1.0 * is_swept)
+
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        return core.L2Balls(np.zeros(math.prod(shape), int), self.bound_on_core(core, is_swept))
+
 
 class _Slices(GroupsByAxis):
     name = "l2_ball"
@@ -100,6 +110,10 @@ class L2Balls(Bounded):
     def metric(self, steps: PyTree) -> PyTree:
         return self.slices.metric(steps)
 
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        slices, _ = self.slices.membership(shape)
+        return core.L2Balls(slices, self.ball.bound_on_core(core, is_swept))
+
     def __repr__(self) -> str:
         return f"{repr(self.ball)[:-1]}, axis={self.slices.axis})"
 
@@ -126,6 +140,9 @@ class L1Ball(Ball):
 
     def equivalent_strength(self, x: Array, gradient: Array) -> Array:
         return self.dual_size(gradient)
+
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        return core.L1Ball(math.prod(shape), core.Bound(float(self.radius), 1.0 * is_swept))
 
 
 def l2_ball(*, radius: Any = None, squared_radius: Any = None, axis: Any = None) -> Penalty:

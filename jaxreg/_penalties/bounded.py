@@ -97,9 +97,14 @@ def with_bound_times(penalty: Composite, factor: Array) -> Composite:
     return penalty._replace(blocks=blocks, splits=splits)
 
 
+def has_multiplier(penalty: Composite) -> bool:
+    """Whether it has a ball, whose equivalent λ is known."""
+    return not penalty.splits and any(isinstance(block.atom, Ball) for block in penalty.blocks)
+
+
 def multiplier(penalty: Composite, x: Array, gradient: Array) -> Array | None:
     """The λ equivalent to the penalty's ball: a vector for several. None if it is not known."""
-    if penalty.splits:
+    if not has_multiplier(penalty):
         return None
     pull = penalty.separable.violation(x, gradient)
     found = [
@@ -107,4 +112,4 @@ def multiplier(penalty: Composite, x: Array, gradient: Array) -> Array | None:
         for block in penalty.blocks
         if isinstance(block.atom, Ball)
     ]
-    return jnp.squeeze(jnp.stack(found)) if found else None
+    return jnp.squeeze(jnp.stack(found))

@@ -276,13 +276,14 @@ def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> C
         return layout.pack(merge(part, layout.unpack(xp.full_like(x, filler)), chosen))
 
     def split_off(term: Term, chosen: tuple[bool, ...]) -> Split:
-        atom, image, core = term.atom, keep(params, chosen), Term(term.strength, term.atom)
-        mapped = atom if isinstance(atom, Mapped) else None
-        if mapped:
-            shapes = jax.eval_shape(lambda mapped, part: mapped.image(part), mapped, image)
-            image = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, x.dtype), shapes)
-            core = mapped.core._replace(strength=term.strength)
-        return Split(resolve([core], image), mapped, layout, chosen, atom.keeps_units)
+        atom, part = term.atom, keep(params, chosen)
+        if isinstance(atom, Mapped):
+            return Split(
+                on_image(atom, term.strength, part), atom, layout, chosen, atom.keeps_units
+            )
+        return Split(
+            resolve([Term(term.strength, atom)], part), None, layout, chosen, atom.keeps_units
+        )
 
     placed = [
         Placed(term.atom, strength_of(term), layout, chosen)
@@ -315,6 +316,14 @@ def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> C
         has_set=any(atom.is_constraint for atom in with_prox),
         conflict=conflict,
     )
+
+
+def on_image(mapped: Mapped, strength: Any, params: PyTree) -> Composite:
+    """The term under ``mapped``, resolved for the image of ``params``."""
+    like = jax.tree.leaves(params)[0]
+    shapes = jax.eval_shape(lambda mapped, params: mapped.image(params), mapped, params)
+    image = jax.tree.map(lambda leaf: namespace(like).zeros(leaf.shape, like.dtype), shapes)
+    return resolve([mapped.core._replace(strength=strength)], image)
 
 
 def needs_splitting(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> bool:

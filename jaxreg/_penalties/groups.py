@@ -45,6 +45,9 @@ class Groups(Norm):
         ids, groups = self.ids(shape)
         return np.broadcast_to(ids, shape).ravel(), np.ravel(self._weights(groups))
 
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        return core.GroupNorms(*self.membership(shape))
+
     def _weights(self, groups: tuple[int, ...]) -> Any:
         if self.weights is not None and self.weights.shape != groups:
             raise ValueError(

@@ -1,5 +1,6 @@
 """A limit on the number of non-zeros."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,6 +31,9 @@ class KSparse(Bounded):
         worth = lax.stop_gradient(jnp.abs(x) / jnp.sqrt(steps)).ravel()
         ranks = jnp.argsort(jnp.argsort(-worth)).reshape(x.shape)
         return jnp.where((ranks < self.limit) | jnp.isnan(x), x, 0)
+
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        return core.KSparse(math.prod(shape), core.Bound(float(self.k), 1.0 * is_swept))
 
     def selects(self, ndim: int) -> bool:
         return True

@@ -1,10 +1,16 @@
 """The nuclear norm."""
 
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxreg._core.arrays import divide
+from jaxreg._core.arrays import divide, namespace
 from jaxreg._penalties.atom import Norm
 from jaxreg._penalties.penalty import Penalty, single
 
@@ -26,8 +32,32 @@ class Nuclear(Norm):
             return _shrink_spectrum(matrix.T, threshold).T.reshape(leaf.shape)
         return _shrink_spectrum(matrix, threshold).reshape(leaf.shape)
 
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        """The core has no SVD, so it calls back to NumPy."""
+        rows, columns = _matrix(np.empty(shape)).shape
 
-def _matrix(leaf: Array) -> Array:
+        def tall(x: np.ndarray) -> np.ndarray:
+            return x.reshape(rows, columns).T if rows < columns else x.reshape(rows, columns)
+
+        def flat(matrix: np.ndarray) -> np.ndarray:
+            return np.ravel(matrix.T if rows < columns else matrix)
+
+        @functools.lru_cache(8)  # the solver asks again and again
+        def value(data: bytes) -> float:
+            x = np.frombuffer(data)
+            return float(np.linalg.norm(tall(x), "nuc")) if np.isfinite(x).all() else np.nan
+
+        def prox(x: np.ndarray, threshold: float) -> tuple[np.ndarray, Any]:
+            if not np.isfinite(x).all():
+                return x * np.nan, np.zeros_like
+            U, s, Vt = np.linalg.svd(tall(x), full_matrices=False)
+            follow = _derivative(U, s, Vt, threshold)
+            return flat(U * np.maximum(s - threshold, 0) @ Vt), lambda v: flat(follow(tall(v)))
+
+        return core.CalledBlock(math.prod(shape), lambda x: value(x.tobytes()), prox, False)
+
+
+def _matrix(leaf: Any) -> Any:
     return leaf.reshape(*leaf.shape[:1] or (1,), -1)
 
 
@@ -70,22 +100,33 @@ def _shrink_spectrum(tall: Array, threshold: Array) -> Array:
 @_shrink_spectrum.defjvp
 @jax.default_matmul_precision("highest")
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Divided differences of the shrinkage, which stay finite where the SVD's derivatives don't."""
     (tall, threshold), (change, rise) = primals, tangents
     U, s, Vt = _svd(tall)
     kept = (s > threshold) | (threshold == 0)
-    shrunk, both = jnp.where(kept, s - threshold, 0), kept & kept[:, None]
-    symmetric = jnp.where(both, 1, divide(shrunk - shrunk[:, None], s - s[:, None]))
-    skew = jnp.where(
+    moved = _derivative(U, s, Vt, threshold)(change) - U * jnp.where(kept, rise, 0) @ Vt
+    return U * jnp.where(kept, s - threshold, 0) @ Vt, moved
+
+
+def _derivative(U: Any, s: Any, Vt: Any, threshold: Any) -> Callable[[Any], Any]:
+    """Of the shrinkage, by divided differences, which stay finite where the SVD's derivatives don't."""
+    xp = namespace(s)
+    kept = (s > threshold) | (threshold == 0)
+    shrunk, both = xp.where(kept, s - threshold, 0), kept & kept[:, None]
+    symmetric = xp.where(both, 1, divide(shrunk - shrunk[:, None], s - s[:, None]))
+    skew = xp.where(
         both,
         1 - divide(2 * threshold, s + s[:, None]),
         divide(shrunk + shrunk[:, None], s + s[:, None]),
     )
-    turned = change @ Vt.T
-    inner = U.T @ turned
-    within = (symmetric * (inner + inner.T) + skew * (inner - inner.T)) / 2
-    beyond = (turned - U @ inner) * jnp.where(kept, 1 - divide(threshold, s), 0)
-    return U * shrunk @ Vt, (U @ (within - jnp.diag(jnp.where(kept, rise, 0))) + beyond) @ Vt
+    outside = xp.where(kept, 1 - divide(threshold, s), 0)
+
+    def times(change: Any) -> Any:
+        turned = change @ Vt.T
+        inner = U.T @ turned
+        within = (symmetric * (inner + inner.T) + skew * (inner - inner.T)) / 2
+        return (U @ (within - inner * outside) + turned * outside) @ Vt
+
+    return times
 
 
 def nuclear_norm() -> Penalty:

@@ -1,5 +1,6 @@
 """Total variation and monotonicity: penalties on the differences between neighbours."""
 
+import math
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ class Ordered(Block):
     leads = True
     axis: int = static()
 
-    def _axis(self, leaf: Array) -> int:
+    def _axis(self, leaf: Array | np.ndarray) -> int:
         if not -leaf.ndim <= self.axis < leaf.ndim:
             raise ValueError(
                 f"{self.name} has axis={self.axis}, but some parameters have {leaf.ndim} axes; "
@@ -31,6 +32,16 @@ class Ordered(Block):
 
     def _differences(self, leaf: Array) -> Array:
         return jnp.diff(leaf, axis=self._axis(leaf))
+
+    def chains(self, shape: tuple[int, ...]) -> np.ndarray:
+        """The places in a flattened array of this ``shape``, with a row for each sequence."""
+        places = np.arange(math.prod(shape)).reshape(shape)
+        along = np.moveaxis(places, self._axis(places), -1)
+        return along.reshape(-1, along.shape[-1])
+
+    def of_difference(self, strength: float) -> tuple[float, float, float]:
+        """The L1 weight, the lower bound and the upper bound that it puts on each difference."""
+        raise NotImplementedError
 
 
 class TotalVariation(Ordered):
@@ -44,6 +55,13 @@ class TotalVariation(Ordered):
     def prox(self, params: PyTree, steps: PyTree, strength: Array) -> PyTree:
         width = least(steps) * strength
         return jax.tree.map(lambda leaf: taut_string(leaf, -width, width, self._axis(leaf)), params)
+
+    def of_difference(self, strength: float) -> tuple[float, float, float]:
+        return strength, -np.inf, np.inf
+
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        chains = self.chains(shape)
+        return core.TotalVariation(chains.ravel(), chains.shape[1])
 
 
 class Monotone(Ordered):
@@ -67,6 +85,9 @@ class Monotone(Ordered):
             return sign * (rising + (lax.cummax(fixed, axis) - fixed))
 
         return jax.tree.map(project, params)
+
+    def of_difference(self, strength: float) -> tuple[float, float, float]:
+        return (0, 0, np.inf) if self.increasing else (0, -np.inf, 0)
 
 
 def total_variation(axis: Any = 0) -> Penalty:

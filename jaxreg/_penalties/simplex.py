@@ -1,5 +1,6 @@
 """The simplex."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,6 +31,9 @@ class Simplex(Bounded):
 
     def project(self, x: Array, steps: Array) -> Array:
         return onto_simplex(x, steps, jnp.where(self.total >= 0, self.total, jnp.nan))
+
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        return core.Simplex(math.prod(shape), core.Bound(float(self.total), 1.0 * is_swept))
 
     def conjugate(self, dual: PyTree, strength: Array) -> tuple[float, Array]:
         return 1.0, self.total * jnp.max(flat(dual))

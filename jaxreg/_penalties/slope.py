@@ -1,5 +1,6 @@
 """SLOPE: the sorted L1 norm."""
 
+import math
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -17,12 +18,19 @@ class Slope(Norm):
     follows = frozenset({"l2", "sign"})
     weights: Any
 
+    def _require(self, shape: tuple[int, ...]) -> None:
+        if math.prod(shape) != len(self.weights):
+            raise ValueError(
+                f"slope has {len(self.weights)} weights, but parameters of shape {shape}"
+            )
+
+    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
+        self._require(shape)
+        return core.Slope(self.weights)
+
     def _sorted(self, leaf: Array) -> tuple[Array, Array]:
         """The entries' sizes from the largest down, and their places."""
-        if leaf.size != len(self.weights):
-            raise ValueError(
-                f"slope has {len(self.weights)} weights, but parameters of shape {leaf.shape}"
-            )
+        self._require(leaf.shape)
         sizes = magnitude(leaf.ravel())
         order = jnp.argsort(-lax.stop_gradient(sizes))
         return sizes[order], order

@@ -88,12 +88,14 @@ class Certificate {
     hessian->set(factor.members, step.data());
     if (!p_.keeps_curvature(*hessian)) return {};
 
-    Values shift(p_.working.size());
+    Values shift(p_.working.size()), rounding(shift.size()), diagonal(shift.size());
     hessian->slopes(p_.working, shift.data());
+    hessian->diagonals(p_.working, diagonal.data());
+    p_.close_roundings(p_.working, rounding.data());
     for (size_t a = 0; a < shift.size(); ++a) {
       const Index e = p_.working[a];
       dual_[e] -= shift[a];
-      error_[e] = p_.close_rounding(e) + doubt * std::sqrt(hessian->diagonal(e));
+      error_[e] = rounding[a] + doubt * std::sqrt(diagonal[a]);
     }
     for (const Index e : met) dual_[e] = violation[e] - p_.g[e], error_[e] = 0;
     for (const Index e : met) {

@@ -15,26 +15,43 @@ class SoftmaxHessian final : public RowHessian {
         own_(h.size()),
         shared_(n_, 0.0),
         top_(n_) {
-    for (Index i = 0; i < n_; ++i) {
-      Index top = i;
-      double rest = 0;
-      for (Index at = i + n_; at < std::ssize(h); at += n_)
-        rest += std::min(h[at], h[top]), top = h[at] > h[top] ? at : top;
-      const double share = divide(1, h[top] + rest);
-      for (Index at = i; at < std::ssize(h); at += n_)
-        chance_[at] = h[at] * share, own_[at] = h[at] * (1 - chance_[at]);
-      own_[top] = chance_[top] * rest, top_[i] = top;
+    for (Index i = 0; i < n_; i += kWidth) {
+      Vec highest = load(&h[i]), top{}, rest{};
+      for (Index k = 1; k < outputs_; ++k) {
+        const Vec next = load(&h[k * n_ + i]);
+        rest += min(next, highest);
+        top = next > highest ? all(double(k)) : top;
+        highest = max(highest, next);
+      }
+      const Vec share = highest + rest > 0 ? 1 / (highest + rest) : Vec{};
+      for (Index k = 0; k < outputs_; ++k) {
+        const Index at = k * n_ + i;
+        const Vec chance = load(&h[at]) * share;
+        store(&chance_[at], chance);
+        store(&own_[at], top == double(k) ? chance * rest : load(&h[at]) * (1 - chance));
+      }
+      for (int lane = 0; lane < kWidth; ++lane) top_[i + lane] = Index(top[lane]) * n_ + i + lane;
     }
   }
 
-  double diagonal(Index e) override { return X_.squares(e / outputs_, &own_[e % outputs_ * n_]); }
+  const double* own_curvature(Index k) const override { return &own_[k * n_]; }
+  // out[a] = H[list[a], the intercept of its class].
+  void with_intercepts(List list, double* out) {
+    auto panel = [&](Index k, Index top, double* /*space*/) { return &own_[k * n_ + top]; };
+    products_.correlate(list, panel, out);
+  }
+
   void set(List list, const double* moves) override {
     RowHessian::set(list, moves);
-    std::ranges::fill(shared_, 0.0);
-    for (Index i = 0; i < n_; ++i) buffer_[i] = dz[top_[i]];
-    for (Index at = 0; at < std::ssize(h); at += n_) {
-      axpy(-1, buffer_.data(), &dz[at], n_);
-      for (Index i = 0; i < n_; ++i) shared_[i] += chance_[at + i] * dz[at + i];
+    for (Index top = 0; top < n_; top += kRun) {
+      const Index size = std::min(kRun, n_ - top);
+      double* const shared = &shared_[top];
+      std::fill_n(shared, size, 0.0);
+      for (Index i = 0; i < size; ++i) buffer_[i] = dz[top_[top + i]];
+      for (Index at = top; at < std::ssize(h); at += n_) {
+        axpy(-1, buffer_.data(), &dz[at], size);
+        for (Index i = 0; i < size; ++i) shared[i] += chance_[at + i] * dz[at + i];
+      }
     }
   }
   void add(Index e, double move) override {
@@ -58,6 +75,8 @@ class SoftmaxHessian final : public RowHessian {
   }
 
  private:
+  static constexpr Index kRun = 1024;  // rows whose sums stay in the cache while the classes pass
+
   bool couples_outputs() const override { return true; }
   void weigh(Index m, Index k, Index top, double* x) const override {
     const Index first = m * n_ + top, size = X_.panel(top);
@@ -67,8 +86,9 @@ class SoftmaxHessian final : public RowHessian {
       for (Index i = 0; i < size; ++i) x[i] *= -h[first + i] * chance_[k * n_ + top + i];
     }
   }
-  void image(Index k, double* out) override {
-    for (Index i = 0; i < n_; ++i) out[i] = h[k * n_ + i] * (dz[k * n_ + i] - shared_[i]);
+  void image(Index k, Index top, Index size, double* out) override {
+    const Index first = k * n_ + top;
+    for (Index i = 0; i < size; ++i) out[i] = h[first + i] * (dz[first + i] - shared_[top + i]);
   }
 
   Values chance_, own_;  // the latter is the diagonal
@@ -125,11 +145,11 @@ class CrossHessian final : public RowHessian {
     const double* const bend = entries(m, k) + top;
     for (Index i = 0, size = X_.panel(top); i < size; ++i) x[i] *= bend[i];
   }
-  void image(Index m, double* out) override {
-    std::fill_n(out, n_, 0.0);
+  void image(Index m, Index top, Index size, double* out) override {
+    std::fill_n(out, size, 0.0);
     for (Index k = 0; k < outputs_; ++k) {
-      const double* const bend = entries(m, k);
-      for (Index i = 0; i < n_; ++i) out[i] += bend[i] * dz[k * n_ + i];
+      const double* const bend = entries(m, k) + top;
+      for (Index i = 0; i < size; ++i) out[i] += bend[i] * dz[k * n_ + top + i];
     }
   }
 

@@ -120,7 +120,9 @@ class CoxHessian final : public RowHessian {
   }
 
  private:
-  void image(Index /*k*/, double* out) override { multiply(dz.data(), out); }
+  void image(Index /*k*/, Index /*top*/, Index /*size*/, double* out) override {
+    multiply(dz.data(), out);
+  }
 
   // A constant within a block changes nothing. It is taken off first, so that it gives exactly 0.
   void multiply(const double* v, double* out) {

@@ -10,9 +10,11 @@ namespace jaxreg {
 
 class Dense final : public Design {
  public:
-  // `entry(i, j)` reads X. Without `weights` the columns are not centred.
+  // `entry(i, j)` reads X. Without `weights` the columns are not centred. A centre is the median of
+  // a few rows, or one of the `means` if they are given and it is near that.
   template <class Entry>
-  Dense(Index rows, Index features, Entry entry, const double* weights, Index threads)
+  Dense(Index rows, Index features, Entry entry, const double* weights, const double* means,
+        Index threads)
       : Design(rows, features) {
     // An odd multiple of 32, since columns 2ᵏ entries apart would collide in the cache.
     if (length > 1024)
@@ -27,6 +29,10 @@ class Dense final : public Design {
       const Indices sample = typical_rows(weights, rows);
       for (Index j = 0; j < features; ++j) {
         centre[j] = median_of_medians(sample, [&](Index i) { return entry(i, j); });
+        if (!means) continue;
+        auto distance = [&](Index i) { return std::abs(entry(i, j) - centre[j]); };
+        const double reach = kNearCentre * median_of_medians(sample, distance);
+        if (std::abs(means[j] - centre[j]) <= reach) centre[j] = means[j];
       }
     }
     const Index strips = (columns + kStrip - 1) / kStrip;
@@ -132,12 +138,15 @@ class Dense final : public Design {
     }
   }
 
- private:
-  static constexpr Index kStrip = 32, kFewestScreened = 64;
-
+  // The part of column j in the panel that starts at row `top`.
   const double* column(Index top, Index j) const {
     return &values_[top * columns + j * panel(top)];
   }
+
+ private:
+  static constexpr Index kStrip = 32, kFewestScreened = 64;
+  // In typical distances from the median. A mean that outliers drag further would round the rest.
+  static constexpr double kNearCentre = 16;
 
   template <class Entry>
   bool copy_tile(Index top, Index left, Entry entry) {

@@ -3,6 +3,7 @@
 // model, and conjugate gradients then solve for the rest.
 #pragma once
 
+#include "classes.hpp"
 #include "factor.hpp"
 #include "problem.hpp"
 
@@ -10,7 +11,7 @@ namespace jaxreg {
 
 class Descent {
  public:
-  explicit Descent(Problem& problem) : p_(problem) {}
+  explicit Descent(Problem& problem) : p_(problem), classes_(problem) {}
 
   // Moves w so as to cut the model's violations by `reduction`. Returns whether that was reached.
   // If the problem `is_hard`, a Cholesky factor preconditions the conjugate gradients.
@@ -34,17 +35,27 @@ class Descent {
     }
     Indices moving;
     for (const Indices& each : by_length) moving.insert(moving.end(), each.begin(), each.end());
+    const bool has_drifted = classes_.begin(hessian, moving);
+    Indices stale;
     double worst = 0;
     for (const Index e : moving) {
       slope_[e] = p_.g[e];
       worst = std::max(worst, divide(std::abs(violation[e]), p_.norms[e]));
-      if (renews || diagonal_[e] == 0) {
-        diagonal_[e] = H_->diagonal(e), mean_[e] = p_.shrinkable < 0 ? 0 : H_->mean(e);
-      }
+      if (renews || has_drifted || diagonal_[e] == 0) stale.push_back(e);
+    }
+    Values diagonal(stale.size());
+    H_->diagonals(stale, diagonal.data());
+    for (size_t a = 0; const Index e : stale) {
+      diagonal_[e] = diagonal[a++];
+      mean_[e] = p_.shrinkable < 0 ? 0 : H_->mean(e);
     }
     if (has_violators || is_stuck_) {
-      H_->set({}, nullptr);
-      for (int pass = 0; pass < (p_.penalty.is_convex() ? 2 : 4); ++pass) sweep(moving);
+      const Indices ordered = classes_.in_order(moving);
+      if (!sweep_blocks(ordered)) {
+        H_->set({}, nullptr);
+        for (int pass = 0; pass < (p_.penalty.is_convex() ? 2 : 4); ++pass) sweep(ordered);
+      }
+      classes_.shift_to_zeros();
       Values change(moving.size());
       H_->slopes(moving, change.data());
       for (size_t a = 0; a < moving.size(); ++a) slope_[moving[a]] += change[a];
@@ -53,6 +64,28 @@ class Descent {
   }
 
  private:
+  // Sweeps on the classes' blocks do not read X, so they can afford to settle the zeros.
+  static constexpr int kBlockSweeps = 6;
+
+  // Sweeps on the classes' blocks, if there are any. Returns whether that lowered the true model.
+  bool sweep_blocks(List moving) {
+    Hessian* const blocks = classes_.blocks(moving, diagonal_);
+    if (!blocks) return false;
+    const Values from = p_.w;
+    Hessian* const exact = std::exchange(H_, blocks);
+    H_->set({}, nullptr);
+    for (int pass = 0; pass < kBlockSweeps; ++pass) sweep(moving);
+    H_ = exact;
+    const double before = p_.penalty.value(moving, from);
+    double change = p_.penalty.value(moving, p_.w) - before;
+    Values moves;
+    for (const Index e : moving) change += p_.g[e] * moves.emplace_back(p_.w[e] - from[e]);
+    H_->set(moving, moves.data());
+    if (change + H_->energy() / 2 <= 16 * kEpsilon * before) return true;
+    p_.w = from;
+    return false;
+  }
+
   void sweep(List moving) {
     const Penalty& penalty = p_.penalty;
     for (const Index e : moving) {
@@ -153,19 +186,25 @@ class Descent {
         ++a;
       });
     }
-    auto precondition = [&] {
-      if (!places.empty()) {
-        for (size_t k = 0; k < places.size(); ++k) image[k] = r[places[k]];
-        factor.solve(image.data());
-        for (size_t k = 0; k < places.size(); ++k) z[places[k]] = image[k];
-        return;
-      }
+    auto by_diagonal = [&](const Values& r) {
       for (Index a = 0; a < size; ++a) z[a] = inverse[a] * (r[a] - means[a] * r.back());
       for (const auto [begin, end, correction] : groups) {
         const double along = correction * dot(u.data() + begin, z.data() + begin, end - begin);
         for (Index a = begin; a < end; ++a) z[a] += inverse[a] * u[a] * along;
       }
       z.back() -= dot(means, z);
+    };
+    const bool has_classes = places.empty() && classes_.set_face(free, ridge, diagonal_);
+    auto precondition = [&] {
+      if (!places.empty()) {
+        for (size_t k = 0; k < places.size(); ++k) image[k] = r[places[k]];
+        factor.solve(image.data());
+        for (size_t k = 0; k < places.size(); ++k) z[places[k]] = image[k];
+      } else if (has_classes) {
+        classes_.precondition(r, inverse, by_diagonal, z);
+      } else {
+        by_diagonal(r);
+      }
     };
 
     // Later rounds make up for a rough product's error, unless the loss's curvature is extreme.
@@ -240,6 +279,7 @@ class Descent {
   }
 
   Problem& p_;
+  Classes classes_;
   Hessian* H_ = nullptr;
   Values diagonal_, mean_, slope_, pull_, trial_;
   bool is_stuck_ = false;

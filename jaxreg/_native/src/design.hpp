@@ -62,6 +62,7 @@ class Design {
   Values centre;
   Values sizes;  // the largest |entry| of each column, in each panel
   bool is_finite = true;
+  Index threads = 1;  // that one problem may use
 };
 
 // Entry e of the coefficients is feature e / outputs of output e % outputs.

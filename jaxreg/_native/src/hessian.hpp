@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "design.hpp"
+#include "outputs.hpp"
 
 namespace jaxreg {
 
@@ -15,6 +15,9 @@ class Hessian {
   // out[b·|rows| + a] = H[rows[a], columns[b]].
   virtual void block(List rows, List columns, double* out) = 0;
   virtual double diagonal(Index e) = 0;
+  virtual void diagonals(List list, double* out) {
+    for (const Index e : list) *out++ = diagonal(e);
+  }
   // H[e, intercept] / H[intercept, intercept], or 0 where that is of no use.
   virtual double mean(Index /*e*/) { return 0; }
 
@@ -42,13 +45,13 @@ class RowHessian : public Hessian {
         X_(design),
         n_(design.length),
         outputs_(std::ssize(h) / n_),
-        buffer_(n_) {}
+        buffer_(n_),
+        products_(design, outputs_) {}
 
   void block(List rows, List columns, double* out) override {
     const Index height = X_.height, size = std::ssize(rows);
     Values images(std::min(kChunk, std::ssize(columns)) * height), products;
     double* parts[kChunk];
-    const double one = 1;
     by_output(rows, outputs_, [&](Index m, List features, auto place) {
       for (Index first = 0; first < std::ssize(columns); first += kChunk) {
         const Index count = std::min(kChunk, std::ssize(columns) - first);
@@ -57,10 +60,12 @@ class RowHessian : public Hessian {
           for (Index b = 0; b < count; ++b) {
             const Index j = columns[first + b] / outputs_, k = columns[first + b] % outputs_;
             double* const x = parts[b] = &images[b * height];
-            std::fill_n(x, X_.panel(top), 0.0);
-            if (k != m && !couples_outputs()) continue;
-            X_.predict(top, List(&j, 1), &one, 1, parts + b);
-            weigh(m, k, top, x);
+            if (k == m || couples_outputs()) {
+              read_column(X_, top, j, x);
+              weigh(m, k, top, x);
+            } else {
+              std::fill_n(x, X_.panel(top), 0.0);
+            }
           }
           X_.correlate(top, features, parts, count, products.data());
           poll();
@@ -73,7 +78,12 @@ class RowHessian : public Hessian {
     });
   }
 
-  double diagonal(Index e) override { return X_.squares(e / outputs_, &h[e % outputs_ * n_]); }
+  double diagonal(Index e) override {
+    return X_.squares(e / outputs_, own_curvature(e % outputs_));
+  }
+  void diagonals(List list, double* out) override {
+    weighted_squares(X_, list, outputs_, own_curvature(0), out);
+  }
   double mean(Index e) override {
     if (outputs_ > 1) return 0;
     if (total_ == 0) total_ = X_.dot(X_.columns - 1, h.data(), nullptr);
@@ -81,16 +91,12 @@ class RowHessian : public Hessian {
   }
 
   void set(List list, const double* moves) override {
+    if (outputs_ > 1) return products_.predict(list, moves, dz.data());
     std::ranges::fill(dz, 0.0);
-    Values part;
-    by_output(list, outputs_, [&](Index k, List features, auto place) {
-      part.resize(features.size());
-      for (Index a = 0; a < std::ssize(part); ++a) part[a] = moves[place(a)];
-      for (Index top = 0; top < n_; top += X_.height) {
-        double* z = &dz[k * n_ + top];
-        X_.predict(top, features, part.data(), 1, &z);
-      }
-    });
+    for (Index top = 0; top < n_; top += X_.height) {
+      double* z = &dz[top];
+      X_.predict(top, list, moves, 1, &z);
+    }
   }
   void add(Index e, double move) override {
     X_.axpy(e / outputs_, move, nullptr, &dz[e % outputs_ * n_]);
@@ -100,16 +106,17 @@ class RowHessian : public Hessian {
     return X_.dot(e / outputs_, &h[at], &dz[at]);
   }
   void slopes(List list, double* out) override {
-    Values part;
-    by_output(list, outputs_, [&](Index k, List features, auto place) {
-      image(k, buffer_.data());
-      part.assign(features.size(), 0.0);
-      for (Index top = 0; top < n_; top += X_.height) {
-        double* r = &buffer_[top];
-        X_.correlate(top, features, &r, 1, part.data());
-      }
-      for (Index a = 0; a < std::ssize(part); ++a) out[place(a)] = part[a];
-    });
+    auto panel = [&](Index k, Index top, double* space) {
+      image(k, top, X_.panel(top), space);
+      return space;
+    };
+    if (outputs_ > 1) return products_.correlate(list, panel, out);
+    image(0, 0, n_, buffer_.data());
+    std::fill_n(out, list.size(), 0.0);
+    for (Index top = 0; top < n_; top += X_.height) {
+      double* r = &buffer_[top];
+      X_.correlate(top, list, &r, 1, out);
+    }
     poll();
   }
   double energy() override {
@@ -134,6 +141,10 @@ class RowHessian : public Hessian {
     return true;
   }
 
+  const Design& design() const { return X_; }
+  // Each row's ∂²loss/∂z[k]². The later outputs follow.
+  virtual const double* own_curvature(Index k) const { return &h[k * n_]; }
+
   const Values h;  // weighted, with the outputs one after another
   Values dz;       // X·v, or that less a shift which changes nothing
 
@@ -146,14 +157,17 @@ class RowHessian : public Hessian {
     const double* const bend = &h[m * n_ + top];
     for (Index i = 0, size = X_.panel(top); i < size; ++i) x[i] *= bend[i];
   }
-  // The rows' Hessians times dz, in output k.
-  virtual void image(Index k, double* out) {
-    for (Index i = 0; i < n_; ++i) out[i] = h[k * n_ + i] * dz[k * n_ + i];
+  // The rows' Hessians times dz, in output k, for `size` rows from `top`: all, if k is the only
+  // one.
+  virtual void image(Index k, Index top, Index size, double* out) {
+    const Index first = k * n_ + top;
+    for (Index i = 0; i < size; ++i) out[i] = h[first + i] * dz[first + i];
   }
 
   const Design& X_;
   Index n_, outputs_;
   Values buffer_;
+  OutputProducts products_;
 
  private:
   double total_ = 0;

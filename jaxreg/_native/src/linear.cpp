@@ -1,5 +1,6 @@
 // The linear models' entry from Python. Every shape is checked here, so that nothing else has to.
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -7,6 +8,7 @@
 #include "dense.hpp"
 #include "path.hpp"
 #include "sparse.hpp"
+#include "structured/structure.hpp"
 
 namespace jaxreg {
 namespace {
@@ -34,12 +36,23 @@ struct Request {
   double tol;
   Index max_steps;
   bool is_single;
+  std::shared_ptr<const Structure> structure;  // or null, if the form is the whole penalty
   nb::object report;
+
+  void check(Index coefficients) const {
+    require(std::ranges::all_of(flat(lams), [](double lam) { return lam >= 0; }), "lams");
+    if (!structure) return;
+    require(!structure->block || structure->block->size == coefficients, "the penalty's block");
+    for (const Composed& term : structure->terms)
+      require(term.map.columns() == coefficients, "the penalty's map");
+  }
 };
 
 // Where one problem's path goes. The summary has a row for each λ: the value, the residual, the
-// status, the steps, and then the intercepts. Coefficients must start as zeros.
+// status, the steps, the multiplier, and then the intercepts. Coefficients must start as zeros.
 struct Results {
+  static constexpr Index kNumbers = 5;  // before the intercepts
+
   Out<2> summary;
   Maybe<Out<2>> coef;
   Maybe<Array<const Index, 1>> held_out;
@@ -47,8 +60,7 @@ struct Results {
 
   void check(const Request& request, Index features, Index outputs, Index rows) const {
     const Index count = Index(request.lams.size());
-    require(std::ranges::all_of(flat(request.lams), [](double lam) { return lam >= 0; }), "lams");
-    require_shape(summary, {count, 4 + outputs}, "summary");
+    require_shape(summary, {count, kNumbers + outputs}, "summary");
     require_shape(coef, {count, features * outputs}, "coef");
     require(held_out.has_value() == predictor.has_value(), "predictor");
     if (!held_out) return;
@@ -57,10 +69,10 @@ struct Results {
   }
 
   template <class Kind>
-  void record(Index k, const Kind& problem, const Newton& solver) const {
-    double* out = summary.data() + k * (4 + problem.outputs);
-    *out++ = problem.exact_loss() + problem.penalty.value(problem.working, problem.w);
-    *out++ = solver.residual, *out++ = double(solver.status), *out++ = double(solver.steps);
+  void record(Index k, const Kind& problem, const Ending& ending) const {
+    const std::array<double, kNumbers> numbers{ending.value, ending.residual, double(ending.status),
+                                               double(ending.steps), ending.multiplier};
+    double* out = std::ranges::copy(numbers, summary.data() + k * (kNumbers + problem.outputs)).out;
     for (Index output = 0; output < problem.outputs; ++output)
       *out++ = problem.intercept(output).first;
     if (coef) {
@@ -80,9 +92,6 @@ struct Results {
   }
 };
 
-// λmax, and the λ at which the ridge terms leave about a tenth of a degree of freedom.
-using Scales = std::pair<double, double>;
-
 template <class Kind>
 Scales run(std::vector<Kind*> problems, const Results* results, const Request& request,
            const Settings& settings, Index& solved) {
@@ -90,7 +99,10 @@ Scales run(std::vector<Kind*> problems, const Results* results, const Request& r
   Path<Kind> path(problems, settings);
   if (request.lams.size()) {
     path.follow(flat(request.lams), [&](Index k, Index b, const Newton& solver) {
-      results[b].record(k, *problems[b], solver), ++solved;
+      const Kind& p = *problems[b];
+      const double value = p.exact_loss() + p.penalty.value(p.working, p.w);
+      results[b].record(k, p, {value, solver.residual, solver.status, solver.steps});
+      ++solved;
     });
     return {};
   }
@@ -98,11 +110,24 @@ Scales run(std::vector<Kind*> problems, const Results* results, const Request& r
   const Kind& p = *problems[0];
   double freedom = 0;
   for (Index e = 0; e < p.size(); ++e) freedom += divide(square(p.norms[e]), p.penalty.l2(e));
-  // A kink has no curvature, so take that of a parabola like it.
-  const double outputs = double(p.outputs);
-  double bend = p.loss.is_kinked ? divide(p.sums.slope_squares, p.excess()) : p.sums.curvature;
-  if (p.loss.is_shift_invariant) bend = p.sums.slope_squares;
-  return {path.lambda_max(), 10 * freedom * bend / square(outputs)};
+  return {path.lambda_max(), stiff_lam(p, freedom)};
+}
+
+// The same for one problem, under a penalty with a structure.
+template <class Kind>
+Scales run_structured(Kind* problem, const Terms& terms, const Values& scale, bool shares_hessian,
+                      const Results& results, const Request& request, Index& solved) {
+  problem->is_single = request.is_single;
+  auto evaluate = [&] { Kind::evaluate({&problem, 1}); };
+  const Setting setting{*problem, evaluate, terms, scale, shares_hessian};
+  if (!request.lams.size())
+    return structured_scales(setting, *request.structure, request.max_steps);
+  follow_structured(setting, *request.structure, flat(request.lams), request.tol, request.max_steps,
+                    [&](Index k, const Ending& ending) {
+                      results.record(k, *problem, ending);
+                      ++solved;
+                    });
+  return {};
 }
 
 // One problem for each entry of `weights`, whose axes are (problems, outputs or 1, rows). The other
@@ -114,7 +139,8 @@ Scales solve_rows(const Design& X, const Loss& loss, Index outputs, const In<2>&
                   const std::vector<Results>& results) {
   const Index count = std::ssize(results), features = X.columns - 1;
   require(X.is_finite && outputs > 0 && count > 0 && loss.takes(X.rows, outputs), "the problem");
-  require(count == 1 || (outputs == 1 && X.columns <= 4096), "the batch");
+  require(count == 1 || (outputs == 1 && X.columns <= 4096 && !request.structure), "the batch");
+  request.check(features * outputs);
   const Index columns = Index(y.shape(0)), sets = weights.shape(1) == 1 ? 1 : outputs;
   require(columns == outputs || (columns > 0 && loss.reads_whole_rows && intercepts), "y");
   require_shape(y, {columns, X.rows}, "y");
@@ -156,9 +182,16 @@ Scales solve_rows(const Design& X, const Loss& loss, Index outputs, const In<2>&
     }
     std::deque<RowProblem> problems;
     std::vector<RowProblem*> batch;
+    Values scale;
     for (Index b = 0; b < count; ++b) {
       RowProblem::Columns moments(shared, weights.data() + b * sets * X.rows, sets > 1);
+      scale = moments.scale;
       batch.push_back(&problems.emplace_back(shared, std::move(moments), terms, data(start)));
+    }
+    if (request.structure) {
+      const bool shares_hessian = loss.is_quadratic && sets == 1;
+      scales = run_structured(batch[0], terms, scale, shares_hessian, results[0], request, solved);
+      return;
     }
     const Settings settings{request.tol, request.max_steps, start.has_value(),
                             2 * features > X.rows};
@@ -179,6 +212,7 @@ Scales solve_gram(const In<2>& xx, const In<2>& yx, const In<1>& yy, const In<1>
   require_shape(level, {count}, "level");
   require_shape(scale, {features}, "scale");
   require_shape(centre, {features}, "centre");
+  request.check(features);
   for (const Results& each : results) each.check(request, features, 1, 0);
   std::vector<Terms> terms;
   terms.reserve(forms.size());
@@ -192,11 +226,15 @@ Scales solve_gram(const In<2>& xx, const In<2>& yx, const In<1>& yy, const In<1>
     Values norms(features);
     for (Index j = 0; j < features; ++j) norms[j] = std::sqrt(std::max(matrix->diagonal(j), 0.0));
     for (Index t = 0; t < count; ++t) {
-      const Penalty penalty(terms[t % terms.size()], scales, 1, features);
+      const Terms& its_terms = terms[t % terms.size()];
+      const Penalty penalty(its_terms, scales, 1, features);
       GramProblem problem(loss, penalty, norms, matrix, yx.data() + t * features, yy.data()[t]);
       problem.centre = flat(centre), problem.level[0] = level.data()[t];
       const Settings settings{request.tol, request.max_steps, false, false};
-      const Scales own = run<GramProblem>({&problem}, &results[t], request, settings, solved);
+      const Scales own =
+          request.structure
+              ? run_structured(&problem, its_terms, scales, false, results[t], request, solved)
+              : run<GramProblem>({&problem}, &results[t], request, settings, solved);
       largest = {std::max(largest.first, own.first), std::max(largest.second, own.second)};
     }
   });
@@ -205,14 +243,15 @@ Scales solve_gram(const In<2>& xx, const In<2>& yx, const In<1>& yy, const In<1>
 
 template <class T>
 void make_dense(Dense* self, const nb::ndarray<const T, nb::ndim<2>, nb::device::cpu>& X,
-                const Maybe<In<1>>& weights, Index threads) {
+                const Maybe<In<1>>& weights, const Maybe<In<1>>& means, Index threads) {
   const Index rows = Index(X.shape(0)), down = X.stride(0), across = X.stride(1);
+  require_shape(means, {Index(X.shape(1))}, "means");
   require_shape(weights, {rows}, "weights");
   auto entry = [=, first = X.data()](Index i, Index j) {
     return double(first[i * down + j * across]);
   };
   in_background(nb::none(), [&](Index& /*solved*/) {
-    new (self) Dense(rows, Index(X.shape(1)), entry, data(weights), threads);
+    new (self) Dense(rows, Index(X.shape(1)), entry, data(weights), data(means), threads);
   });
 }
 
@@ -234,15 +273,17 @@ void bind_linear(nb::module_& module) {
   const auto given_maybe = nb::arg().noconvert().none();
   nb::class_<Design>(module, "Design")
       .def_ro("is_finite", &Design::is_finite)
+      .def_rw("threads", &Design::threads)
       .def_prop_ro("extremes", &Design::extremes);
   nb::class_<Dense, Design>(module, "Dense")
-      .def("__init__", make_dense<double>, given, maybe, any)
-      .def("__init__", make_dense<float>, given, maybe, any);
+      .def("__init__", make_dense<double>, given, maybe, maybe, any)
+      .def("__init__", make_dense<float>, given, maybe, maybe, any);
   nb::class_<Sparse, Design>(module, "Sparse")
       .def("__init__", make_sparse, any, any, any, any, maybe);
 
   nb::class_<Request>(module, "Request")
-      .def(nb::init<In<1>, double, Index, bool, nb::object>(), any, any, any, any, maybe);
+      .def(nb::init<In<1>, double, Index, bool, std::shared_ptr<const Structure>, nb::object>(),
+           any, any, any, any, maybe, maybe);
   nb::class_<Results>(module, "Results")
       .def(nb::init<Out<2>, Maybe<Out<2>>, Maybe<Array<const Index, 1>>, Maybe<Out<3>>>(), given,
            given_maybe, maybe, given_maybe);

@@ -139,6 +139,16 @@ class Piecewise final : public Loss {
     may_be_flat = !is_quadratic;
   }
 
+  // A row's knot, the slopes on its two sides, and how far the kink between them is rounded.
+  struct Pieces {
+    double knot, lower, upper, softness;
+  };
+  Pieces pieces(double y) const {
+    if (!margin_) return {y, lower_, upper_, softness_};
+    if (y > 0) return {*margin_, lower_, upper_, softness_};
+    return {-*margin_, -upper_, -lower_, softness_};
+  }
+
   void expand(std::span<const Rows> batch) const override {
     expand_each(batch, [*this](Vec y, Vec z, const Rows& rows, Index at) {
       Vec knot = y, lower = all(lower_), upper = all(upper_);

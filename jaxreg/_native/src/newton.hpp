@@ -8,10 +8,10 @@
 #include "certificate.hpp"
 #include "descent.hpp"
 #include "line_search.hpp"
+#include "status.hpp"
 
 namespace jaxreg {
 
-enum class Status : std::uint8_t { kConverged, kMaxSteps, kDiverged, kStalled, kNoMinimizer };
 enum class Need : std::uint8_t { kNothing, kEvaluation, kStep };
 
 struct Goal {
@@ -162,12 +162,9 @@ class Newton {
     if (is_direct_) {
       active_set_.step(violation_, violators_);
     } else {
-      // The model is trusted a little while the support changes, and far once it has settled.
-      const double left = residual_so_far(),
-                   most = p_.penalty.is_piecewise_quadratic() ? 1e-3 : 1e-2;
-      const double trust = now_.had_violators ? 0.1 : std::clamp(3 * left, 1e-5, most);
+      const double left = residual_so_far();
       const double enough = std::max(0.4 * goal_.tol / left, noise() / (16 * worst_));
-      const double reduction = std::min(std::max(trust, enough), 0.3);
+      const double reduction = std::min(std::max(trust(left), enough), 0.3);
       now_.failures +=
           !descent_.step(*hessian_, violation_, now_.had_violators, reduction, needs_factor());
       // Conjugate gradients give way once their failures at one λ have cost about a factor.
@@ -207,6 +204,15 @@ class Newton {
   };
 
   bool needs_factor() const { return is_hard_ || now_.is_careful; }
+
+  // The share of the violations that a round by descent may leave. The model is trusted a little
+  // while the support changes, and far once it has settled.
+  double trust(double left) const {
+    if (now_.had_violators) return 0.1;
+    // The softmax's curvature drifts for many rounds, and its products are dear beside a round.
+    if (p_.has_classes()) return std::clamp(std::sqrt(kkt_), 1e-3, 0.1);
+    return std::clamp(3 * left, 1e-5, p_.penalty.is_piecewise_quadratic() ? 1e-3 : 1e-2);
+  }
 
   void set_out(Move move) {
     search_.set_out();

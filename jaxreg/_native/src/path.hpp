@@ -1,8 +1,8 @@
 // A batch of problems, solved side by side along λ.
 #pragma once
 
+#include "near_rows.hpp"
 #include "newton.hpp"
-#include "rows.hpp"
 
 namespace jaxreg {
 
@@ -20,6 +20,10 @@ class Path {
       : problems_(std::move(problems)), settings_(settings) {
     solvers_.reserve(problems_.size());
     for (Kind* problem : problems_) solvers_.emplace_back(*problem, settings.max_steps);
+    if constexpr (std::is_same_v<Kind, RowProblem>) {
+      if (problems_.size() == 1 && NearRows::serves(*problems_[0]))
+        near_rows_.emplace(*problems_[0]);
+    }
     Kind::evaluate(problems_);
   }
 
@@ -28,16 +32,17 @@ class Path {
   void follow(std::span<const double> lams, Record record) {
     const Penalty& penalty = problems_[0]->penalty;
     const bool is_convex = penalty.is_convex();
+    const bool is_wide = settings_.is_wide && !(near_rows_ && near_rows_->jumps_far());
     double last = 0;
     if (penalty.selects && !settings_.is_warm) {
       fit_null_model();
-      if (settings_.is_wide || !is_convex) last = lambda_max();
+      if (is_wide || !is_convex) last = lambda_max();
       for (Kind* problem : problems_)
         problem->penalty.lam = std::max(last, lams[0]), problem->screen(0, lams[0]);
     }
     for (size_t k = 0; k < lams.size(); ++k) {
       // MCP and SCAD have their best minima along the path, and a wide fit stays sparse on it.
-      if (last > lams[k] && lams[k] > 0 && (is_convex ? settings_.is_wide : k == 0)) {
+      if (last > lams[k] && lams[k] > 0 && (is_convex ? is_wide : k == 0)) {
         const double depth = std::log(last / lams[k]);
         const int stages =
             is_convex || depth < 1e-3 ? int(std::min(std::ceil(2 * depth), 20.0)) : 20;
@@ -62,6 +67,7 @@ class Path {
     for (size_t b = 0; b < kept.size(); ++b)
       problems_[b]->penalty = std::move(kept[b]), solvers_[b].forget();
     shared_.reset();
+    if (near_rows_) near_rows_->forget();
   }
 
   // Of the null model, which must be the present point.
@@ -78,9 +84,11 @@ class Path {
 
  private:
   void solve(const Goal& goal) {
+    if (near_rows_) near_rows_->begin(goal.lam);
     for (Newton& solver : solvers_) solver.begin(goal);
     std::vector<Kind*> moved;
     while (true) {
+      if (near_rows_) leap();
       step();
       moved.clear();
       for (size_t b = 0; b < solvers_.size(); ++b) {
@@ -92,6 +100,15 @@ class Path {
         if (solver.need == Need::kEvaluation) solver.judge();
       }
       poll();
+    }
+  }
+
+  // Under a kink, Newton steps only finish what the interior point method leaves.
+  void leap() {
+    Newton& solver = solvers_[0];
+    while (solver.need == Need::kStep && solver.can_step() && near_rows_->can_leap()) {
+      solver.steps += near_rows_->leap(settings_.max_steps - solver.steps);
+      solver.judge();
     }
   }
 
@@ -126,6 +143,7 @@ class Path {
   std::vector<Kind*> problems_;
   Settings settings_;
   std::vector<Newton> solvers_;
+  std::optional<NearRows> near_rows_;
   std::vector<char> is_sharing_;
   std::shared_ptr<StoredHessian> shared_;
 };

@@ -35,6 +35,9 @@ class Problem {
   // A bound on the rounding error of g[e], per unit of norms[e]; and a closer one, for one entry.
   virtual double rounding() const = 0;
   virtual double close_rounding(Index e) { return rounding() * norms[e]; }
+  virtual void close_roundings(List list, double* out) {
+    for (const Index e : list) *out++ = close_rounding(e);
+  }
   virtual double value_rounding() const { return 0; }
 
   // Redraws the working set for `next_lam`, allowing g an error of `slack` per unit of norm.
@@ -60,6 +63,7 @@ class Problem {
   virtual void move_envelope() {}
 
   Index size() const { return std::ssize(w); }
+  bool has_classes() const { return loss.is_shift_invariant && outputs > 1; }
   double slope() const { return std::sqrt(sums.slope_squares); }
   double exact_loss() const { return loss.is_kinked ? sums.exact : sums.value; }
   // The loss above its infimum. Where that is not known, 0 stands in for it.
@@ -82,9 +86,10 @@ class Problem {
     long double total =
         level[output] + (size() > end ? static_cast<long double>(w[end + output]) : 0);
     double sizes = 0;
-    for (const Index e : working) {
-      if (e >= end || (outputs > 1 && e % outputs != output)) continue;
-      const double mean = centre[outputs == 1 ? e : e / outputs];
+    for (const Index j : set.features) {
+      const Index e = j * outputs + output;
+      if (e >= end) continue;
+      const double mean = centre[j];
       total -= static_cast<long double>(mean) * returned(w[e]), sizes += std::abs(mean * w[e]);
     }
     const long double error = std::abs(total - returned(double(total)));

@@ -76,6 +76,7 @@ class RowProblem final : public Problem {
         z_(n_ * outputs) {
     centre = X_.centre, level = data.level;
     worth_factoring = X_.worth_factoring(), rows_read = double(n_);
+    if (has_classes()) worth_factoring = std::min(worth_factoring, kLargestSoftmaxFactor);
     least = data.least.empty() ? loss.infimum(weights_.data())
                                : weighted_mean(data.least, [](double x) { return x; });
     if (loss.is_kinked) multipliers_.assign(z_.size(), 0.0), width = 1;
@@ -194,11 +195,11 @@ class RowProblem final : public Problem {
   }
   double rounding() const override { return 2 * kEpsilon * slope(); }
   double close_rounding(Index e) override {
-    if (squares_.empty() || squares_of_ != sums.slope_squares) {
-      squares_ = unweighted(), squares_of_ = sums.slope_squares;
-      for (size_t i = 0; i < r_.size(); ++i) squares_[i] *= r_[i];
-    }
-    return 2 * kEpsilon * std::sqrt(X_.squares(e / outputs, &squares_[e % outputs * n_]));
+    return 2 * kEpsilon * std::sqrt(X_.squares(e / outputs, &squared_slopes()[e % outputs * n_]));
+  }
+  void close_roundings(List list, double* out) override {
+    weighted_squares(X_, list, outputs, squared_slopes().data(), out);
+    for (size_t a = 0; a < list.size(); ++a) out[a] = 2 * kEpsilon * std::sqrt(out[a]);
   }
 
   Index entries(Index e) const override { return X_.entries(outputs == 1 ? e : e / outputs); }
@@ -311,6 +312,12 @@ class RowProblem final : public Problem {
     last_gap_ = sums.gap;
   }
 
+  const Design& design() const { return X_; }
+  const Values& weights() const { return weights_; }
+  const Values& y() const { return data_.y; }
+  const Values& z() const { return z_; }
+  void set_multipliers(Values slopes) { multipliers_ = std::move(slopes); }
+
   // The linear predictor of a row, less its offset.
   double predictor(Index row, Index output) const {
     const Index at = output * n_ + row;
@@ -318,6 +325,17 @@ class RowProblem final : public Problem {
   }
 
  private:
+  // Beyond this support, conjugate gradients on the classes' blocks beat a factor of the whole.
+  static constexpr Index kLargestSoftmaxFactor = 256;
+
+  const Values& squared_slopes() {
+    if (squares_.empty() || squares_of_ != sums.slope_squares) {
+      squares_ = unweighted(), squares_of_ = sums.slope_squares;
+      for (size_t i = 0; i < r_.size(); ++i) squares_[i] *= r_[i];
+    }
+    return squares_;
+  }
+
   // Over the rows of the output k, and of those after it if `values` goes on.
   template <class Map>
   double weighted_mean(std::span<const double> values, Map map, Index k = 0) const {

@@ -52,12 +52,14 @@ class Sparse final : public Design {
 
   [[gnu::flatten]] void predict(Index /*top*/, List list, const double* w, Index count,
                                 double** z) const override {
+    if (repays_lines(list, count)) return predict_lines(list, w, count, z);
     for (const Index j : list) {
       for (Index l = 0; l < count; ++l) axpy(j, *w++, nullptr, z[l]);
     }
   }
   [[gnu::flatten]] void correlate(Index /*top*/, List list, double** r, Index count,
                                   double* g) const override {
+    if (repays_lines(list, count)) return correlate_lines(list, r, count, g);
     for (const Index j : list) {
       for (Index l = 0; l < count; ++l) *g++ += dot(j, r[l], nullptr);
     }
@@ -162,6 +164,71 @@ class Sparse final : public Design {
 
  private:
   using Pair = double __attribute__((vector_size(16)));
+
+  // Several vectors are laid side by side, so that each entry of X meets them in one cache line.
+  static constexpr Index kLine = 8, kFewestInLine = 3;
+  struct Line {
+    Vec parts[kLine / kWidth];
+    void add(double factor, const Line& other) {
+      for (Index v = 0; v < kLine / kWidth; ++v) parts[v] += factor * other.parts[v];
+    }
+    double operator[](Index l) const { return parts[l / kWidth][l % kWidth]; }
+    void set(Index l, double x) { parts[l / kWidth][l % kWidth] = x; }
+  };
+  using Lines = std::vector<Line, Aligned<Line>>;
+
+  // Laying them out costs about as much as two full columns.
+  bool repays_lines(List list, Index count) const {
+    if (count < kFewestInLine) return false;
+    Index size = 0;
+    for (const Index j : list) size += j == columns - 1 || is_full_[j] ? 0 : entries(j);
+    return size > 2 * rows;
+  }
+  [[gnu::noinline]] void predict_lines(List list, const double* w, Index count, double** z) const {
+    Lines lines;
+    for (Index first = 0; first < count; first += kLine) {
+      const Index size = std::min(kLine, count - first);
+      lines.assign(length, Line{});
+      for (Index c = 0; c < std::ssize(list); ++c) {
+        Line factors{};
+        for (Index l = 0; l < size; ++l) factors.set(l, w[c * count + first + l]);
+        if (list[c] == columns - 1) {
+          for (Index i = 0; i < rows; ++i) lines[i].add(1, factors);
+          continue;
+        }
+        each(list[c], [&](Pair x, Index i, Index k) {
+          lines[i].add(x[0], factors);
+          lines[k].add(x[1], factors);
+        });
+      }
+      for (Index i = 0; i < rows; ++i) {
+        for (Index l = 0; l < size; ++l) z[first + l][i] += lines[i][l];
+      }
+    }
+  }
+  [[gnu::noinline]] void correlate_lines(List list, double** r, Index count, double* g) const {
+    Lines lines(length, Line{});
+    for (Index first = 0; first < count; first += kLine) {
+      const Index size = std::min(kLine, count - first);
+      for (Index i = 0; i < rows; ++i) {
+        for (Index l = 0; l < size; ++l) lines[i].set(l, r[first + l][i]);
+      }
+      for (Index c = 0; c < std::ssize(list); ++c) {
+        double* const out = g + c * count + first;
+        if (list[c] == columns - 1) {
+          for (Index l = 0; l < size; ++l) out[l] += dot(list[c], r[first + l], nullptr);
+          continue;
+        }
+        Line even{}, odd{};
+        each(list[c], [&](Pair x, Index i, Index k) {
+          even.add(x[0], lines[i]);
+          odd.add(x[1], lines[k]);
+        });
+        even.add(1, odd);
+        for (Index l = 0; l < size; ++l) out[l] += even[l];
+      }
+    }
+  }
 
   // Calls visit(two entries of column j, their rows). Loads are what limits these loops.
   template <class Visit>

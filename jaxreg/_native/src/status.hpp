@@ -1,0 +1,17 @@
+// How a solve ended. The numbers are those of Python's `Status`.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxreg {
+
+enum class Status : std::uint8_t {
+  kConverged,
+  kMaxSteps,
+  kDiverged,
+  kStalled,
+  kNoMinimizer,
+  kInfeasible,
+};
+
+}  // namespace jaxreg

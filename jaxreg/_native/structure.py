@@ -1,0 +1,210 @@
+"""Penalties in the forms that the compiled core takes.
+
+The core has two solvers. One takes a *form*: elementwise terms, and disjoint groups. The other also
+takes a *structure*: one block with a prox, and any terms of a linear map. A block with no twin in
+the core is called back.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from jaxreg import losses
+from jaxreg._backend import Job
+from jaxreg._core.boundary import EXACT
+from jaxreg._native.library import core
+from jaxreg._native.maps import Affine, affine_of, each_output
+from jaxreg._penalties.atom import Mapped
+from jaxreg._penalties.composite import Composite, Placed, Ridge, Split, on_image
+from jaxreg._penalties.custom import Custom
+from jaxreg._penalties.groups import Groups
+from jaxreg._penalties.ordered import Ordered
+from jaxreg._penalties.tikhonov import Tikhonov
+
+_MOST_UNPENALIZED = 2400  # the first solver's proof factors their Hessian
+
+
+def is_form(penalty: Composite) -> bool:
+    """Whether it has only elementwise terms and disjoint groups."""
+    has_only_groups = all(isinstance(block.atom, Groups) for block in penalty.blocks)
+    return has_only_groups and not (penalty.smooth or penalty.splits)
+
+
+def needs_structure(job: Job, penalty: Composite, lams: np.ndarray) -> bool:
+    """Whether the second solver must take the path along ``lams``."""
+    if not is_form(penalty) or (penalty.blocks and isinstance(job.data.loss, losses._Kinked)):
+        return True
+    if penalty.separable.l1.size <= _MOST_UNPENALIZED:
+        return False
+    (l1, l2, lower, upper, *_), groups, weights = form_of(penalty, 0 if job.n_targets else None)
+    strengths = l1 + l2 + (0 if groups is None else weights[groups])
+    is_free = (strengths * lams.min(initial=1) == 0) & (lower < upper)
+    return bool(is_free.sum() > _MOST_UNPENALIZED)
+
+
+def has_structure(penalty: Composite) -> bool:
+    """Whether the core can take it. It lacks only a user's own nonconvex prox."""
+    return all(b.atom.is_convex or not isinstance(b.atom, Custom) for b in penalty.blocks)
+
+
+def form_of(penalty: Composite, target: int | None, has_groups: bool = True) -> tuple[Any, ...]:
+    """Each entry's terms as the rows of one array; then its group, and the groups' weights."""
+    form = penalty.separable
+    ridges = [each for each in penalty.smooth if isinstance(each.atom, Ridge)]
+    l2 = sum((np.float64(each.strength) * each.atom.weights for each in ridges), form.l2)
+    rows = [form.l1, l2, form.lower, form.upper]
+    rows += [] if form.taper is None else [form.taper.start, form.taper.stop, form.taper.rate]
+    if target is not None and form.l1.ndim == 2:
+        rows = [row[:, target] for row in rows]
+    groups = weights = None
+    for block in penalty.blocks if has_groups else ():
+        assert isinstance(block.atom, Groups)
+        groups, weights = block.atom.membership(form.l1.shape)
+        weights = weights.astype(float) * float(block.strength)
+    return np.array(rows, float).reshape(len(rows), -1), groups, weights
+
+
+def structure_of(penalty: Composite, sweeps_bound: bool) -> Any:
+    """All of ``penalty`` that is not in its `form_of` with no groups."""
+    shape = penalty.separable.l1.shape
+    terms = [_split(split, shape, sweeps_bound) for split in penalty.splits]
+    terms += [_smooth(each, shape) for each in penalty.smooth if not isinstance(each.atom, Ridge)]
+    block, weight = _block(penalty, sweeps_bound)
+    return core().Structure(block, weight, [term for term in terms if term], sweeps_bound)
+
+
+def _block(penalty: Composite, sweeps_bound: bool) -> tuple[Any, float]:
+    """The block that it may have, and its strength."""
+    if not penalty.blocks:
+        return None, 1.0
+    (placed,), shapes = penalty.blocks, penalty.blocks[0].layout.shapes
+    twin = placed.atom.on_core(core(), shapes[0], sweeps_bound) if len(shapes) == 1 else None
+    return twin or _called_block(placed, penalty.separable.l1.shape), float(placed.strength)
+
+
+def _split(split: Split, shape: tuple[int, ...], sweeps_bound: bool) -> Any:
+    affine, inner = affine_of(split.map, shape), split.penalty
+    form, size = inner.separable, affine.matrix.shape[0]
+    rows = [np.ravel(each) for each in (form.l1, form.lower, form.upper)]
+    first = inner.blocks[0] if inner.blocks else None
+    if first and isinstance(first.atom, Ordered) and len(first.layout.shapes) == 1:
+        # As differences, its Hessian is banded, and its ties can be made exact.
+        chains = first.atom.chains(first.layout.shapes[0])
+        entries = scipy.sparse.eye_array(size, format="csr")
+        differences = entries[chains[:, 1:].ravel()] - entries[chains[:, :-1].ravel()]
+        terms = first.atom.of_difference(float(first.strength))
+        rows = [np.full(differences.shape[0], each) for each in terms]
+        return _composed(affine.then(differences), rows, keeps_units=split.keeps_units)
+    block, weight = _block(inner, sweeps_bound and split.map is None)
+    pattern = None if block else scipy.sparse.eye_array(size)
+    return _composed(affine, rows, block, None, weight, split.keeps_units, pattern, bool(block))
+
+
+def _smooth(placed: Placed, shape: tuple[int, ...]) -> Any:
+    affine, matrix, weight = Affine.identity(math.prod(shape)), None, float(placed.strength)
+    if isinstance(placed.atom, Tikhonov):
+        matrix = each_output(placed.atom.matrix, shape)
+    elif isinstance(placed.atom, Mapped) and placed.atom.is_quadratic:
+        inner = on_image(placed.atom, np.ones(()), np.zeros(shape))
+        if not inner.smooth:
+            affine = affine_of(placed.atom, shape)
+            matrix = scipy.sparse.diags_array(np.ravel(inner.separable.l2))
+        elif len(images := inner.smooth[0].layout.shapes) == 1:
+            assert isinstance(inner.smooth[0].atom, Tikhonov)
+            affine = affine_of(placed.atom, shape)
+            matrix = each_output(inner.smooth[0].atom.matrix, images[0])
+    size = affine.matrix.shape[0]
+    if matrix is None:
+        smooth = core().CalledSmooth(size, functools.partial(_call, _expand, _unit(placed), shape))
+    else:
+        smooth = core().Quadratic(_matrix(matrix))
+    free = [np.zeros(size), np.full(size, -np.inf), np.full(size, np.inf)]
+    return _composed(affine, free, None, smooth, weight, False, matrix, matrix is None)
+
+
+def _composed(
+    affine: Affine,
+    separable: list[np.ndarray],
+    block: Any = None,
+    smooth: Any = None,
+    weight: float = 1.0,
+    keeps_units: bool = False,
+    pattern: Any = None,
+    is_full: bool = False,
+) -> Any:
+    """term(affine(w)), or None if it has no rows. The term's Hessian has this ``pattern``."""
+    rows, columns = affine.matrix.shape
+    if rows == 0:
+        return None
+    pattern = scipy.sparse.eye_array(rows) if pattern is None else pattern
+    bandwidth = columns if is_full else _bandwidth(affine.matrix, pattern)
+    numbers = _matrix(affine.matrix), affine.constant, np.array(separable, float)
+    return core().Composed(*numbers, block, smooth, weight, keeps_units, bandwidth)
+
+
+def _bandwidth(D: Any, K: Any) -> int:
+    """Of DᵀKD."""
+    D, K = D.tocoo(), K.tocoo()
+    first, last = np.full(D.shape[0], D.shape[1]), np.zeros(D.shape[0], int)
+    np.minimum.at(first, D.row, D.col)
+    np.maximum.at(last, D.row, D.col)
+    return int(np.max(last[K.row] - first[K.col], initial=0))
+
+
+def _matrix(matrix: Any) -> Any:
+    matrix = scipy.sparse.csc_array(matrix, dtype=float)
+    matrix.eliminate_zeros()
+    return core().Matrix(matrix.shape[0], matrix.indptr, matrix.indices, matrix.data)
+
+
+def _unit(placed: Placed) -> Placed:
+    unit: Placed = EXACT.cast(placed._replace(strength=np.ones(())))
+    return unit
+
+
+def _called_block(placed: Placed, shape: tuple[int, ...]) -> Any:
+    unit = _unit(placed)
+
+    def value(x: np.ndarray) -> float:
+        return float(_call(_value, unit, shape, x)[0])
+
+    def prox(x: np.ndarray, step: float) -> tuple[np.ndarray, Any]:
+        def jacobian(v: np.ndarray) -> np.ndarray:  # a norm's is NaN where it is 0
+            return np.nan_to_num(_call(_prox, (unit, step), shape, x, v)[1])
+
+        return _call(_prox, (unit, step), shape, x, x)[0], jacobian
+
+    return core().CalledBlock(math.prod(shape), value, prox, placed.atom.is_constraint)
+
+
+def _call(program: Any, constants: Any, shape: tuple[int, ...], *vectors: np.ndarray) -> Any:
+    with EXACT.computing():
+        found = program(constants, *(vector.reshape(shape) for vector in vectors))
+        return tuple(
+            np.ravel(each) if each.ndim else float(each) for each in map(np.asarray, found)
+        )
+
+
+@jax.jit
+def _value(placed: Placed, x: Array) -> tuple[Array]:
+    return (placed.value(x),)
+
+
+@jax.jit
+def _prox(constants: tuple[Placed, Array], x: Array, v: Array) -> Any:
+    placed, step = constants
+    return jax.jvp(lambda at: placed.prox(at, step + 0 * x), (x,), (v,))
+
+
+@jax.jit
+def _expand(placed: Placed, x: Array, v: Array) -> tuple[Array, Array, Array]:
+    # In reverse mode, since a function with a custom_vjp has no other.
+    gradient, times, value = jax.vjp(
+        lambda at: jax.value_and_grad(placed.value)(at)[::-1], x, has_aux=True
+    )
+    return value, gradient, times(v)[0]
