@@ -174,14 +174,14 @@ def test_damaged_sparse_indices_are_refused():
         {"form": (np.ones((4, P + 1)), None, None)},
         {"form": (np.ones((4, P)), np.arange(P), np.ones(2))},
         {"start": np.ones(P + 1)},
-        {"results": (np.ones((2, 5)), None, None, None)},
-        {"results": (np.ones((1, 5)), None, np.array([N]), np.ones((1, 1, 1)))},
+        {"results": (np.ones((2, 6)), None, None, None)},
+        {"results": (np.ones((1, 6)), None, np.array([N]), np.ones((1, 1, 1)))},
     ],
     ids=lambda change: next(iter(change)),
 )
 def test_the_core_checks_every_shape(change):
     arguments = {
-        "design": core().Dense(X, None, 1),
+        "design": core().Dense(X, None, None, 1),
         "loss": core().Logistic(),
         "outputs": 1,
         "y": np.ones((1, N)),
@@ -193,8 +193,8 @@ def test_the_core_checks_every_shape(change):
         "intercepts": None,
         "fit_intercept": True,
         "standardize": False,
-        "request": core().Request(np.ones(1), 1e-9, 10, False, None),
-        "results": (np.ones((1, 5)), None, None, None),
+        "request": core().Request(np.ones(1), 1e-9, 10, False, None, None),
+        "results": (np.ones((1, 6)), None, None, None),
     } | change
     arguments["results"] = [core().Results(*arguments["results"])]
     with pytest.raises(ValueError, match="wrong shape"):

@@ -36,7 +36,7 @@ class _CoreBackend(Backend):
         )
 
     def _request(self, point: int, lams: np.ndarray, targets: Any) -> tuple[Any, list[Any]]:
-        """What the core is asked at a grid point, and the penalty's form for each of ``targets``."""
+        """What the core is asked at a grid point, and the penalty's form for each target."""
         job, penalty = self.job, self.job.resolved[point]
         structure = self._structure(point) if needs_structure(job, penalty, lams) else None
         is_single = job.data.boundary.dtype == np.float32

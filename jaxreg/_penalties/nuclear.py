@@ -108,7 +108,7 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 
 def _derivative(U: Any, s: Any, Vt: Any, threshold: Any) -> Callable[[Any], Any]:
-    """Of the shrinkage, by divided differences, which stay finite where the SVD's derivatives don't."""
+    """Of the shrinkage, by divided differences, which are finite even at equal singular values."""
     xp = namespace(s)
     kept = (s > threshold) | (threshold == 0)
     shrunk, both = xp.where(kept, s - threshold, 0), kept & kept[:, None]
