@@ -159,6 +159,8 @@ def information_criteria(
     7
     """
     check_weighting(weighting)
+    if options.get("class_weight") is not None:
+        raise TypeError("with class_weight the loss is no likelihood; use cross_validate or loo")
     lams = 100 if lams is None else lams
     study = Study.of("information_criteria", X, y, loss, penalty, lams, dict(options))
     data = study.data

@@ -12,9 +12,9 @@ import scipy.sparse
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._linear.results import predicted_mean
+from jaxreg._native.adapter import derivatives
 from jaxreg.losses._base import Likelihood
 from jaxreg.losses._coupling import convexified
-from jaxreg.losses._own import derivatives_on_host
 
 Matrix: TypeAlias = Any  # a NumPy array, or a SciPy sparse one
 
@@ -80,16 +80,17 @@ def of_rows(
     loss: losses.Loss, A: Any, y: Any, z: Any, weights: Any, is_expected: bool
 ) -> Information:
     """For a loss of each row. A family's expected curvature is that where y is its mean."""
-    slopes, bends = _derivatives(loss, y, z)
+    slopes, bends = derivatives(loss, y, z)
     expected = bends
     pearson = np.nan
     if has_pearson_residuals(loss):
-        expected = _derivatives(loss, predicted_mean(loss, z), z)[1]
-        pearson = weights @ (slopes[0] ** 2 / np.maximum(expected[0, 0], np.finfo(float).tiny))
+        expected = derivatives(loss, predicted_mean(loss, z), z)[1]
+        variances = np.maximum(expected[:, 0, 0], np.finfo(float).tiny)
+        pearson = weights @ (slopes[:, 0] ** 2 / variances)
     free = slice(int(loss._is_shift_invariant), None)  # the first class is the reference
-    bends, expected = ((weights * v[free, free]).transpose(2, 0, 1) for v in (bends, expected))
+    bends, expected = (weights[:, None, None] * v[:, free, free] for v in (bends, expected))
     matrix = grams(A, expected if is_expected else bends)
-    scores = side_by_side(A, weights * slopes[free])
+    scores = side_by_side(A, weights * slopes.T[free])
     return Information(matrix, abs(matrix.diagonal()), scores, A, _roots(expected), pearson)
 
 
@@ -102,12 +103,6 @@ def _roots(hessians: np.ndarray) -> np.ndarray:
     diagonal, cross = convexified(hessians)
     values, vectors = np.linalg.eigh(cross + diagonal[..., None] * np.eye(hessians.shape[1]))
     return np.asarray(np.sqrt(np.maximum(values, 0))[..., None] * vectors.swapaxes(1, 2))
-
-
-def _derivatives(loss: losses.Loss, y: Any, z: Any) -> tuple[Any, Any]:
-    """Of shapes (outputs, rows) and (outputs, outputs, rows)."""
-    found, k = derivatives_on_host(loss, y.T, z.T), z[0].size
-    return found[1 : 1 + k], found[1 + k :].reshape(k, k, -1)
 
 
 def of_cox(loss: losses.Cox, A: Any, y: Any, z: Any, weights: Any) -> Information:

@@ -9,7 +9,12 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from jaxreg._analysis.face import Face
+from jaxreg._analysis.face import Directions, Solution
+from jaxreg._analysis.information import dense
+from jaxreg._analysis.rows import RowTerms
+from jaxreg._data.dataset import Dataset
+from jaxreg._designs.centring import column_moments
+from jaxreg._designs.system import column_scale
 
 _MOST_ENTRIES = 2**28  # of the free columns, which are held dense
 
@@ -30,20 +35,57 @@ class Leverage(NamedTuple):
         return (self.moves * gains[..., None, :]) @ self.moves.swapaxes(1, 2)
 
 
-def free_columns(X: Any, scale: np.ndarray, face: Face, outputs: int) -> np.ndarray:
-    """The design in the basis of ``face``."""
-    n_rows, n_directions = X.shape[0], face.basis.shape[1]
-    if n_rows * outputs * n_directions > _MOST_ENTRIES:
-        raise ValueError(
-            f"{n_rows} rows of {n_directions} free coefficients would take "
-            f"{8 * n_rows * outputs * n_directions / 2**30:.0f} GiB; use jr.cross_validate"
+class HostDesign:
+    """X in float64, as the fits of a study see it."""
+
+    def __init__(self, data: Dataset, fit_intercept: bool, standardize: bool) -> None:
+        self._X = data.X.astype(float, copy=False)
+        self._weights, self._fit_intercept = data.weights, fit_intercept
+        means, variances = column_moments(data)
+        self._centre = means * fit_intercept
+        self._scale = column_scale(variances, variances > 0, standardize)
+        self._spreads = np.sqrt(variances + (means - self._centre) ** 2) / self._scale
+
+    def predictor(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
+        return np.asarray(self._X @ coef + intercept)
+
+    def solution(self, coef: np.ndarray, rows: RowTerms, dtype: Any, residual: float) -> Solution:
+        """For coefficients that were returned in ``dtype``, with this ``residual``."""
+        pulls = self._weights[:, None] * rows.slope
+        scale = np.repeat(self._scale, pulls.shape[1])
+        w = coef.ravel() * scale
+        gradient = np.ravel(self._X.T @ pulls - np.outer(self._centre, pulls.sum(axis=0))) / scale
+        bend = np.einsum("i,ikk->", self._weights, abs(rows.bend)) / pulls.shape[1]
+        sizes = np.repeat(self._spreads, pulls.shape[1]) * (bend or 1) ** 0.5
+        return Solution(
+            w=w,
+            scale=scale,
+            gradient=gradient,
+            units=1 / np.where(sizes > 0, sizes, sizes.max() or 1),
+            objective=abs(self._weights @ rows.deviance) / 2 + abs(gradient @ w),
+            rounding=min(np.finfo(dtype).eps ** (2 / 3), 1e-6),
+            accuracy=float(np.clip(100 * residual, 1e-8, 1e-4)),
         )
-    used = np.unique(face.basis.nonzero()[0] // outputs)
-    columns = X[:, used].toarray() if scipy.sparse.issparse(X) else X[:, used]
-    columns = columns / scale[used]
-    parts = (face.basis[used * outputs + k] for k in range(outputs))
-    is_dense = face.basis.nnz > n_directions
-    return np.stack([columns @ (p.toarray() if is_dense else p) for p in parts], axis=1)
+
+    def leverage(self, directions: Directions, rows: RowTerms) -> Leverage:
+        columns = self._along(directions.basis, rows.z.shape[1])
+        return leverage(
+            columns, rows.bend, self._weights, directions.curvature, self._fit_intercept
+        )
+
+    def _along(self, basis: Any, outputs: int) -> np.ndarray:
+        n_rows, n_directions = self._X.shape[0], basis.shape[1]
+        if n_rows * outputs * n_directions > _MOST_ENTRIES:
+            raise ValueError(
+                f"{n_rows} rows of {n_directions} free coefficients would take "
+                f"{8 * n_rows * outputs * n_directions / 2**30:.0f} GiB; use jr.cross_validate"
+            )
+        basis = scipy.sparse.csr_array(basis)
+        used = np.unique(basis.nonzero()[0] // outputs)
+        columns = dense(self._X[:, used]) / self._scale[used]
+        parts = (basis[used * outputs + k] for k in range(outputs))
+        is_dense = basis.nnz > basis.shape[0]
+        return np.stack([columns @ (p.toarray() if is_dense else p) for p in parts], axis=1)
 
 
 def leverage(

@@ -3,29 +3,29 @@
 import dataclasses
 import functools
 import numbers
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxreg import losses
-from jaxreg._analysis.face import face_of
-from jaxreg._analysis.leverage import Leverage, free_columns, leverage
+from jaxreg._analysis.face import free_directions
+from jaxreg._analysis.leverage import HostDesign, Leverage
+from jaxreg._analysis.rows import RowTerms
 from jaxreg._backend import Job
-from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import EXACT
 from jaxreg._core.resources import Resources
 from jaxreg._core.workers import Workers
+from jaxreg._data.class_weights import weigh_classes
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.frames import encode
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.fit import fit, lone_job
-from jaxreg._linear.problem import independent_targets, match_columns, step_limit
+from jaxreg._linear.problem import check_penalty, independent_targets, match_columns, step_limit
 from jaxreg._linear.results import Fit, Path
-from jaxreg._newton.lanes import Lane, Model, build_lanes
+from jaxreg._penalties.bounded import with_bound_times
 from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.extension import has_failed, next_extension
@@ -33,16 +33,6 @@ from jaxreg._sweep.lams import Scales
 from jaxreg._sweep.sweeps import path, read_concrete
 
 _ALONG_PATH = "lams", "coef", "intercept", "value", "steps", "multiplier", "status", "residual"
-
-
-class RowTerms(NamedTuple):
-    """Each row's loss at a fit. Arrays have the axes (rows[, outputs[, outputs]])."""
-
-    deviance: Any
-    z: Any
-    slope: Any
-    bend: Any  # ∂²loss/∂z²
-    response: Any  # −∂²loss/∂z∂y · ∂ŷ/∂z, which is ``bend`` for a canonical link
 
 
 class StudiedFit(NamedTuple):
@@ -86,6 +76,7 @@ class Study:
         sample_weight = options.get("sample_weight")
         X, y, options["fit_intercept"] = encode(X, y, formula, fit_intercept, sample_weight)
         data = read_concrete(what, X, y, loss, sample_weight, options.get("offset"))
+        data = weigh_classes(data, options.get("class_weight"))
         require_curvature(what, data.loss)
         data.require_row_weights(what)
         if data.loss.outputs is not None or data.loss._couples_rows:
@@ -197,81 +188,54 @@ class Study:
         return self.result.lams[index], self.result._each_target_at((index,))
 
     def _solutions(self) -> Iterator[StudiedFit]:
-        y, offset, penalty = EXACT.cast((self.data.y, self.data.offset, self.penalty))
-        data = dataclasses.replace(self.data, y=y, offset=offset, boundary=EXACT)
-        model = Model.of(data, self.fit_intercept, self.standardize)
+        y, offset, loss = EXACT.cast((self.data.y, self.data.offset, self.data.loss))
+        data, penalty = dataclasses.replace(self.data, boundary=EXACT), EXACT.cast(self.penalty)
+        resolved = check_penalty(data, penalty, self.standardize)
+        design = HostDesign(data, self.fit_intercept, self.standardize)
         fits = [self.result] if self.is_lone else list(self.result)
-        lams, sweeps_bound = self.lams, self.sweeps_bound
+        lams, is_quadratic = self.lams, type(loss) is losses.Squared
         atoms = [
             term.atom for term in penalty._terms if np.any(term.strength) or term.atom.is_constraint
         ]
         # For a quadratic problem, one decomposition serves every λ > 0 and every target.
-        is_shared = model.is_quadratic and all(atom.is_quadratic for atom in atoms)
+        is_shared = is_quadratic and all(atom.is_quadratic for atom in atoms)
         is_exact = is_shared and not self.standardize  # or each refit would have its own scales
-        is_shared &= not self.n_targets or all(np.ndim(v) < 2 for v in jax.tree.leaves(penalty))
+        is_by_target = bool(self.n_targets) and resolved.separable.l1.ndim == 2
+        is_shared &= not is_by_target
         middle = float(np.median(lams[lams > 0])) if lams.any() else 0.0
         known: dict[float, Leverage] = {}
         for target in range(self.n_targets or 1):
-            columns, targets = ((target,), np.array([target])) if self.n_targets else ((), None)
-            lanes = build_lanes(model, data, penalty, data.weights[None], targets, sweeps_bound)
-            lane = jax.tree.map(lambda values: np.asarray(values)[0], lanes)
+            own = (target,) if self.n_targets else ()
+            whole = (
+                jax.tree.map(operator.itemgetter((..., *own)), resolved)
+                if is_by_target
+                else resolved
+            )
             for place, (lam, each) in enumerate(zip(lams, fits, strict=True)):
-                point = (np.asarray(v, float)[..., *columns] for v in (each.coef, each.intercept))
-                rows, *local = jax.tree.map(np.asarray, _expand(model, lane, *point))
-                taken_off = (data.y[..., *columns] - lane.y).reshape(rows.z.shape)
-                rows = rows._replace(z=rows.z + taken_off)
+                coef, intercept = (
+                    np.asarray(v, float)[..., *own] for v in (each.coef, each.intercept)
+                )
+                z = design.predictor(coef, intercept) + offset[..., *own]
+                rows = RowTerms.at(loss, y[..., *own], z, data.weights > 0)
                 base = middle if is_shared and lam else lam
                 if not is_shared:
                     known.clear()
                 if base not in known:
-                    known[base] = self._leverage(lane, base, rows, *local)
+                    at = design.solution(
+                        coef, rows, self.data.boundary.dtype, np.max(each.residual)
+                    )
+                    scaled = (
+                        with_bound_times(whole, base) if self.sweeps_bound else whole.times(base)
+                    )
+                    known[base] = design.leverage(free_directions(scaled, at), rows)
                 is_unpenalized = not any(atom.is_constraint or lam for atom in atoms)
                 yield StudiedFit(
                     rows=rows,
                     weights=data.weights,
                     leverage=known[base],
                     strength=lam / base if base else 1,
-                    columns=columns,
+                    columns=own,
                     place=place,
                     is_unpenalized=is_unpenalized,
-                    is_step_exact=is_exact or (is_unpenalized and model.is_quadratic),
+                    is_step_exact=is_exact or (is_unpenalized and is_quadratic),
                 )
-
-    def _leverage(self, lane: Lane, lam: float, rows: RowTerms, *local: np.ndarray) -> Leverage:
-        face = face_of(_penalty_at(lane, np.asarray(lam)), *local)
-        columns = free_columns(self.data.X, np.asarray(lane.scale), face, rows.z.shape[1])
-        return leverage(columns, rows.bend, self.data.weights, face.curvature, self.fit_intercept)
-
-
-_penalty_at = jax.jit(Lane.penalty_at)
-
-
-@jax.jit
-def _expand(
-    model: Model, lane: Lane, coef: Array, intercept: Array
-) -> tuple[RowTerms, Array, Array, Array]:
-    """The rows' derivatives; then w, the loss's gradient in it, and its Hessian's diagonal."""
-    loss, scale, weights = model.loss, lead(lane.scale, coef), lead(lane.weights, lane.y)
-    shifted = model.design.dot(coef) + (intercept + model.centre @ coef - lane.level)
-    z, ones = shifted + lane.offset, jnp.ones_like(shifted)
-    _, slope, curvature, coupling = loss._expand(lane.y, z)
-    response = curvature
-    if not loss._is_classifier:
-        _, mixed = jax.jvp(lambda y: loss._expand(y, z).slope, (lane.y,), (ones,))
-        response = -mixed * jax.jvp(loss.mean, (z,), (ones,))[1]
-    deviance, slope, curvature, response = (
-        jnp.where(weights > 0, values, 0)
-        for values in (loss.deviance(lane.y, z), slope, curvature, response)
-    )
-
-    def matrices(diagonal: Array) -> Array:
-        plain: Array = jax.vmap(jnp.diag)(diagonal.reshape(len(z), -1))
-        if coupling is None:
-            return plain
-        times = coupling.weighted(1.0 * (lane.weights > 0)).times
-        return plain + jax.vmap(times, out_axes=1)(jnp.eye(z.shape[-1]))
-
-    deviance, z, flat = (values.reshape(len(z), -1) for values in (deviance, z, slope))
-    rows = RowTerms(deviance.sum(axis=1), z, flat, matrices(curvature), matrices(response))
-    diagonal = model.design.squared_tdot(weights * jnp.abs(curvature)) / scale**2
-    return rows, coef * scale, model.design.tdot(weights * slope) / scale, diagonal

@@ -8,15 +8,16 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from jaxreg._core.arrays import aligned_empty
+from jaxreg._core.arrays import aligned_empty, epsilon
 from jaxreg._core.checks import is_traced
 from jaxreg._core.magnitudes import nan_if_out_of_range
-from jaxreg._core.processes import over_rows
+from jaxreg._core.processes import of_each_part, over_rows
 from jaxreg._data.dataset import Dataset
 from jaxreg._designs.design import Dense, Design
 from jaxreg._designs.sparse import Sparse
 
 _SAMPLE = 27  # rows whose median of medians gives each column's centre
+_BLOCK = 2**20  # entries of a dense X that are centred at once
 
 
 def build_design(data: Dataset, centred: bool) -> tuple[Design, Any]:
@@ -65,6 +66,29 @@ def centre_on_host(data: Dataset, centred: bool) -> np.ndarray:
 
     sample = over_rows(data.X, _sampled_rows(data.weights, np), read)
     return np.asarray(_centre(data.boundary.as_floats(sample), centred, np))
+
+
+def column_moments(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """On the host, each column's weighted mean and variance. A constant one has exactly none."""
+    centre = centre_on_host(data, True).astype(float)
+    weights, height = data.weights[data.own_rows[1] :], max(_BLOCK // len(centre), 1)
+
+    def sums(X: Any) -> Any:
+        if data.is_dense:
+            parts = [np.asarray(X[top : top + height]) for top in range(0, X.shape[0], height)]
+        else:
+            parts = [X.tocsr()]
+        totals, top = np.zeros((2, len(centre))), 0
+        for part in parts:
+            part = part - centre if data.is_dense else less_centre(part, centre)
+            shares = weights[top : top + part.shape[0]]
+            totals += shares @ part, shares @ (part * part)
+            top += len(shares)
+        return totals
+
+    mean, square = np.sum(of_each_part(data.X, sums), axis=0)
+    variance = square - mean**2
+    return centre + mean, np.where(variance > epsilon(mean) ** 0.75 * square, variance, 0)
 
 
 @jax.jit

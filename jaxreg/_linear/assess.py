@@ -46,9 +46,7 @@ def assess(model: LinearResult, X: Any, y: Any, score: Any, sample_weight: Any, 
             )
 
     score = _default(model.loss) if score is None else score
-    if score == "accuracy":
-        scores = 1 - measure("misclassification", z)
-    elif score == "deviance_explained":
+    if score == "deviance_explained":
         deviance, null = measure("deviance", z), measure("deviance", _null_predictor(data)[None])
         scores = np.where(null > 0, 1 - deviance / np.where(null > 0, null, 1), deviance == 0)
     else:

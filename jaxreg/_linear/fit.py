@@ -14,6 +14,7 @@ from jaxreg._core.exporting import unless_exported
 from jaxreg._core.labels import axis_names, by_name
 from jaxreg._core.resources import Resources, require_room
 from jaxreg._core.workers import Workers
+from jaxreg._data.class_weights import weigh_classes
 from jaxreg._data.dataset import Dataset, read_dataset
 from jaxreg._data.folds import everything
 from jaxreg._data.frames import encode
@@ -50,6 +51,7 @@ def fit(
     *,
     formula: str | None = None,
     sample_weight: Any = None,
+    class_weight: Any = None,
     offset: Any = None,
     fit_intercept: bool = True,
     standardize: bool = False,
@@ -79,6 +81,9 @@ def fit(
             Each category drops a reference level. ``"claims ~ ..."`` also names y, and
             ``"0 + ..."`` leaves out the intercept. It needs the ``formula`` extra.
         sample_weight: (rows,), ≥ 0. Integer weights equal repeated rows.
+        class_weight: for a classifier, a factor of the weight of each class's rows: a mapping from
+            labels, in which a class that is left out has 1, or ``"balanced"``, which gives every
+            class the same total. A sweep's held-out scores are weighted too.
         offset: added to the linear predictor: (rows,), or shaped like y.
         fit_intercept: whether to fit an intercept.
         standardize: penalize the coefficients of columns scaled to unit variance. Coefficients
@@ -105,6 +110,7 @@ def fit(
     X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight)
     resources = Resources.of(None, memory, method)
     data = read_dataset(X, y, loss, sample_weight, offset, resources.holds(X))
+    data = weigh_classes(data, class_weight)
     penalty = match_columns(data, as_penalty(penalty))
     boundary = data.boundary
     if solver is not None and data.streams(resources.memory):

@@ -152,7 +152,7 @@ class LinearResult(Certified):
         targets. It is NaN where the rows do not define it, as for the AUC of one class.
 
         Args:
-            score: any score of `cross_validate`, ``"accuracy"``, or ``"deviance_explained"``, which
+            score: any score of `cross_validate`, or ``"deviance_explained"``, which
                 is 1 − deviance / the deviance of an intercept and the offset alone. The default is
                 ``"accuracy"`` for labels, ``"concordance"`` for a Cox model, ``"r2"`` for the
                 squared loss or one of your own, and else ``"deviance_explained"``.

@@ -32,6 +32,7 @@ _OF_ROWS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "squared_error": lambda loss, y, z: (y - loss._means(z)) ** 2,
     "absolute_error": lambda loss, y, z: abs(y - loss._means(z)),
     "misclassification": lambda loss, y, z: loss._misclassified(y, log_odds(loss, z)),
+    "accuracy": lambda loss, y, z: 1 - loss._misclassified(y, log_odds(loss, z)),
 }
 
 
@@ -71,7 +72,7 @@ def _correlation(y: Any, predicted: Any, shares: Any) -> Any:
 
 # Of each column of y as a whole.
 _OF_COLUMNS: dict[str, Callable[[Any, Any, Any], Any]] = {"r2": _r2, "correlation": _correlation}
-_RISING = "auc", "concordance", *_OF_COLUMNS
+_RISING = "accuracy", "auc", "concordance", *_OF_COLUMNS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +134,10 @@ class Score:
         # A sum over targets counts each by the weight that it holds out, as the folds' mean does.
         shares = weights / (totals if by_target else totals.mean())
         means = _mean(_values(self.name, loss, y, z, weights), shares)
-        return means if by_target else means.reshape(len(z), -1).sum(axis=1)
+        if by_target:
+            return means
+        means = means.reshape(len(z), -1)
+        return means.mean(axis=1) if self.name in _RISING else means.sum(axis=1)
 
     def of_rows(self, data: Dataset, by_target: bool, y: Any, z: Any, weights: Any) -> Any:
         """Scores of shape (λ,), or (λ, targets) ``by_target``, from ``z`` of (λ, rows, ...).
@@ -177,7 +181,7 @@ def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
         raise ValueError(
             f"score must be a function score(y, z) or one of {known}, not {score!r}, for {loss}"
         )
-    if name in ("misclassification", "auc") and data.classes is None:
+    if name in ("misclassification", "accuracy", "auc") and data.classes is None:
         raise ValueError(f"score={name!r} needs a classification loss, not {loss}")
     if loss.outputs is not None and name != "deviance":
         shape = predicted_mean(loss, data.offset[:1]).shape[1:]

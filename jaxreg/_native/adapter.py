@@ -65,6 +65,25 @@ def loss_of(loss: losses.Loss, y: np.ndarray) -> Any:
     return core().Piecewise(lower, upper, softness, knot if loss._is_classifier else None)
 
 
+def derivatives(loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A smooth loss's gradient and Hessian in each row's z: (rows, k) and (rows, k, k)."""
+    rows, k = len(z), z[0].size
+    if loss._is_built_in and core():
+        arrays = np.zeros((4, k, core().padded(rows)))
+        arrays[0, :, :rows], arrays[1, :, :rows] = y.T, z.T
+        loss_of(loss, y).expand(*arrays)
+        slope, curvature = arrays[2:, :, :rows].swapaxes(1, 2)
+    elif loss._is_joint:
+        found = derivatives_on_host(loss, y.T, z.T).T
+        return found[:, 1 : 1 + k], found[:, 1 + k :].reshape(rows, k, k)
+    else:
+        slope, curvature = _expand(loss, y, z)[1:].reshape(2, rows, k)
+    hessians = curvature[..., None] * np.eye(k)
+    if isinstance(loss, losses.Multinomial):  # whose curvature is the chance of each class
+        hessians -= curvature[..., None] * curvature[:, None]
+    return slope, hessians
+
+
 def _expand(loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> np.ndarray:
     return derivatives_on_host(loss, y.ravel(), z.ravel()).reshape(3, *z.shape)
 

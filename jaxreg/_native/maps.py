@@ -11,7 +11,9 @@ from jax import Array
 from jaxreg._core.arrays import flat
 from jaxreg._core.boundary import EXACT
 from jaxreg._penalties.atom import Mapped
+from jaxreg._penalties.composite import Placed, Ridge, on_image
 from jaxreg._penalties.maps import Composed, DenseMatrix, Function, LinearMap, Pick, SparseMatrix
+from jaxreg._penalties.tikhonov import Tikhonov
 
 _FIRST_PERIOD = 7
 
@@ -47,6 +49,24 @@ def affine_of(mapped: Mapped | None, shape: tuple[int, ...]) -> Affine:
         inner = atom.term.atom
         atom = inner if isinstance(inner, Composed) else None
     return affine
+
+
+def quadratic_of(placed: Placed, shape: tuple[int, ...]) -> tuple[Affine, Any] | None:
+    """For a term ½·uᵀPu of an image u, that map and a sparse P; for any other, None."""
+    atom, affine = placed.atom, Affine.identity(math.prod(shape))
+    if isinstance(atom, Ridge):
+        return affine, scipy.sparse.diags_array(np.ravel(atom.weights))
+    if isinstance(atom, Mapped) and atom.is_quadratic:
+        inner, affine = on_image(atom, np.ones(()), np.zeros(shape)), affine_of(atom, shape)
+        if not inner.smooth:
+            return affine, scipy.sparse.diags_array(np.ravel(inner.separable.l2))
+        if len(inner.smooth[0].layout.shapes) > 1:
+            return None
+        atom, (shape,) = inner.smooth[0].atom, inner.smooth[0].layout.shapes
+    if not isinstance(atom, Tikhonov):
+        return None
+    atom.require(shape)
+    return affine, each_output(atom.matrix, shape)
 
 
 def _matrix_of(given: LinearMap, columns: int) -> Any:

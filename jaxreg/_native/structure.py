@@ -5,26 +5,21 @@ takes a *structure*: one block with a prox, and any terms of a linear map. A blo
 the core is called back.
 """
 
-import functools
 import math
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse
-from jax import Array
 
 from jaxreg import losses
 from jaxreg._backend import Job
-from jaxreg._core.boundary import EXACT
+from jaxreg._native.callbacks import host_block, host_smooth
 from jaxreg._native.library import core
-from jaxreg._native.maps import Affine, affine_of, each_output
-from jaxreg._penalties.atom import Mapped
-from jaxreg._penalties.composite import Composite, Placed, Ridge, Split, on_image
+from jaxreg._native.maps import Affine, affine_of, quadratic_of
+from jaxreg._penalties.composite import Composite, Placed, Ridge, Split
 from jaxreg._penalties.custom import Custom
 from jaxreg._penalties.groups import Groups
 from jaxreg._penalties.ordered import Ordered
-from jaxreg._penalties.tikhonov import Tikhonov
 
 _MOST_UNPENALIZED = 2400  # the first solver's proof factors their Hessian
 
@@ -84,7 +79,11 @@ def _block(penalty: Composite, sweeps_bound: bool) -> tuple[Any, float]:
         return None, 1.0
     (placed,), shapes = penalty.blocks, penalty.blocks[0].layout.shapes
     twin = placed.atom.on_core(core(), shapes[0], sweeps_bound) if len(shapes) == 1 else None
-    return twin or _called_block(placed, penalty.separable.l1.shape), float(placed.strength)
+    if twin is None:
+        shape = penalty.separable.l1.shape
+        value, prox = host_block(placed, shape)
+        twin = core().CalledBlock(math.prod(shape), value, prox, placed.atom.is_constraint)
+    return twin, float(placed.strength)
 
 
 def _split(split: Split, shape: tuple[int, ...], sweeps_bound: bool) -> Any:
@@ -94,9 +93,7 @@ def _split(split: Split, shape: tuple[int, ...], sweeps_bound: bool) -> Any:
     first = inner.blocks[0] if inner.blocks else None
     if first and isinstance(first.atom, Ordered) and len(first.layout.shapes) == 1:
         # As differences, its Hessian is banded, and its ties can be made exact.
-        chains = first.atom.chains(first.layout.shapes[0])
-        entries = scipy.sparse.eye_array(size, format="csr")
-        differences = entries[chains[:, 1:].ravel()] - entries[chains[:, :-1].ravel()]
+        differences = first.atom.differences(first.layout.shapes[0])
         terms = first.atom.of_difference(float(first.strength))
         rows = [np.full(differences.shape[0], each) for each in terms]
         return _composed(affine.then(differences), rows, keeps_units=split.keeps_units)
@@ -106,25 +103,17 @@ def _split(split: Split, shape: tuple[int, ...], sweeps_bound: bool) -> Any:
 
 
 def _smooth(placed: Placed, shape: tuple[int, ...]) -> Any:
-    affine, matrix, weight = Affine.identity(math.prod(shape)), None, float(placed.strength)
-    if isinstance(placed.atom, Tikhonov):
-        matrix = each_output(placed.atom.matrix, shape)
-    elif isinstance(placed.atom, Mapped) and placed.atom.is_quadratic:
-        inner = on_image(placed.atom, np.ones(()), np.zeros(shape))
-        if not inner.smooth:
-            affine = affine_of(placed.atom, shape)
-            matrix = scipy.sparse.diags_array(np.ravel(inner.separable.l2))
-        elif len(images := inner.smooth[0].layout.shapes) == 1:
-            assert isinstance(inner.smooth[0].atom, Tikhonov)
-            affine = affine_of(placed.atom, shape)
-            matrix = each_output(inner.smooth[0].atom.matrix, images[0])
+    affine, matrix = quadratic_of(placed, shape) or (Affine.identity(math.prod(shape)), None)
     size = affine.matrix.shape[0]
     if matrix is None:
-        smooth = core().CalledSmooth(size, functools.partial(_call, _expand, _unit(placed), shape))
+        smooth = core().CalledSmooth(size, host_smooth(placed, shape))
     else:
         smooth = core().Quadratic(_matrix(matrix))
     free = [np.zeros(size), np.full(size, -np.inf), np.full(size, np.inf)]
-    return _composed(affine, free, None, smooth, weight, False, matrix, matrix is None)
+    weight = float(placed.strength)
+    return _composed(
+        affine, free, smooth=smooth, weight=weight, pattern=matrix, is_full=matrix is None
+    )
 
 
 def _composed(
@@ -160,51 +149,3 @@ def _matrix(matrix: Any) -> Any:
     matrix = scipy.sparse.csc_array(matrix, dtype=float)
     matrix.eliminate_zeros()
     return core().Matrix(matrix.shape[0], matrix.indptr, matrix.indices, matrix.data)
-
-
-def _unit(placed: Placed) -> Placed:
-    unit: Placed = EXACT.cast(placed._replace(strength=np.ones(())))
-    return unit
-
-
-def _called_block(placed: Placed, shape: tuple[int, ...]) -> Any:
-    unit = _unit(placed)
-
-    def value(x: np.ndarray) -> float:
-        return float(_call(_value, unit, shape, x)[0])
-
-    def prox(x: np.ndarray, step: float) -> tuple[np.ndarray, Any]:
-        def jacobian(v: np.ndarray) -> np.ndarray:  # a norm's is NaN where it is 0
-            return np.nan_to_num(_call(_prox, (unit, step), shape, x, v)[1])
-
-        return _call(_prox, (unit, step), shape, x, x)[0], jacobian
-
-    return core().CalledBlock(math.prod(shape), value, prox, placed.atom.is_constraint)
-
-
-def _call(program: Any, constants: Any, shape: tuple[int, ...], *vectors: np.ndarray) -> Any:
-    with EXACT.computing():
-        found = program(constants, *(vector.reshape(shape) for vector in vectors))
-        return tuple(
-            np.ravel(each) if each.ndim else float(each) for each in map(np.asarray, found)
-        )
-
-
-@jax.jit
-def _value(placed: Placed, x: Array) -> tuple[Array]:
-    return (placed.value(x),)
-
-
-@jax.jit
-def _prox(constants: tuple[Placed, Array], x: Array, v: Array) -> Any:
-    placed, step = constants
-    return jax.jvp(lambda at: placed.prox(at, step + 0 * x), (x,), (v,))
-
-
-@jax.jit
-def _expand(placed: Placed, x: Array, v: Array) -> tuple[Array, Array, Array]:
-    # In reverse mode, since a function with a custom_vjp has no other.
-    gradient, times, value = jax.vjp(
-        lambda at: jax.value_and_grad(placed.value)(at)[::-1], x, has_aux=True
-    )
-    return value, gradient, times(v)[0]

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -76,10 +75,6 @@ class NewtonBackend(Backend):
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
         for targets in pieces(task.targets, self._n_lanes // len(task.splits)):
             yield from self._solve(task._replace(targets=targets), point, lams)
-
-    def column_scale(self) -> Any:
-        """What standardizing all the rows divides each column by."""
-        return np.asarray(self._problem(Task(range(1), range(1)), 0)[1].scale)[0]
 
     def _pairs(self, task: Task) -> tuple[np.ndarray, np.ndarray | None]:
         """Each lane's split, and its target if they are independent."""

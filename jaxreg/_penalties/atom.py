@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxreg._core.arrays import lead, namespace
 from jaxreg._core.checks import count, is_traced, listing, numeric
 from jaxreg._core.labels import Columns, Names, axis_names, by_name
 from jaxreg._core.module import Module, PyTree, static
+from jaxreg._penalties.face import Face
 from jaxreg._penalties.separable import Separable
 
 _UNNAMED = {"weights": 1.0, "lower": -np.inf, "upper": np.inf}  # for columns that a mapping omits
@@ -168,6 +169,14 @@ class Elementwise(Atom):
         raise NotImplementedError
 
 
+class HostBlock(NamedTuple):
+    """A block at strength 1, as functions of flat NumPy arrays."""
+
+    value: Callable[[np.ndarray], float]
+    # prox(x, step) gives the point, and a function that multiplies by its Jacobian.
+    prox: Callable[[np.ndarray, float], tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]
+
+
 class Block(Atom):
     """A penalty that couples entries. Leaves that are masked out reach it as None."""
 
@@ -193,7 +202,18 @@ class Block(Atom):
     def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
         """Its twin in the compiled ``core``, at strength 1 and for one array of this ``shape``.
 
-        Without one, the core calls back to `value` and `prox`. A set's bound may be ``is_swept``.
+        Without one, the core calls back to `on_host`. A set's bound may be ``is_swept``.
+        """
+        return None
+
+    def on_host(self, shape: tuple[int, ...]) -> HostBlock | None:
+        """Its twin in NumPy. Without one, `value` and `prox` are compiled."""
+        return None
+
+    def face(self, x: np.ndarray, slack: np.ndarray, shape: tuple[int, ...]) -> Face | None:
+        """Its face at strength 1, at a flattened array whose entries are in doubt by ``slack``.
+
+        Without one, it is read off the Jacobian of the prox.
         """
         return None
 

@@ -13,6 +13,7 @@ from jaxreg._core.checks import number
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.atom import read_axes
 from jaxreg._penalties.bounded import MAX_ROOT_STEPS, Ball, Bounded
+from jaxreg._penalties.face import Face, holding, members, stacked
 from jaxreg._penalties.groups import GroupsByAxis
 from jaxreg._penalties.penalty import Penalty, single
 from jaxreg._penalties.simplex import onto_simplex
@@ -63,6 +64,24 @@ class L2Ball(Ball):
         strength = jnp.maximum(divide(-jnp.sum(gradient * divide(x, length)), length), 0)
         return jnp.where(jnp.any(x != 0), strength, at_origin)
 
+    def share_used(self, x: np.ndarray) -> float:
+        squares = np.vdot(x, x)
+        return float(
+            squares / self.squared_radius if self.radius is None else squares**0.5 / self.radius
+        )
+
+    def face(self, x: np.ndarray, slack: np.ndarray, shape: tuple[int, ...]) -> Face:
+        return self.face_of_slices(np.zeros(len(x), int), x, slack)
+
+    def face_of_slices(self, slices: np.ndarray, x: np.ndarray, slack: np.ndarray) -> Face:
+        """With a ball for each slice, given each entry's."""
+        radius = math.sqrt(self.squared_radius) if self.radius is None else self.radius
+        sums = members(slices, slices.max() + 1)
+        binds = np.sqrt(sums @ (abs(x) + slack) ** 2) >= radius
+        return Face(
+            holding(np.full(len(x), radius == 0)), spheres=sums[binds] if binds.any() else None
+        )
+
     def bound_on_core(self, core: Any, is_swept: bool) -> Any:
         if self.radius is None:
             return core.Bound(math.sqrt(self.squared_radius), 0.5 * is_swept)
@@ -91,6 +110,10 @@ class L2Balls(Bounded):
     def times(self, factor: Array) -> Self:
         return self._replace(ball=self.ball.times(factor))
 
+    def share_used(self, x: np.ndarray) -> float:
+        squares = np.bincount(self.slices.membership(x.shape)[0], np.ravel(x) ** 2)
+        return self.ball.share_used(np.sqrt(squares.max()))
+
     def size(self, x: PyTree) -> Array:
         return jnp.stack([self.slices.dual_norm(leaf) for leaf in jax.tree.leaves(x)]).max()
 
@@ -113,6 +136,9 @@ class L2Balls(Bounded):
     def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
         slices, _ = self.slices.membership(shape)
         return core.L2Balls(slices, self.ball.bound_on_core(core, is_swept))
+
+    def face(self, x: np.ndarray, slack: np.ndarray, shape: tuple[int, ...]) -> Face:
+        return self.ball.face_of_slices(self.slices.membership(shape)[0], x, slack)
 
     def __repr__(self) -> str:
         return f"{repr(self.ball)[:-1]}, axis={self.slices.axis})"
@@ -140,6 +166,14 @@ class L1Ball(Ball):
 
     def equivalent_strength(self, x: Array, gradient: Array) -> Array:
         return self.dual_size(gradient)
+
+    def share_used(self, x: np.ndarray) -> float:
+        return float(abs(x).sum() / self.radius)
+
+    def face(self, x: np.ndarray, slack: np.ndarray, shape: tuple[int, ...]) -> Face:
+        binds = np.sum(abs(x) + slack) >= self.radius
+        is_zero = binds & (abs(x) <= slack)
+        return Face(stacked(holding(is_zero), binds * np.sign(x)[None]))
 
     def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
         return core.L1Ball(math.prod(shape), core.Bound(float(self.radius), 1.0 * is_swept))

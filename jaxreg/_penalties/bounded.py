@@ -1,8 +1,9 @@
 """Constraints that one number bounds, each taken over all the leaves together."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreg._core.arrays import Layout, divide, epsilon, flat
@@ -24,6 +25,10 @@ class Bounded(Block):
         raise NotImplementedError
 
     def size(self, x: Array) -> Array:
+        raise NotImplementedError
+
+    def share_used(self, x: np.ndarray) -> float:
+        """On the host, the factor of `times` that puts x on the set's edge."""
         raise NotImplementedError
 
     def contains(self, x: Array, slack: float) -> Array:
@@ -84,7 +89,7 @@ class Ball(Bounded):
         return jnp.where(binds, self.equivalent_strength(x, flat(gradient)), 0)
 
 
-def with_bound_times(penalty: Composite, factor: Array) -> Composite:
+def with_bound_times(penalty: Composite, factor: Any) -> Composite:
     """``penalty``, with the bound of its `Bounded` set scaled, as a sweep of constraints does."""
     blocks = tuple(
         block._replace(atom=block.atom.times(factor)) if isinstance(block.atom, Bounded) else block

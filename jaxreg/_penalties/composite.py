@@ -159,12 +159,13 @@ class Composite(Module):
             splits=tuple(s._replace(penalty=s.penalty.times(strength)) for s in self.splits),
         )
 
-    def on_scaled(self, scale: Array) -> Self:
+    def on_scaled(self, scale: Any) -> Self:
         """The penalty on x = coefficients·scale. Sets that keep their units are moved to suit."""
 
-        def stretch(bound: Array) -> Array:
-            is_open = jnp.isinf(bound)
-            return jnp.where(is_open, bound, jnp.where(is_open, 0, bound) * scale)
+        def stretch(bound: Array) -> Any:
+            xp = namespace(bound, scale)
+            is_open = xp.isinf(bound)
+            return xp.where(is_open, bound, xp.where(is_open, 0, bound) * scale)
 
         form = self.separable
         return self._replace(

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array, lax
 
 from jaxreg._core import checks
@@ -15,6 +16,7 @@ from jaxreg._core.labels import Columns, axis_names, by_name
 from jaxreg._core.module import PyTree, static
 from jaxreg._penalties.atom import Norm, find_columns, per_column, read_axes
 from jaxreg._penalties.elementwise import l1
+from jaxreg._penalties.face import Face, holding, members
 from jaxreg._penalties.penalty import Penalty, over_features, single
 
 _SEGMENTS = {"sum": jax.ops.segment_sum, "min": jax.ops.segment_min}
@@ -47,6 +49,18 @@ class Groups(Norm):
 
     def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
         return core.GroupNorms(*self.membership(shape))
+
+    def face(self, x: np.ndarray, slack: np.ndarray, shape: tuple[int, ...]) -> Face:
+        groups, weights = self.membership(shape)
+        sums = members(groups, len(weights))
+        norms = np.sqrt(sums @ x**2)
+        is_zero = (norms <= np.sqrt(sums @ slack**2)) & (weights > 0)
+        stiffness = np.where(is_zero, 0, divide(weights, norms))
+        across = scipy.sparse.diags_array(stiffness[groups])
+        along = sums * (divide(np.sqrt(stiffness), norms)[groups] * x)
+        return Face(
+            holding(is_zero[groups]), across @ x, lambda v: across @ v - along.T @ (along @ v)
+        )
 
     def _weights(self, groups: tuple[int, ...]) -> Any:
         if self.weights is not None and self.weights.shape != groups:

@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreg._core import checks
 from jaxreg._core.checks import number
 from jaxreg._penalties.bounded import Bounded
+from jaxreg._penalties.face import Face, holding
 from jaxreg._penalties.penalty import Penalty, single
 
 
@@ -34,6 +36,9 @@ class KSparse(Bounded):
 
     def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
         return core.KSparse(math.prod(shape), core.Bound(float(self.k), 1.0 * is_swept))
+
+    def face(self, x: np.ndarray, slack: np.ndarray, shape: tuple[int, ...]) -> Face:
+        return Face(holding(x == 0))
 
     def selects(self, ndim: int) -> bool:
         return True

@@ -1,7 +1,6 @@
 """The nuclear norm."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxreg._core.arrays import divide, namespace
-from jaxreg._penalties.atom import Norm
+from jaxreg._penalties.atom import HostBlock, Norm
 from jaxreg._penalties.penalty import Penalty, single
 
 _Factors = tuple[Array, Array, Array]
@@ -32,8 +31,7 @@ class Nuclear(Norm):
             return _shrink_spectrum(matrix.T, threshold).T.reshape(leaf.shape)
         return _shrink_spectrum(matrix, threshold).reshape(leaf.shape)
 
-    def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
-        """The core has no SVD, so it calls back to NumPy."""
+    def on_host(self, shape: tuple[int, ...]) -> HostBlock:
         rows, columns = _matrix(np.empty(shape)).shape
 
         def tall(x: np.ndarray) -> np.ndarray:
@@ -54,7 +52,7 @@ class Nuclear(Norm):
             follow = _derivative(U, s, Vt, threshold)
             return flat(U * np.maximum(s - threshold, 0) @ Vt), lambda v: flat(follow(tall(v)))
 
-        return core.CalledBlock(math.prod(shape), lambda x: value(x.tobytes()), prox, False)
+        return HostBlock(lambda x: value(x.tobytes()), prox)
 
 
 def _matrix(leaf: Any) -> Any:

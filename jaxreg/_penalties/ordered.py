@@ -12,6 +12,7 @@ from jaxreg._core import checks
 from jaxreg._core.arrays import epsilon, magnitude
 from jaxreg._core.module import PyTree, static
 from jaxreg._penalties.atom import Block, least, read_axes
+from jaxreg._penalties.face import Face, differences
 from jaxreg._penalties.penalty import Penalty, single
 from jaxreg._penalties.taut_string import taut_string
 
@@ -38,6 +39,16 @@ class Ordered(Block):
         places = np.arange(math.prod(shape)).reshape(shape)
         along = np.moveaxis(places, self._axis(places), -1)
         return along.reshape(-1, along.shape[-1])
+
+    def differences(self, shape: tuple[int, ...]) -> Any:
+        """The sparse matrix that takes a flattened array to those between its neighbours."""
+        chains = self.chains(shape)
+        return differences(chains[:, :-1].ravel(), chains[:, 1:].ravel(), chains.size)
+
+    def face(self, x: np.ndarray, slack: np.ndarray, shape: tuple[int, ...]) -> Face:
+        D = self.differences(shape)
+        weight, _, _ = self.of_difference(1)
+        return Face(D[abs(D @ x) <= abs(D) @ slack], weight * np.sign(D @ x) @ D)
 
     def of_difference(self, strength: float) -> tuple[float, float, float]:
         """The L1 weight, the lower bound and the upper bound that it puts on each difference."""

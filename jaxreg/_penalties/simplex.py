@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreg._core.arrays import flat, repeat_while, rescaling
 from jaxreg._core.checks import number
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.bounded import MAX_ROOT_STEPS, Bounded
+from jaxreg._penalties.face import Face, holding, stacked
 from jaxreg._penalties.penalty import Penalty, single
 
 
@@ -31,6 +33,12 @@ class Simplex(Bounded):
 
     def project(self, x: Array, steps: Array) -> Array:
         return onto_simplex(x, steps, jnp.where(self.total >= 0, self.total, jnp.nan))
+
+    def share_used(self, x: np.ndarray) -> float:
+        return float(x.sum() / self.total)
+
+    def face(self, x: np.ndarray, slack: np.ndarray, shape: tuple[int, ...]) -> Face:
+        return Face(stacked(holding(x <= slack), np.ones((1, len(x)))))
 
     def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
         return core.Simplex(math.prod(shape), core.Bound(float(self.total), 1.0 * is_swept))

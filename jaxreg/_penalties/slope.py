@@ -4,11 +4,13 @@ import math
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreg._core import checks
 from jaxreg._core.arrays import magnitude
 from jaxreg._penalties.atom import Norm
+from jaxreg._penalties.face import Face, differences, holding, stacked
 from jaxreg._penalties.penalty import Penalty, single
 from jaxreg._penalties.taut_string import taut_string
 
@@ -27,6 +29,18 @@ class Slope(Norm):
     def on_core(self, core: Any, shape: tuple[int, ...], is_swept: bool) -> Any:
         self._require(shape)
         return core.Slope(self.weights)
+
+    def face(self, x: np.ndarray, slack: np.ndarray, shape: tuple[int, ...]) -> Face:
+        order = np.argsort(-abs(x))
+        sizes, margins = abs(x)[order], slack[order]
+        # Entries of one size are tied only if their weights differ.
+        runs = np.cumsum(np.append(False, -np.diff(sizes) > margins[1:] + margins[:-1]))
+        firsts, lasts = np.searchsorted(runs, runs), np.searchsorted(runs, runs, "right") - 1
+        is_zero = (sizes <= margins) & (self.weights[firsts] > 0)
+        is_tied = ~is_zero & (self.weights[firsts] > self.weights[lasts])
+        ties = differences(order[firsts[is_tied]], order[is_tied], len(x)) * np.sign(x)
+        ranks = np.argsort(order)
+        return Face(stacked(holding(is_zero[ranks]), ties), np.sign(x) * self.weights[ranks])
 
     def _sorted(self, leaf: Array) -> tuple[Array, Array]:
         """The entries' sizes from the largest down, and their places."""

@@ -20,13 +20,16 @@ class Tikhonov(Block):
     is_smooth = is_quadratic = True
     matrix: Any
 
+    def require(self, shape: tuple[int, ...]) -> None:
+        if shape[:1] != self.matrix.shape[:1]:
+            raise ValueError(
+                f"matrix has shape {self.matrix.shape}, which does not match the first axis "
+                f"of parameters of shape {shape}"
+            )
+
     def value(self, params: PyTree, strength: Array) -> Array:
         def form(leaf: Array) -> Array:
-            if leaf.shape[:1] != self.matrix.shape[:1]:
-                raise ValueError(
-                    f"matrix has shape {self.matrix.shape}, which does not match the first axis "
-                    f"of parameters of shape {leaf.shape}"
-                )
+            self.require(leaf.shape)
             return jnp.sum(leaf * jnp.tensordot(self.matrix, leaf, 1)) / 2
 
         return strength * sum(map(form, jax.tree.leaves(params)))

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg import losses
 from jaxreg._backend import Backend, Job
 from jaxreg._core.arrays import lead
 from jaxreg._core.processes import of_each_part, over_rows
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
+from jaxreg._designs.centring import column_moments
+from jaxreg._designs.system import column_scale
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import check_penalty, independent_targets
 from jaxreg._newton.backend import NewtonBackend
@@ -214,9 +215,9 @@ def _automatic_bounds(
             is_of_first_release,
         )
     power = 2 if getattr(bounded, "squared_radius", None) is not None else 1
-    with job.data.boundary.computing():
-        last = float(bounded.size(w) / bounded.limit) ** power
-    return (last or 1) * np.geomspace(ratio or 1e-2**power, 1, count)
+    return (bounded.share_used(np.asarray(w, float)) or 1) * np.geomspace(
+        ratio or 1e-2**power, 1, count
+    )
 
 
 def _weakest_fit(job: Job, is_of_first_release: bool) -> Any:
@@ -230,8 +231,5 @@ def _weakest_fit(job: Job, is_of_first_release: bool) -> Any:
         coef = np.concatenate(ends, axis=-1).astype(job.data.boundary.dtype)
     if not job.standardize:
         return coef
-    if job.data.loss._couples_rows:  # which that backend lacks, and the scale does not depend on
-        data = dataclasses.replace(job.data, y=job.data.offset, loss=losses.Squared())
-        job = dataclasses.replace(job, data=data)
-    with job.data.boundary.computing():
-        return coef * lead(NewtonBackend(job).column_scale(), coef)
+    _, variances = column_moments(job.data)
+    return coef * lead(column_scale(variances, variances > 0, True), coef)

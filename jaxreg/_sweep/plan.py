@@ -17,7 +17,7 @@ from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split, everything
 from jaxreg._linear.problem import independent_targets, match_columns, read_lams
 from jaxreg._penalties.bounded import Bounded
-from jaxreg._penalties.elementwise import Box, l1, l2
+from jaxreg._penalties.elementwise import l1, l2
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.lams import most_bounds
 from jaxreg._sweep.splits import count_resamples, read_resamples
@@ -157,7 +157,7 @@ def read_plan(what: str, data: Dataset, options: Options, folds: list[Split]) ->
     kept = [everything(data), *read_resamples(known_part(data), options.resamples)]
     traits = n_targets, sweeps_bound, n_coef, count_cells(len(kept))
     if mixes:
-        _check_relaxable(penalties)
+        _check_relaxable(penalties, sweeps_bound)
         grid = {"relax": mixes, **grid}
     return Plan(grid, mixes, penalties, kept, given, n_lams, ratio, *traits)
 
@@ -176,13 +176,15 @@ def _read_mixes(data: Dataset, options: Options) -> list[float]:
     return list(mixes.tolist())
 
 
-def _check_relaxable(penalties: list[Penalty]) -> None:
-    atoms = [term.atom for penalty in penalties for term in penalty._terms]
-    for atom in atoms:
-        if atom.is_constraint and not isinstance(atom, Box):
-            raise ValueError(
-                f"relax cannot be used with {atom.name}: a refit keeps no constraint but bounds"
-            )
+def _check_relaxable(penalties: list[Penalty], sweeps_bound: bool) -> None:
+    if sweeps_bound:
+        raise ValueError(
+            f"relax cannot be used with {penalties[0]}: a refit keeps the constraints, so it "
+            "would be the same fit"
+        )
+    for atom in (term.atom for penalty in penalties for term in penalty._terms):
+        if atom.is_constraint and not atom.is_convex:
+            raise ValueError(f"relax cannot be used with {atom.name}, which is not convex")
 
 
 def _check_kept(data: Dataset, folds: list[Split]) -> None:

@@ -2,8 +2,9 @@
 
     γ·fit + (1 − γ)·refit,
 
-where the refit minimizes the loss alone, within the penalty's bounds, over the coefficients that
-the fit has left non-zero. Where their columns are collinear, it is the shortest such minimizer.
+where the refit minimizes the loss alone, within the penalty's constraints, over the coefficients
+that the fit has left non-zero. Where their columns are collinear and the only constraints are
+bounds, it is the shortest such minimizer.
 """
 
 import dataclasses
@@ -20,7 +21,8 @@ from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split, everything
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import check_penalty
-from jaxreg._penalties.elementwise import box
+from jaxreg._penalties.elementwise import Box, box
+from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.extension import has_failed
 from jaxreg._sweep.shortest import Columns
 
@@ -30,16 +32,16 @@ class RelaxedBackend(Backend):
 
     def __init__(self, job: Job, mixes: list[float]) -> None:
         super().__init__(job)
-        if any(each.splits for each in job.resolved):
-            raise ValueError(
-                "relax needs a penalty with an exact prox, whose zeros are exact; it cannot be "
-                "used with jr.compose, or with a sum that is solved by splitting"
-            )
         # A split that holds nothing out is sure to give its coefficients.
         splits = [Split(split.repeats) for split in job.splits]
         self._inner = choose_backend(
             dataclasses.replace(job, splits=splits, wants_squared_error=False, score=None)
         )
+        if self._inner.uses_xla and any(each.splits for each in job.resolved):
+            raise ValueError(
+                "relax needs exact zeros, and under a penalty with no exact prox only the native "
+                "engine gives them; use method='coordinates', on data in memory"
+            )
         self._mixes, self.is_collective = np.array(mixes), self._inner.is_collective
 
     def computing(self) -> Any:
@@ -63,9 +65,13 @@ class RelaxedBackend(Backend):
         split, form = job.splits[paths.split], job.resolved[point].separable
         # The columns that a plain lasso selects are independent, unless it has many solutions too.
         shortens = bool(np.any(form.l2)) or not job.resolved[point].is_elementwise
-        if data.loss._is_joint or not data.outputs:
+        terms = job.penalties[point]._terms
+        sets = Penalty(
+            tuple(t for t in terms if t.atom.is_constraint and not isinstance(t.atom, Box))
+        )
+        if sets._terms or data.loss._is_joint or not data.outputs:
             own = dataclasses.replace(data, weights=split.weights(data))
-            return self._on_supports(own, coef, form.lower, form.upper, shortens)
+            return self._on_supports(own, coef, form.lower, form.upper, shortens, sets)
         each = []  # with no penalty, nothing couples the targets
         for k, target in enumerate(range(data.n_outputs)[paths.columns(job)]):
             arrays = {"y": data.y[:, target], "offset": data.offset[:, target]}
@@ -73,7 +79,7 @@ class RelaxedBackend(Backend):
                 data, **arrays, weights=split.weights(data, target), target_weights=None
             )
             lower, upper = (v if v.ndim == 1 else v[:, target] for v in (form.lower, form.upper))
-            each.append(self._on_supports(own, coef[..., k], lower, upper, shortens))
+            each.append(self._on_supports(own, coef[..., k], lower, upper, shortens, sets))
         cells = Cells(*(np.stack(values, axis=-1) for values in list(zip(*each, strict=True))[:-1]))
         if job.n_targets:
             return cells
@@ -81,10 +87,11 @@ class RelaxedBackend(Backend):
         return Cells(cells.coef, cells.level, cells.value.sum(axis=-1), *worst)
 
     def _on_supports(
-        self, data: Dataset, path: np.ndarray, lower: Any, upper: Any, shortens: bool
+        self, data: Dataset, path: np.ndarray, lower: Any, upper: Any, shortens: bool, sets: Penalty
     ) -> Cells:
         """The refit at each λ of ``path``. Its distinct supports are the grid points of one job."""
-        job, columns = self.job, self._columns(data, path)
+        job = self.job
+        columns = np.arange(data.X.shape[1]) if sets._terms else self._columns(data, path)
         starts = np.asarray(path[:, columns], float)
         changes = np.append(True, np.diff(starts != 0, axis=0).any(axis=(*range(1, path.ndim),)))
         starts = starts[changes]
@@ -92,7 +99,9 @@ class RelaxedBackend(Backend):
             data = dataclasses.replace(data, X=data.X[:, columns], is_mapped=False)
         data = dataclasses.replace(data, feature_names=None, target_names=None)
         lower, upper = (np.where(starts != 0, bound[columns], 0) for bound in (lower, upper))
-        penalties = data.boundary.cast(list(map(box, lower, upper)))
+        penalties = data.boundary.cast(
+            [box(*bounds) + sets for bounds in zip(lower, upper, strict=True)]
+        )
         own = Job(
             data=data,
             splits=[everything(data)],
@@ -116,7 +125,7 @@ class RelaxedBackend(Backend):
             ]
         job.workers.advance(-len(found))  # `solve` counts them, as mixes
         cells = Cells(*(np.concatenate(values) for values in zip(*found, strict=True)))
-        cells = _shortest(own, cells, lower, upper) if shortens else cells
+        cells = _shortest(own, cells, lower, upper) if shortens and not sets._terms else cells
         places = np.cumsum(changes) - 1
         cells = Cells(*(values if values is None else values[places] for values in cells))
         coef = np.zeros(path.shape)

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxreg._core.checks import is_traced
 from jaxreg._core.resources import Resources
+from jaxreg._data.class_weights import weigh_classes
 from jaxreg._data.dataset import Dataset, read_dataset, read_shared_dataset
 from jaxreg._data.folds import read_folds
 from jaxreg._data.frames import encode
@@ -28,6 +29,7 @@ def path(
     relax: Any = None,
     resamples: Any = None,
     sample_weight: Any = None,
+    class_weight: Any = None,
     offset: Any = None,
     fit_intercept: bool = True,
     standardize: bool = False,
@@ -55,9 +57,8 @@ def path(
         grid: more axes to sweep, as ``{name: values}``. ``penalty`` is then a function of those
             names, such as ``jr.elastic_net`` for ``{"l1_ratio": [0.5, 1]}``.
         relax: values of γ in [0, 1], for a leading axis ``"relax"`` of relaxed fits. Each is
-            γ·fit + (1 − γ)·refit, where the refit has no penalty but its bounds, and keeps the
-            fit's zeros; of several, it is the shortest. It has converged if both have, and its
-            ``value`` mixes theirs.
+            γ·fit + (1 − γ)·refit, where the refit keeps the fit's zeros and the constraints, but
+            no penalty. It has converged if both have, and its ``value`` mixes theirs.
         resamples: `Bootstrap`, `Subsample` or arrays of row indices, to refit the path on.
         memory: bytes of working memory for the chunks of work, by default 512 MiB. The input, one
             centred copy of it, and the result come on top. A larger memory-mapped X is not copied.
@@ -72,7 +73,7 @@ def path(
     """
     X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight)
     resources = Resources.of(devices, memory, method, X)
-    data = _read(X, y, loss, sample_weight, offset, resources)
+    data = weigh_classes(_read(X, y, loss, sample_weight, offset, resources), class_weight)
     options = Options.among(locals() | {"keep": False, "keep_path": True})
     result: Path = run_sweep("path", data, options, [], None)
     return result
@@ -97,6 +98,7 @@ def cross_validate(
     relax: Any = None,
     resamples: Any = None,
     sample_weight: Any = None,
+    class_weight: Any = None,
     offset: Any = None,
     fit_intercept: bool = True,
     standardize: bool = False,
@@ -122,8 +124,8 @@ def cross_validate(
         score: ``"deviance"`` (the default; for a loss that is no likelihood, the loss itself),
             ``"squared_error"``, ``"absolute_error"``, ``"misclassification"``, or a function
             ``score(y, z)`` of the held-out targets and linear predictor that returns a value per
-            row or one number, lower being better; or ``"auc"``, ``"r2"`` or ``"correlation"``,
-            higher being better.
+            row or one number, lower being better; or ``"accuracy"``, ``"auc"``, ``"r2"`` or
+            ``"correlation"``, higher being better.
         keep: if True, the result's ``held_out`` has each row's linear predictor from the fold that
             held it out.
         keep_path: if False, the result has the scores, ``best`` and ``best_1se``, but not the
@@ -137,7 +139,7 @@ def cross_validate(
     """
     X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight)
     resources = Resources.of(devices, memory, method, X)
-    data = _read(X, y, loss, sample_weight, offset, resources)
+    data = weigh_classes(_read(X, y, loss, sample_weight, offset, resources), class_weight)
     if is_traced((folds, groups)):
         raise TypeError("folds and groups set the program's shapes, so they cannot be traced")
     splits = read_folds(known_part(data), folds, groups, seed)

@@ -108,6 +108,32 @@ std::vector<double> concordances(const Cox& loss, const In<1>& weights, const In
                   [&](const double* v, const double* z) { return loss.sets.concordance(v, z); });
 }
 
+// Each row's slope and curvature. All the arrays have the shape (outputs, padded rows).
+void expand_rows(const Loss& loss, const In<2>& y, const In<2>& z, const Out<2>& slope,
+                 const Out<2>& curvature) {
+  const Index outputs = Index(z.shape(0)), rows = Index(z.shape(1));
+  require(rows == padded(rows) && !loss.is_kinked && loss.is_additive, "z");
+  require_shape(y, {outputs, rows}, "y");
+  require_shape(slope, {outputs, rows}, "the slopes");
+  require_shape(curvature, {outputs, rows}, "the curvatures");
+  const Values weights(z.size(), 1.0);
+  Sums sums;
+  const Rows all{.count = rows,
+                 .outputs = outputs,
+                 .columns = outputs,
+                 .stride = rows,
+                 .out_stride = rows,
+                 .weights = weights.data(),
+                 .y = y.data(),
+                 .z = z.data(),
+                 .multipliers = nullptr,
+                 .width = 0,
+                 .slope = slope.data(),
+                 .curvature = curvature.data(),
+                 .sums = &sums};
+  loss.expand({&all, 1});
+}
+
 }  // namespace
 }  // namespace jaxreg
 
@@ -115,7 +141,8 @@ void bind_losses(nb::module_& module) {
   using namespace jaxreg;
   const auto any = nb::arg();
   const auto maybe = nb::arg().none();
-  const nb::class_<Loss> base(module, "Loss");
+  nb::class_<Loss>(module, "Loss").def("expand", expand_rows);
+  module.def("padded", padded);
   nb::class_<Piecewise, Loss>(module, "Piecewise")
       .def(nb::init<double, double, double, Maybe<double>>(), any, any, any, maybe);
   nb::class_<Logistic, Loss>(module, "Logistic").def(nb::init<>());

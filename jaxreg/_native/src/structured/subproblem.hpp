@@ -50,6 +50,7 @@ class Subproblem {
     const double first = error_ = respond(1, nullptr);
     double stretch = std::max(stretch_ / 100, 10.0);
     const double enough = std::max(goal, 1e-8 * first);
+    double last_miss = kInfinity;  // the error at which Newton steps last failed to finish
     for (int round = 0; round < kMostRounds;) {
       // Gradient steps lead to where Newton steps have been seen to finish.
       double before = error_;
@@ -61,7 +62,8 @@ class Subproblem {
         reach_ = std::max(reach_, 1.5 * before);
         break;
       }
-      if (is_near && error_ > 10 * enough) {
+      if (is_near && error_ > 10 * enough && error_ < 0.5 * last_miss) {
+        last_miss = error_;
         reach_ = 0.05 * error_;
         continue;
       }
