@@ -135,3 +135,28 @@ def test_tied_counts_leave_exact_zeros(seed):
             fit = jr.fit(X, target, loss, lam * jr.elastic_net(1))
             assert fit.value == pytest.approx(cvx_fit(X, target, loss, net(lam, 1))[0], rel=1e-8)
             assert np.all((fit.coef == 0) | (np.abs(fit.coef) > 1e-6))
+
+
+@pytest.mark.native_only
+@pytest.mark.parametrize("seed", range(6))
+def test_a_median_of_indicators_on_the_simplex(seed):
+    X, y = problem(seed=seed, n=40, p=9)
+    X = 1.0 * (X.mean(axis=0) < X)
+    fit = jr.fit(X, y, "absolute", jr.simplex())
+    least, _ = cvx_fit(X, y, "absolute", lambda w: (0, [w >= 0, cp.sum(w) == 1]))
+    assert fit.converged
+    assert fit.value == pytest.approx(least, 1e-8)
+
+
+@pytest.mark.native_only
+def test_a_median_under_a_group_lasso_on_wide_data():
+    X, y = problem(n=50, p=100)
+    fit = jr.fit(X, y, "absolute", 0.04 * jr.group_lasso(np.arange(100) // 2))
+    least, _ = cvx_fit(
+        X,
+        y,
+        "absolute",
+        lambda w: (0.04 * cp.sum(cp.norm(cp.reshape(w, (50, 2), "C"), axis=1)), []),
+    )
+    assert fit.converged
+    assert fit.value == pytest.approx(least, 1e-8)

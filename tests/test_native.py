@@ -237,7 +237,7 @@ def native(_):
     return repr(cv), cv.best.predict_proba(X).sum()
 
 def compiled(k):
-    return jr.fit(X, y, log_cosh) if k else jr.fit(X, y, penalty=jr.l1_ball(1))
+    return jr.fit(X, y, log_cosh) if k else jr.fit(X, y, penalty=jr.l1(), method="products")
 
 wanted = native(0)
 assert not backends_are_initialized()

@@ -14,6 +14,7 @@ import jaxreg as jr
 MIXES = [0, 0.25, 1]
 FOLDS = np.arange(N) % 3
 WEIGHTS = np.random.default_rng(0).integers(0, 4, N).astype(float)
+OVERLAPPING = jr.group_lasso(np.arange(6) // 2) + jr.group_lasso(np.arange(1, 7) // 2)
 
 
 def least_squares_on(support, X, y, weights=None):
@@ -126,6 +127,31 @@ def test_columns_that_are_only_nearly_collinear_keep_their_minimizer():
     close(refit.predict(near), X[:, :2] @ coef + intercept, 1e-4)
 
 
+def test_overlapping_groups_are_refitted_on_their_support():
+    X, y = problem()
+    path = jr.path(X, y, penalty=OVERLAPPING, lams=30, relax=[0, 1])
+    for refit, fit in zip(*path.coef, strict=True):
+        close(refit + 1, least_squares_on(abs(fit) > 1e-7, X, y)[0] + 1)
+    assert len(set(np.count_nonzero(path.coef[1], axis=1))) > 2
+
+
+def test_a_refit_keeps_the_constraints():
+    X, y = problem()
+    path = jr.path(
+        X,
+        y,
+        penalty=jr.l1() + jr.linear_constraint(np.ones(6), 0, 0),
+        lams=[0.3, 0.1],
+        relax=[0, 1],
+    )
+    for refit, fit in zip(*path.coef, strict=True):
+        assert 0 < np.count_nonzero(fit) < 6
+        wanted = cvx_fit(
+            X, y, "squared", lambda w, fit=fit: (0, [w[fit == 0] == 0, cp.sum(w) == 0])
+        )
+        close(refit, wanted[1], 1e-6)
+
+
 def test_cross_validation_chooses_the_mix():
     X, y = problem("squared", 0, N, 200)
     y += 2 * X[:, 7]
@@ -191,9 +217,9 @@ def test_it_is_stored_and_resumed(tmp_path):
         ({"relax": []}, "relax must be a number or a sequence"),
         ({"relax": True}, "values of γ"),
         ({"relax": 0, "kernel": "rbf"}, "with a kernel"),
-        ({"relax": 0, "penalty": jr.l1_ball(1.0)}, "no constraint but bounds"),
-        ({"relax": 0, "penalty": jr.l1() + jr.monotone()}, "no constraint but bounds"),
-        ({"relax": 0, "penalty": jr.compose(jr.l1(), np.ones((2, 6)))}, "exact prox"),
+        ({"relax": 0, "penalty": jr.l1_ball(1.0)}, "the same fit"),
+        ({"relax": 0, "penalty": jr.l1() + jr.k_sparse(2)}, "not convex"),
+        ({"relax": 0, "penalty": OVERLAPPING, "method": "products"}, "exact zeros"),
     ],
 )
 def test_bad_input_is_named(options, message):

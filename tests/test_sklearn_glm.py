@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from sklearn import linear_model
-from support import N, close, cvx_fit, problem
+from support import N, close, cvx_fit, cvx_solve, problem
 
 import jaxreg.sklearn as models
 
@@ -74,3 +74,24 @@ def test_an_l1_ratio_mixes_the_penalties():
 def test_a_target_outside_the_family_is_refused(model, low):
     with pytest.raises(ValueError, match="out of the valid range"):
         model.fit(X, np.r_[low, Y[1:]])
+
+
+@pytest.mark.parametrize("fit_intercept", [False, True])
+def test_the_identity_link_keeps_every_mean_positive(fit_intercept):
+    rng = np.random.default_rng(73)
+    X = rng.uniform(0.1, 4, (60, 2))
+    y = rng.poisson(np.maximum(0, 6 - 2 * X[:, 0]) if fit_intercept else X @ [2, 1])
+    w, b = cp.Variable(2), cp.Variable()
+    mean = X @ w + fit_intercept * b
+    cvx_solve(cp.sum(mean) - y[y > 0] @ cp.log(mean[y > 0]), [mean >= 0])
+    options = {"alpha": 0, "fit_intercept": fit_intercept, "tol": 1e-8}
+    model = models.TweedieRegressor(power=1, link="identity", **options).fit(X, y)
+    close(model.predict(X), mean.value, 1e-4)
+    assert model.predict(X).min() > 0
+
+
+def test_the_identity_link_refuses_columns_that_allow_no_positive_means():
+    with pytest.raises(ValueError, match="every mean must be positive"):
+        models.TweedieRegressor(power=1, link="identity", fit_intercept=False).fit(
+            [[1], [-1]], [1, 2]
+        )

@@ -205,3 +205,15 @@ def test_the_solver_may_be_named_and_given_a_start():
 def test_a_solver_that_needs_a_prox_is_refused():
     with pytest.raises(ValueError, match="PrimalDual"):
         jr.fit(X, Y, penalty=FUSED[0], solver=jr.ProximalGradient())
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
+def test_fourth_differences_of_many_entries_reach_the_cubic():
+    t = np.linspace(-1, 1, 600)
+    y = np.sin(3 * t) + 0.2 * np.random.default_rng(0).normal(size=len(t))
+    cubic = np.polyval(np.polyfit(t, y, 3), t)
+    lam_max = abs((y - cubic).cumsum().cumsum().cumsum().cumsum()).max() / len(t)
+    penalty = 2 * lam_max * jr.compose(jr.l1(), np.diff(np.eye(len(t)), 4, axis=0))
+    fit = jr.fit(scipy.sparse.eye_array(len(t)), y, penalty=penalty, fit_intercept=False)
+    close(fit.coef, cubic, 1e-5)
+    assert fit.status != jr.Status.MAX_STEPS

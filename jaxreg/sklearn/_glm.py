@@ -5,16 +5,21 @@ from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.optimize
+import scipy.sparse
 from sklearn.metrics import d2_tweedie_score
 from sklearn.utils._param_validation import Interval
 
 from jaxreg import losses
 from jaxreg._core.module import static
+from jaxreg._core.status import Status
+from jaxreg._linear.fit import fit
 from jaxreg._penalties.elementwise import elastic_net, l1
-from jaxreg.sklearn._base import RULES, Regressor, estimator, options
-from jaxreg.sklearn._solve import limits, solve
+from jaxreg.sklearn._base import RULES, Regressor, Samples, estimator, options
+from jaxreg.sklearn._solve import Solved, limits, sklearn_warnings, solve
 
 _NEWTONS = "cd", "cd-gram", "cg", "cholesky"
+_BARRIERS = 1e-2, 1e-4, 1e-6, 1e-8  # as shares of the mean of y
 
 
 class _Family(losses.Loss):
@@ -30,6 +35,19 @@ class _Family(losses.Loss):
             return jnp.expm1(order * log_mean) / order if order else log_mean
 
         return integral(2 - self.power) - y * integral(1 - self.power)
+
+
+def _positive_start(X: Any, weights: np.ndarray, size: float) -> np.ndarray:
+    """Coefficients whose means are all positive, and average ``size``."""
+    used = X[weights > 0]
+    rule = {"A_ub": -used, "b_ub": -np.ones(used.shape[0]), "bounds": (None, None)}
+    found = scipy.optimize.linprog(np.ravel(used.sum(axis=0)), **rule)
+    if not found.success:
+        raise ValueError(
+            "with link='identity' every mean must be positive, and no coefficients do that for "
+            "this X; use fit_intercept=True, or link='log'"
+        )
+    return np.asarray(found.x * size / np.average(X @ found.x, weights=weights))
 
 
 @estimator
@@ -69,11 +87,49 @@ class _Generalized(Regressor):
                 f"Some value(s) of y are out of the valid range of the loss: {type(self).__name__} "
                 f"with power {self.power:g} needs y {'>' if self.power >= 2 else '≥'} 0"
             )
-        settings = {"fit_intercept": self.fit_intercept, **limits(self)}
-        penalty = self.alpha * elastic_net(self.l1_ratio)
-        solved = solve(rows, self._loss, penalty, self._warm_coef(), **settings)
+        if self._is_log or self.power == 0:
+            settings = {"fit_intercept": self.fit_intercept, **limits(self)}
+            penalty = self.alpha * elastic_net(self.l1_ratio)
+            solved = solve(rows, self._loss, penalty, self._warm_coef(), **settings)
+        else:
+            solved = self._solve_for_positive_means(rows)
         self.coef_, self.intercept_, self.n_iter_ = *solved[:2], int(solved.steps)
         return self
+
+    def _solve_for_positive_means(self, rows: Samples) -> Solved:
+        """Under the identity link, the best fit may have means of 0, at rows where y is 0.
+
+        A small y in their place is a barrier, which shrinks as in an interior point method.
+        """
+        features, dtype = rows.X.shape[1], rows.X.dtype
+        X, y = rows.X.astype(float), rows.y.astype(float)
+        size = np.average(abs(y), weights=rows.weights) or 1.0
+        if self.fit_intercept:
+            stack = scipy.sparse.hstack if scipy.sparse.issparse(X) else np.hstack
+            X, coef = stack([X, np.ones((len(y), 1))]), np.append(np.zeros(features), size)
+        else:
+            coef = _positive_start(X, rows.weights, size)
+        penalty = self.alpha * elastic_net(self.l1_ratio, weights=np.arange(len(coef)) < features)
+        options = {"sample_weight": rows.weights, "fit_intercept": False, **limits(self)}
+        steps = 0
+        for barrier in _BARRIERS if self.power > 0 and not y.all() else [0]:
+            with sklearn_warnings():
+                result = fit(
+                    X,
+                    np.where(y == 0, barrier * size, y),
+                    self._loss,
+                    penalty,
+                    start=coef,
+                    **options,
+                )
+            coef, steps = result.coef, steps + result.steps
+            if result.status in (Status.DIVERGED, Status.STALLED):
+                raise ValueError(
+                    f"with link='identity' and power={self.power:g} every mean must be positive, "
+                    "and the best fit lies beyond that; use link='log'"
+                )
+        coef = coef.astype(dtype)
+        return Solved(coef[:features], coef[features:].sum(), steps, Solved.of(result).gap)
 
     def predict(self, X: Any) -> Any:
         """The predicted mean."""

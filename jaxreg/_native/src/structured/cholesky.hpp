@@ -43,6 +43,23 @@ class Cholesky {
     }
   }
 
+  // A ← A + row·rowᵀ by rotations, which lose only half as many digits as forming the sum does.
+  // The factor must begin as a diagonal, and rows come in the order of their `first` entries.
+  // It leaves `row` at 0.
+  void add_row(Index first, Values& row) {
+    const Index end = std::min(first + bandwidth_ + 1, size_);
+    for (Index j = first; j < end; ++j) {
+      const double ratio = std::exchange(row[j], 0) * inverse_[j];
+      const double cosine = 1 / std::sqrt(1 + square(ratio)), sine = ratio * cosine;
+      inverse_[j] *= cosine;
+      for (Index i = j + 1; i < end; ++i) {
+        const double entry = at(i, j);
+        at(i, j) = cosine * entry + sine * row[i];
+        row[i] = cosine * row[i] - sine * entry;
+      }
+    }
+  }
+
   // x ← A⁻¹·x.
   void solve(Values& x) {
     for (Index i = 0; i < size_; ++i) {

@@ -73,6 +73,15 @@ class Coupling {
     }
   }
 
+  // Sets `slope` for new multipliers and steps, as if the rows at their kinks were sure to stay.
+  void respond_on_face() {
+    if (term.smooth || term.prox.block) return respond(Values(map.rows, 0.0));
+    for (Index i = 0; i < map.rows; ++i) {
+      if (response.face.is_held(i))
+        slope[i] = multipliers_[i] + (image[i] - response.z[i]) / steps_[i];
+    }
+  }
+
   // The second derivative of the last response, times v.
   Values stiffen(Values v) const {
     if (term.smooth) {

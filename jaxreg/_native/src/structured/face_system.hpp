@@ -84,7 +84,8 @@ class FaceSystem {
  private:
   static constexpr Index kMostIterations = 2000, kMostRefinements = 40;
   static constexpr Index kLargestBand = 20'000'000;  // entries
-  static constexpr Index kFewRows = 16;  // so many outliers cost only as many iterations
+  static constexpr Index kWidestRotated = 8;  // of a band; a wider one is quicker to factor whole
+  static constexpr Index kFewRows = 16;       // so many outliers cost only as many iterations
 
   void expand(const Values& x, Values& v) const {
     for (size_t a = 0; a < support.size(); ++a) v[support[a]] = shares_[a] * x[places_[a]];
@@ -177,11 +178,52 @@ class FaceSystem {
     for (Index a = 0; a < size_; ++a) factor_.at(a, a) = damping_;
     for (size_t a = 0; a < support.size(); ++a)
       factor_.at(places_[a], places_[a]) += square(shares_[a]) * diagonal[support[a]];
+    std::vector<const Coupling*> narrow;
     for (const Coupling& each : m_.couplings) {
-      if (!is_narrow(each)) continue;
-      probe(each, each.term.bandwidth, [&](Index a, Index b, double x) { factor_.at(a, b) += x; });
+      if (is_narrow(each)) narrow.push_back(&each);
     }
+    auto is_by_row = [](const Coupling* each) {
+      return each->is_envelope() && !each->term.prox.block;
+    };
+    if (bandwidth <= kWidestRotated && std::ranges::all_of(narrow, is_by_row)) {
+      factor_.factor();
+      return rotate_in(narrow);
+    }
+    for (const Coupling* each : narrow)
+      probe(*each, each->term.bandwidth,
+            [&](Index a, Index b, double x) { factor_.at(a, b) += x; });
     factor_.factor();
+  }
+
+  // High differences need envelopes so stiff that a sum would round the loss's curvature away.
+  void rotate_in(const std::vector<const Coupling*>& couplings) {
+    struct Entry {
+      Index first, row, place;
+      double value;
+    };
+    std::vector<Entry> entries;
+    Indices firsts;  // of each row of all the couplings
+    for (const Coupling* each : couplings) {
+      const Index top = std::ssize(firsts);
+      firsts.resize(top + each->map.rows, size_);
+      const Values curvature = each->curvature();
+      for (size_t a = 0; a < support.size(); ++a) {
+        each->map.each(support[a], [&](Index i, double value) {
+          if (curvature[i] == 0) return;
+          const Index first = firsts[top + i] = std::min(firsts[top + i], places_[a]);
+          entries.push_back(
+              {first, top + i, places_[a], std::sqrt(curvature[i]) * value * shares_[a]});
+        });
+      }
+    }
+    std::ranges::sort(entries, {},
+                      [](const Entry& each) { return std::pair(each.first, each.row); });
+    Values row(size_, 0.0);
+    for (size_t k = 0; k < entries.size(); ++k) {
+      row[entries[k].place] += entries[k].value;
+      if (k + 1 == entries.size() || entries[k + 1].row != entries[k].row)
+        factor_.add_row(entries[k].first, row);
+    }
   }
 
   // On a bent face, (C + M)⁻¹ = J·(J − J² + J·M·J)⁻¹·J.

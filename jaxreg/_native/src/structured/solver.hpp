@@ -45,6 +45,8 @@ class Solver {
   static constexpr int kMostIdleMoves = 25;  // of the envelopes, in which they grow 1e12× stiffer
   static constexpr double kFirstDamping = 1e-4;  // where the model may have no curvature
 
+  static constexpr double kEnvelopesShare = 1e-3;  // of its error, that a step may leave under them
+
   // How it is going at the present λ.
   struct Progress {
     int rounds = 0;    // since the envelopes moved
@@ -158,8 +160,9 @@ class Solver {
 
   void step(double error, double enough) {
     const bool is_exact = p_.loss.is_quadratic && model.couplings.empty() && enough > 0;
-    const double share =
-        model.has_envelopes() ? 1e-3 : std::clamp(error / std::sqrt(model.size()), 1e-4, 0.03);
+    const double share = model.has_envelopes()
+                             ? kEnvelopesShare
+                             : std::clamp(error / std::sqrt(model.size()), 1e-4, 0.03);
     const Values from = p_.w, gradient = sub_.at.gradient;
     sub_.solve(is_exact ? enough : std::max(share * error, enough));
     const Values to = sub_.solution();
@@ -285,14 +288,36 @@ class Solver {
     const bool is_idle = distance > 0.9 * now_.least_distance;
     if (is_idle && duality_.infeasibility() > tol_ && duality_.is_refuted()) return false;
     for (Coupling& each : model.couplings) each.move(now_.rounds <= 8);
-    if (p_.loss.is_kinked) p_.move_envelope();
-    go_to(p_.w, p_.loss.is_kinked);
     now_ = {.failures = now_.failures,
             .idle_moves = is_idle ? now_.idle_moves + 1 : 0,
             .escapes = now_.escapes,
             .least_distance = std::min(now_.least_distance, distance)};
+    if (p_.loss.is_kinked) {
+      p_.move_envelope();
+      go_to(p_.w, true);
+    } else {
+      follow_face();
+    }
     ++steps_;
     return true;
+  }
+
+  // Stiffer envelopes throw the slopes beyond their limits, from where Newton steps come back only
+  // one row at a time. So the first step keeps the last face, and is taken if it gains.
+  void follow_face() {
+    const Values from = p_.w;
+    for (Coupling& each : model.couplings) each.respond_on_face();
+    const double error = expand(damping_, 0), unit = std::sqrt(2 * model.size());
+    sub_.solve(kEnvelopesShare * error);
+    const Values to = sub_.solution();
+    model.respond();
+    const double before = merit() + rounding();
+    go_to(to);
+    if (!(merit() <= before)) return go_to(from);
+    now_.rounds = 1;
+    now_.was_whole = true;
+    now_.first_error = error / unit;
+    damping_ *= 0.03;
   }
 
   // The residual of the answer as it would be returned, at which it leaves the problem.
