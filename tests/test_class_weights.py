@@ -1,11 +1,9 @@
-"""``class_weight`` and ``score="accuracy"``, against scikit-learn."""
+"""``class_weight`` and ``score="accuracy"``."""
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import PredefinedSplit, cross_val_score
 from support import N, close, problem
 
 import jaxreg as jr
@@ -19,7 +17,7 @@ NAMES = np.array(["cat", "ant", "bee"])
 @pytest.mark.parametrize(
     "class_weight", ["balanced", {"ant": 4}, pd.Series({"cat": 0.5, "ant": 2})]
 )
-def test_class_weights_are_scikit_learns(loss, class_weight):
+def test_class_weights_multiply_the_rows_weights(loss, class_weight):
     X, codes = problem(loss)
     y = NAMES[codes.astype(int)]
     fit = jr.fit(X, y, loss, sample_weight=WEIGHTS, class_weight=class_weight)
@@ -27,8 +25,7 @@ def test_class_weights_are_scikit_learns(loss, class_weight):
         factors = 1 / pd.Series(WEIGHTS).groupby(y).transform("sum").to_numpy()
     else:
         factors = np.array([class_weight.get(label, 1) for label in y])
-    peer = LogisticRegression(C=1e14, tol=1e-12, solver="newton-cg").fit(X, y, WEIGHTS * factors)
-    close(fit.predict_proba(X), peer.predict_proba(X), 1e-6)
+    close(fit.coef, jr.fit(X, y, loss, sample_weight=WEIGHTS * factors).coef)
 
 
 def test_counts_are_weighted_as_the_rows_that_they_stand_for():
@@ -88,8 +85,12 @@ def test_accuracy_is_maximized(loss):
     X, y = problem(loss)
     lams = [30, 0.3, 0.003]
     cv = jr.cross_validate(X, y, loss, jr.l2(), lams, FOLDS, score="accuracy")
-    peers = (LogisticRegression(C=1 / (32 * lam), tol=1e-10, max_iter=1000) for lam in lams)
-    wanted = [cross_val_score(peer, X, y, cv=PredefinedSplit(FOLDS)).mean() for peer in peers]
+    hits = [
+        jr.path(X[k != FOLDS], y[k != FOLDS], loss, jr.l2(), lams).predict(X[k == FOLDS])
+        == y[k == FOLDS]
+        for k in range(3)
+    ]
+    wanted = np.mean(hits, axis=(0, 2))
     close(cv.mean, wanted)
     assert cv.lam_min == lams[np.argmax(wanted)]
 

@@ -72,7 +72,11 @@ BUILT_IN = {
 }
 PENALTIES = BUILT_IN | {
     "own map": (jr.compose(jr.l1(), lambda w: jnp.diff(w, 2, 0)), lambda w: l1(SECOND @ w), None),
-    "own smooth": (jr.custom_penalty(softplus), lambda w: cp.sum(cp.logistic(w)), None),
+    "own smooth": (
+        jr.custom_penalty(lambda w: softplus(w) + softplus(-w)),
+        lambda w: cp.sum(cp.logistic(w) + cp.logistic(-w)),
+        None,
+    ),
     "own prox": (
         jr.custom_penalty(positive_part, lower_positive_part),
         lambda w: cp.sum(cp.pos(w)),

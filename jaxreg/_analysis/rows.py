@@ -1,5 +1,6 @@
 """Each row's loss at a fit, with its derivatives."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,11 @@ from jaxreg._core.boundary import EXACT
 from jaxreg._linear.results import predicted_mean
 from jaxreg._native.adapter import derivatives
 from jaxreg.losses._coupling import convexified
+
+
+def computing_for(loss: losses.Loss) -> contextlib.AbstractContextManager[None]:
+    """Float64 for a user's own loss. A built-in one needs no XLA."""
+    return contextlib.nullcontext() if loss._is_built_in else EXACT.computing()
 
 
 class RowTerms(NamedTuple):
@@ -29,7 +35,7 @@ class RowTerms(NamedTuple):
         def of_used(values: Any) -> Any:
             return np.where(lead(is_used, values), values, 0)
 
-        with np.errstate(all="ignore"), EXACT.computing():
+        with np.errstate(all="ignore"):
             deviance = np.reshape(loss._deviances(y, z), (len(z), -1)).sum(axis=1)
             slope, bend = derivatives(loss, y, z)
             response = bend

@@ -13,7 +13,7 @@ import numpy as np
 from jaxreg import losses
 from jaxreg._analysis.face import free_directions
 from jaxreg._analysis.leverage import HostDesign, Leverage
-from jaxreg._analysis.rows import RowTerms
+from jaxreg._analysis.rows import RowTerms, computing_for
 from jaxreg._backend import Job
 from jaxreg._core.boundary import EXACT
 from jaxreg._core.resources import Resources
@@ -130,7 +130,7 @@ class Study:
 
     def tabulate(self, measure: Callable[[StudiedFit], Any]) -> np.ndarray:
         """``measure`` of every fit, with the axes (λ, ...[, independent target])."""
-        with EXACT.computing():
+        with computing_for(self.data.loss):
             table = np.array([measure(solved) for solved in self._solutions()])
         if not self.n_targets:
             return table

@@ -165,24 +165,28 @@ class Coupling {
     set_steps();
   }
 
-  // Moves the multipliers to the slopes, and shortens the steps if z is slow to reach the image.
-  // Returns whether that distance has failed to fall at all.
-  bool move(bool was_easy) {
-    if (term.smooth) return false;
-    double violation = 0, size = 0;
+  // How far z is from the image, in the units of the loss; or 0, if that is only rounding.
+  double separation() const {
+    double distance = 0, size = 0;
     for (Index i = 0; i < map.rows; ++i) {
       const double unit = std::sqrt(natural_[i]);
-      violation = std::max(violation, std::abs(image[i] - response.z[i]) / unit);
+      distance = std::max(distance, std::abs(image[i] - response.z[i]) / unit);
       size = std::max(size, std::abs(image[i]) / unit);
     }
+    return distance > 4 * kEpsilon * size ? distance : 0;
+  }
+
+  // Moves the multipliers to the slopes, and shortens the steps if z is slow to reach the image.
+  void move(bool was_easy) {
+    if (term.smooth) return;
+    const double violation = separation();
     const double last = std::exchange(violation_, violation);
-    if (violation > kQuickFall * last && violation > 4 * kEpsilon * size) {
+    if (violation > kQuickFall * last && violation > 0) {
       const double most = term.prox.block ? kStiffestBlock : kStiffest;
       stiffness_ = std::min(stiffness_ * (was_easy ? 10 : 3), most);
     }
     multipliers_ = slope;
     set_steps();
-    return violation > 0.9 * last;
   }
 
   // A block's slopes carry the rounding of z over the steps. Long ones make them exact.

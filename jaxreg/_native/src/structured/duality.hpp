@@ -44,6 +44,15 @@ class Duality {
     return total;
   }
 
+  // How far the blocks' envelopes are from their terms, beyond rounding, in the units of the loss.
+  double separation() const {
+    double worst = 0;
+    for (const Coupling& each : m_.couplings) {
+      if (each.term.prox.block) worst = std::max(worst, each.separation());
+    }
+    return worst;
+  }
+
   // How far the constraints are from holding, as a share of their own terms.
   double infeasibility() const {
     Values natural(p_.size());  // how far each entry is in doubt, over ε

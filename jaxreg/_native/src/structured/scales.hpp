@@ -72,7 +72,7 @@ class ScaleSearch {
       axpy(-1, null, response.z);
       lam = std::max(lam, -dot(p_.g, response.z) / rise) * (1 + 1e-12);
     }
-    return lam;
+    return p_.loss.is_kinked ? lam * (1 + kMargin) : lam;
   }
 
   double by_solves(double lam, double least) {

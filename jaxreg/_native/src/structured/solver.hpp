@@ -47,6 +47,10 @@ class Solver {
 
   static constexpr double kEnvelopesShare = 1e-3;  // of its error, that a step may leave under them
 
+  static constexpr double kMostDust = 1e-6;  // of the residual: a part of z that may count as 0
+  // Where a term is smooth, the gap is of second order in how far its envelope is from it.
+  static constexpr double kSeparation = 40;  // in tol: the most of that distance which is left
+
   // How it is going at the present λ.
   struct Progress {
     int rounds = 0;    // since the envelopes moved
@@ -69,7 +73,8 @@ class Solver {
       if (error < 0.5 * now_.least_error) now_.idle = 0;
       now_.least_error = std::min(now_.least_error, error);
       const double distance =
-          std::max(duality_.envelopes_gap() / model.size(), duality_.infeasibility());
+          std::max({duality_.envelopes_gap() / model.size(), duality_.infeasibility(),
+                    duality_.separation() / (kSeparation * unit)});
       const bool is_settled = error <= tol_ || now_.idle >= 2;
       const bool is_far =
           distance > tol_ / 4 && now_.idle_moves < kMostIdleMoves && !is_exact_fit();
@@ -360,8 +365,14 @@ class Solver {
         rise += (gradient[e] + p_.g[e]) * (w[e] - start_[e]) / 2;
       return std::abs(rise + model.penalty() - penalty);
     };
-    const double rise = rise_at(Tidier(model).tidied());
-    return rise <= room && duality_.infeasibility() <= tol_ ? rise : rise_at(start_);
+    const double dust = std::min(100 * tol_, kMostDust) * std::sqrt(2 * model.size());
+    const Values plain = Tidier(model).tidied(0);
+    const Values dusted = model.has_envelopes() ? Tidier(model).tidied(dust) : plain;
+    for (const Values* w : {&dusted, &plain}) {
+      const double rise = rise_at(*w);
+      if (rise <= room && duality_.infeasibility() <= tol_) return rise;
+    }
+    return rise_at(start_);
   }
 
   void resume() { go_to(start_); }
