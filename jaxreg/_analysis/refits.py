@@ -58,6 +58,8 @@ class Refits:
             judged = batch[np.isfinite(found[batch] + doubts[batch])]
             if doubt := doubts[judged].sum():
                 error_per_doubt = solved.weights[judged] @ abs(found - guessed)[judged] / doubt
+            # The step may have been right so far by chance.
+            error_per_doubt = max(error_per_doubt, 1 / (len(rows) - len(queue)))
         return z
 
     def report(self) -> None:
