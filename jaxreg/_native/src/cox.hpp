@@ -107,7 +107,7 @@ class CoxHessian final : public RowHessian {
     multiply(dz.data(), buffer_.data());
     return std::max(dot(centred_, buffer_), 0.0);
   }
-  Product rough(List /*list*/) override { return {}; }
+  Product rough(List /*list*/, bool /*is_long*/) override { return {}; }
 
   // A move whose entries differ by δ at most leaves e^(−δ) of the curvature.
   bool is_kept_by(const RowHessian& /*far*/, const Moves& /*moves*/) const override {

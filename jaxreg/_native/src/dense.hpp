@@ -3,8 +3,9 @@
 
 #include <atomic>
 #include <future>
+#include <optional>
 
-#include "design.hpp"
+#include "rounded.hpp"
 
 namespace jaxreg {
 
@@ -21,10 +22,7 @@ class Dense final : public Design {
       height = std::min(32 * (std::clamp<Index>(2048 / columns, 8, 16) | 1), length);
     values_.resize(length * columns);
     sizes.assign((length + height - 1) / height * columns, 0.0);
-    if (features >= kFewestScreened) {
-      rounded_.resize(values_.size());
-      units_.resize(sizes.size());
-    }
+    if (features >= kFewestScreened) rounded_.emplace(rows, features, height);
     if (weights) {
       const Indices sample = typical_rows(weights, rows);
       for (Index j = 0; j < features; ++j) {
@@ -97,45 +95,9 @@ class Dense final : public Design {
   }
   Index worth_factoring() const override { return 2 * rows + 100; }
 
-  // From the 16-bit copy, which is a quarter of the memory, plus all that its rounding can hide.
+  const Design* rounded() const override { return rounded_ ? &*rounded_ : nullptr; }
   void bound(List list, const double* r, double* bounds) const override {
-    if (rounded_.empty()) return Design::bound(list, r, bounds);
-    using Floats = float __attribute__((vector_size(8 * kWidth)));
-    using Ints = std::int32_t __attribute__((vector_size(8 * kWidth)));
-    using Shorts = std::int16_t __attribute__((vector_size(4 * kWidth)));
-    double largest = 0;
-    for (Index i = 0; i < length; ++i) largest = std::max(largest, std::abs(r[i]));
-    std::vector<float, Aligned<float>> scaled(height);
-    Values errors(length > height ? list.size() : 0, 0.0);
-    for (Index top = 0; top < length; top += height) {
-      const Index size = panel(top);
-      double error = 1e-30;
-      for (Index i = 0; i < size; ++i)
-        error += std::abs(scaled[i] = float(divide(r[top + i], largest)));
-      error *= 0.51 + 0.002 * double(size);  // the copy's, and that of sums in float32
-      const double* unit = &units_[top / height * columns];
-      for (size_t c = 0; c < list.size(); ++c) {
-        const Index j = list[c];
-        if (c + 4 < list.size()) __builtin_prefetch(&rounded_[top * columns + list[c + 4] * size]);
-        const std::int16_t* x = &rounded_[top * columns + j * size];
-        Floats product{};
-        for (Index i = 0; i < size; i += 2 * Index(kWidth)) {
-          Shorts levels;
-          Floats factors;
-          std::memcpy(&levels, x + i, sizeof levels);
-          std::memcpy(&factors, &scaled[i], sizeof factors);
-          product +=
-              __builtin_convertvector(__builtin_convertvector(levels, Ints), Floats) * factors;
-        }
-        double& out = bounds[c];
-        out = (top ? out : 0) + unit[j] * sum(product);
-        if (top + size < length) {
-          errors[c] += unit[j] * error;
-        } else {
-          out = largest * (std::abs(out) + unit[j] * error + (top ? errors[c] : 0));
-        }
-      }
-    }
+    rounded_ ? rounded_->bound(list, r, bounds) : Design::bound(list, r, bounds);
   }
 
   // The part of column j in the panel that starts at row `top`.
@@ -173,14 +135,7 @@ class Dense final : public Design {
       if (sum(faults) != 0) return false;
       double& peak = sizes[top / height * columns + j];
       for (int k = 0; k < kWidth; ++k) peak = std::max(peak, peaks[k]);
-      if (rounded_.empty()) continue;
-      const double largest = std::max(peak, 1e-290);
-      units_[top / height * columns + j] = largest / 32767;
-      std::int16_t* const levels = &rounded_[top * columns + j * size];
-      const double factor = 32767 / largest;
-      for (Index i = 0; i < size; ++i) {
-        levels[i] = std::int16_t(std::int32_t(x[i] * factor + 32768.5) - 32768);
-      }
+      if (rounded_) rounded_->store_column(top, j, x, peak);
     }
     return true;
   }
@@ -256,8 +211,8 @@ class Dense final : public Design {
     }
   }
 
-  Values values_, units_;
-  std::vector<std::int16_t, Aligned<std::int16_t>> rounded_;
+  Values values_;
+  std::optional<Rounded> rounded_;
 };
 
 }  // namespace jaxreg

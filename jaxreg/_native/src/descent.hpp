@@ -66,6 +66,9 @@ class Descent {
  private:
   // Sweeps on the classes' blocks do not read X, so they can afford to settle the zeros.
   static constexpr int kBlockSweeps = 6;
+  // Where the columns outnumber the rows, most directions have only the ridge's curvature.
+  // The preconditioner then counts this share of the loss's.
+  static constexpr double kWideShare = 0.1;
 
   // Sweeps on the classes' blocks, if there are any. Returns whether that lowered the true model.
   bool sweep_blocks(List moving) {
@@ -143,6 +146,9 @@ class Descent {
     penalty.violations(moving, w, slope_, pull_);
     Indices free;
     Values ridge, inverse, u;
+    const bool is_wide = double(moving.size()) > p_.rows_read && p_.rows_read > 0;
+    const double share_of_loss =
+        is_wide && !penalty.has_groups() && p_.outputs == 1 ? kWideShare : 1;
     auto admit = [&](Index e, double stiffness, double share) {
       if (!penalty.is_inside(e, w[e]) || !(diagonal_[e] > 0)) return;
       // Centring each column takes the intercept out of the conditioning.
@@ -150,8 +156,9 @@ class Descent {
           p_.shrinkable < 0 || e == p_.shrinkable ? 0 : square(mean_[e]) * diagonal_[p_.shrinkable];
       free.push_back(e), u.push_back(share),
           ridge.push_back(penalty.curvature(e, w[e]) + stiffness);
-      inverse.push_back(
-          1 / (std::max(diagonal_[e] - centring, 1e-6 * diagonal_[e]) + penalty.l2(e) + stiffness));
+      inverse.push_back(1 /
+                        (share_of_loss * std::max(diagonal_[e] - centring, 1e-6 * diagonal_[e]) +
+                         penalty.l2(e) + stiffness));
     };
     std::vector<Group> groups;
     penalty.each_group(moving, [&](List members, double weight) {
@@ -208,7 +215,7 @@ class Descent {
     };
 
     // Later rounds make up for a rough product's error, unless the loss's curvature is extreme.
-    const bool is_long = !p_.loss.may_be_flat && penalty.is_piecewise_quadratic() &&
+    const bool is_long = !p_.loss.is_kinked && penalty.is_convex() &&
                          (is_centred || p_.shrinkable < 0) && expects_many;
     Product rough;
     bool is_solved = false;
@@ -220,7 +227,7 @@ class Descent {
       precondition();
       const double fit = dot(r, z), keep = divide(fit, last);
       for (Index a = 0; a < size; ++a) d[a] = z[a] + keep * d[a];
-      if (iteration == 0 && is_long && !is_hard) rough = H_->rough(free);
+      if (iteration == 0 && !is_hard) rough = H_->rough(free, is_long);
       if (rough) {
         rough(d.data(), image.data());
       } else {

@@ -40,7 +40,12 @@ class Design {
   virtual Index entries(Index /*j*/) const { return length; }
 
   // Xᵀ·diag(h)·X on some columns, to float32's accuracy; or nothing, if that would be no quicker.
-  virtual Product rough_gram(List /*list*/, const double* /*h*/) const { return {}; }
+  // Work in advance is repaid only if the run of products `is_long`.
+  virtual Product rough_gram(List /*list*/, const double* /*h*/, bool /*is_long*/) const {
+    return {};
+  }
+  // The same matrix to about five digits, in fewer bytes; or null.
+  virtual const Design* rounded() const { return nullptr; }
 
   // Sets bounds[c] ≥ |column list[c]·r|.
   virtual void bound(List list, const double* r, double* bounds) const {

@@ -30,7 +30,7 @@ class Hessian {
   virtual double energy() = 0;  // vᵀ·H·v, for the v of the last `set`
 
   // A quicker, rougher way to multiply by H on `list`, in which the intercept is last; or nothing.
-  virtual Product rough(List /*list*/) { return {}; }
+  virtual Product rough(List /*list*/, bool /*is_long*/) { return {}; }
 
   // Whether `energy` comes from the rows, and so keeps the digits that H's entries lose.
   virtual bool has_rows() const = 0;
@@ -127,8 +127,8 @@ class RowHessian : public Hessian {
     }
     return total;
   }
-  Product rough(List list) override {
-    return outputs_ == 1 ? X_.rough_gram(list, h.data()) : Product();
+  Product rough(List list, bool is_long) override {
+    return outputs_ == 1 ? X_.rough_gram(list, h.data(), is_long) : Product();
   }
   bool has_rows() const override { return true; }
 

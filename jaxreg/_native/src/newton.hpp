@@ -125,7 +125,7 @@ class Newton {
     const bool is_direct = p_.penalty.is_piecewise_quadratic() && count <= double(most);
     if (std::exchange(is_direct_, is_direct) != is_direct) return true;
     if (!hessian_ || now_.age >= kRoundsPerStep) return true;
-    if (!is_direct_) return !p_.loss.is_quadratic;
+    if (!is_direct_) return !p_.loss.is_quadratic || is_rough_ != may_be_rough();
     if (!is_stale_) return false;
     if (now_.is_poor || now_.is_careful || p_.loss.is_kinked) return true;
     // In multiply-adds. The loss of a row takes about 40, and products of matrices are 3× as fast.
@@ -138,6 +138,10 @@ class Newton {
     if (goal_.needs_proof && goal_.tol >= 1e-6 && sharers == 1 && cost < 1e6) return true;
     // A shared Hessian is never exact, and a new one forgets the secant pairs.
     return debt_ >= cost / round + (sharers > 1 ? 8 : 0);
+  }
+  std::shared_ptr<Hessian> own_hessian() {
+    is_rough_ = may_be_rough();
+    return is_rough_ ? p_.rough_hessian(damping) : p_.hessian(damping);
   }
   bool may_share() const {
     const bool has_failed_anew = now_.is_poor && now_.age <= 1 && now_.rounds > 0;
@@ -186,6 +190,7 @@ class Newton {
   // This many long moves in a row, on a flat objective, show that it has no minimizer.
   static constexpr int kEscapes = 4;
   static constexpr int kRoundsPerStep = 50;
+  static constexpr int kMostRoughMisses = 3;
 
   enum class Move : std::uint8_t { kNone, kGuess, kRound, kDusting };
 
@@ -204,6 +209,12 @@ class Newton {
   };
 
   bool needs_factor() const { return is_hard_ || now_.is_careful; }
+
+  // Later rounds make up for a rounded X, unless outliers or collinear columns need its digits.
+  bool may_be_rough() const {
+    return !is_direct_ && !needs_factor() && rough_misses_ < kMostRoughMisses &&
+           p_.repays_rounding();
+  }
 
   // The share of the violations that a round by descent may leave. The model is trusted a little
   // while the support changes, and far once it has settled.
@@ -336,6 +347,7 @@ class Newton {
     now_.idle = has_gained ? 0 : now_.idle + 1;
     now_.best = std::min(now_.best, worst_);
     now_.is_poor = length < 1 || is_slow;
+    if (is_rough_) rough_misses_ = now_.is_poor ? rough_misses_ + 1 : 0;
     if (length == 1 && has_gained) {
       // With an outlier in X, even the least damping can outweigh the other rows' curvature.
       const double least = p_.loss.may_be_flat && !is_slow ? std::min(damping, 1e-14) : 0;
@@ -374,7 +386,9 @@ class Newton {
   bool is_direct_ = true;  // whether rounds use the active set's factor
   bool is_stale_ = true;
   bool is_hard_ = false;
-  double debt_ = 0;  // the rounds that an old Hessian has wasted
+  bool is_rough_ = false;  // whether the Hessian is that of a rounded X
+  int rough_misses_ = 0;   // its last rounds that did badly
+  double debt_ = 0;        // the rounds that an old Hessian has wasted
 
   double last_row_gap_ = kInfinity, last_width_ = 0, proved_value_ = 0;  // under a kink
 };

@@ -132,8 +132,7 @@ class Path {
             shared_ = Kind::shared_hessian(problems_, solver.damping), is_renewed = true;
           }
         }
-        solver.use(is_sharing_[b] ? shared_ : problems_[b]->hessian(solver.damping),
-                   !is_sharing_[b]);
+        solver.use(is_sharing_[b] ? shared_ : solver.own_hessian(), !is_sharing_[b]);
       }
       if (is_sharing_[b]) shared_->extend(problems_[b]->working);
       solver.advance();

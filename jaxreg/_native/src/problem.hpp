@@ -32,6 +32,10 @@ class Problem {
   // The Hessian here, with `damping` times a typical curvature added to each row's.
   virtual std::shared_ptr<Hessian> hessian(double damping) = 0;
 
+  // Whether it is much quicker from a rounded X; and that one.
+  virtual bool repays_rounding() const { return false; }
+  virtual std::shared_ptr<Hessian> rough_hessian(double damping) { return hessian(damping); }
+
   // A bound on the rounding error of g[e], per unit of norms[e]; and a closer one, for one entry.
   virtual double rounding() const = 0;
   virtual double close_rounding(Index e) { return rounding() * norms[e]; }

@@ -193,6 +193,14 @@ class RowProblem final : public Problem {
   std::shared_ptr<Hessian> hessian(double damping) override {
     return hessian_at(z_, damped(damping));
   }
+  bool repays_rounding() const override {
+    return outputs == 1 && X_.rounded() && X_.length * std::ssize(working) >= kCachedEntries;
+  }
+  std::shared_ptr<Hessian> rough_hessian(double damping) override {
+    Sums unused;
+    return loss.hessian(*X_.rounded(), rows(0, n_, z_, nullptr, nullptr, n_, unused),
+                        damped(damping));
+  }
   double rounding() const override { return 2 * kEpsilon * slope(); }
   double close_rounding(Index e) override {
     return 2 * kEpsilon * std::sqrt(X_.squares(e / outputs, &squared_slopes()[e % outputs * n_]));
@@ -327,6 +335,7 @@ class RowProblem final : public Problem {
  private:
   // Beyond this support, conjugate gradients on the classes' blocks beat a factor of the whole.
   static constexpr Index kLargestSoftmaxFactor = 256;
+  static constexpr Index kCachedEntries = 1 << 17;  // so many of X are not worth rounding
 
   const Values& squared_slopes() {
     if (squares_.empty() || squares_of_ != sums.slope_squares) {

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "design.hpp"
+#include "sparse_gram.hpp"
 
 namespace jaxreg {
 
@@ -94,72 +95,18 @@ class Sparse final : public Design {
     return j == columns - 1 ? length : starts_[j + 1] - starts_[j];
   }
 
-  // From a packed copy of √h·X, with columns of norm 1. In float32 its rows stay in the cache.
-  Product rough_gram(List list, const double* h) const override {
-    using Floats = std::vector<float, Aligned<float>>;
-    using Quad = float __attribute__((vector_size(16)));
+  Product rough_gram(List list, const double* h, bool is_long) const override {
+    if (!is_long) return {};
     const bool has_ones = list.back() == columns - 1;
-    const Index count = std::ssize(list) - has_ones;
+    const List features = list.first(list.size() - has_ones);
     Index size = 0;
-    for (const Index j : list.first(count)) size += entries(j);
-    Floats packed(size), ones(length), z(length);
-    std::vector<std::int32_t, Aligned<std::int32_t>> places(size);
-    Values root(length), norms(count + 1);
-    Indices ends{0};
-    std::vector<char> is_full;
-    for (const Index j : list.first(count)) is_full.push_back(is_full_[j]);
-    for (Index i = 0; i < length; ++i) root[i] = std::sqrt(h[i]);
-    for (Index c = 0; c <= count; ++c)
-      norms[c] = std::sqrt(squares(c < count ? list[c] : columns - 1, h));
-    for (Index i = 0; i < length; ++i) ones[i] = float(divide(root[i], norms[count]));
-    for (Index c = 0, at = 0; c < count; ++c, ends.push_back(at)) {
-      const double unit = divide(1, norms[c]);
-      for (Index k = starts_[list[c]]; k < starts_[list[c] + 1]; ++k, ++at) {
-        places[at] = rows_[k], packed[at] = float(values_[k] * root[rows_[k]] * unit);
-      }
-    }
-    return [=, packed = std::move(packed), places = std::move(places)](const double* v,
-                                                                       double* out) mutable {
-      double largest = 1e-300;
-      for (Index c = 0; c < count + has_ones; ++c)
-        largest = std::max(largest, std::abs(v[c]) * norms[c]);
-      const double unit = 1 / largest;
-      float* const sums = z.data();
-      const std::int32_t* const row = places.data();
-      const Quad* const x = reinterpret_cast<const Quad*>(packed.data());
-      const float level = has_ones ? float(v[count] * norms[count] * unit) : 0;
-      for (size_t i = 0; i < z.size(); ++i) sums[i] = level * ones[i];
-      Quad* const quads = reinterpret_cast<Quad*>(sums);
-      for (Index c = 0, k = 0; c < count; ++c) {
-        const auto factor = float(v[c] * norms[c] * unit);
-        const Index end = ends[c + 1];
-        if (is_full[c]) {
-          for (Quad* sum = quads; k < end; k += 4) *sum++ += factor * x[k >> 2];
-        }
-        for (; k < end; k += 4) {
-          const Quad terms = factor * x[k >> 2];
-          for (int r = 0; r < 4; ++r) sums[row[k + r]] += terms[r];
-        }
-      }
-      for (Index c = 0, k = 0; c < count; ++c) {
-        Quad total{};
-        const Index end = ends[c + 1];
-        if (is_full[c]) {
-          for (const Quad* sum = quads; k < end; k += 4) total += *sum++ * x[k >> 2];
-        }
-        for (; k < end; k += 4) {
-          total +=
-              x[k >> 2] * Quad{sums[row[k]], sums[row[k + 1]], sums[row[k + 2]], sums[row[k + 3]]};
-        }
-        out[c] = sum(total) * largest * norms[c];
-      }
-      float totals[16] = {};
-      for (size_t i = 0; i < z.size(); i += 16) {
-        for (int r = 0; r < 16; ++r) totals[r] += sums[i + r] * ones[i + r];
-      }
-      if (has_ones) out[count] = std::reduce(totals, totals + 16) * largest * norms[count];
-      poll();
-    };
+    for (const Index j : features) size += entries(j);
+    SparseGram gram({h, size_t(length)}, size, threads);
+    for (const Index j : features)
+      gram.add_column(std::span(rows_).subspan(starts_[j], entries(j)), values_.data() + starts_[j],
+                      is_full_[j]);
+    if (has_ones) gram.add_ones(rows);
+    return gram;
   }
 
  private:
