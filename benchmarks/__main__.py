@@ -38,11 +38,10 @@ def describe(bench: Bench) -> None:
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     names = ["jax"]
     if bench.peer is not None:
-        installed |= {"glmnet": external.glmnet_version(), "adelie": external.adelie_version()}
+        installed |= {"glmnet": external.glmnet_version()}
         names += [
             "scikit-learn",
             "glmnet",
-            "adelie",
             "skglm",
             "jaxopt",
             "himalaya",

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from benchmarks import breadth
 from benchmarks.case import OURS, Case, Contender
 from benchmarks.measure import (
     CASES,
@@ -22,7 +23,7 @@ from benchmarks.measure import (
     take_turns,
 )
 
-NAMES = tuple(CASES)
+NAMES = tuple(name for name in CASES if name not in breadth.MODELS)
 
 
 def calibrate(

@@ -1,4 +1,4 @@
-"""Peers that run as other programs: glmnet and adelie. Only the time inside their calls counts."""
+"""Peers that run as other programs. Only the time inside their calls counts."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ from benchmarks.case import CORES, Answer, Unavailable
 from benchmarks.problems import JUDGED_TARGETS, Problem
 
 HERE = Path(__file__).parent
-ADELIE_PYTHON = "ADELIE_PYTHON"  # adelie needs NumPy 1, and so an environment of its own
+SPECIALISTS = "SPECIALISTS"  # names an environment with NumPy 1, which adelie needs, and with R
 
 
 def _printed(program: str, *arguments: str) -> str | None:
@@ -29,10 +29,10 @@ def glmnet_version() -> str | None:
     return _printed("Rscript", "-e", "library(doParallel); cat(format(packageVersion('glmnet')))")
 
 
-@functools.cache
-def adelie_version() -> str | None:
-    code = "import importlib.metadata as m; print(m.version('adelie'))"
-    return _printed(os.environ.get(ADELIE_PYTHON, ""), "-c", code)
+def _specialists_program(name: str) -> Path:
+    if SPECIALISTS not in os.environ:
+        raise Unavailable(f"{SPECIALISTS} does not name the environment of the specialists")
+    return Path(os.environ[SPECIALISTS], "bin", name)
 
 
 def _exchange(
@@ -64,10 +64,21 @@ def glmnet(problem: Problem, tol: float | None) -> Answer:
     return Answer((paths[:, 1:], paths[:, 0]), seconds=seconds)
 
 
-def adelie(problem: Any, tol: float | None, group_size: int) -> Answer:
-    if not adelie_version():
-        raise Unavailable(f"{ADELIE_PYTHON} does not name a Python that has adelie")
-    script = [os.environ[ADELIE_PYTHON], "-I", HERE / "adelie_path.py"]
-    arrays = {"X": problem.X.T, "y": problem.y, "lams": problem.lams, "tol": tol}
-    seconds, output = _exchange(script, arrays, group_size, CORES)
-    return Answer(output.reshape(len(problem.lams), -1), seconds=seconds)
+def _fits(problem: Any, seconds: float, output: np.ndarray) -> Answer:
+    """From a row for each λ, which holds an intercept and then the coefficients."""
+    table = output.reshape(len(problem.lams), -1)
+    coefs = table[:, 1:].reshape(len(table), -1, *problem.y.shape[1:])
+    return Answer((coefs, table[:, 0]), seconds=seconds)
+
+
+def specialist(function: str, setting: Any, problem: Any, tol: None) -> Answer:
+    """A ``function`` of specialists.py."""
+    script = [_specialists_program("python"), "-I", "-W", "ignore", HERE / "specialists.py"]
+    arrays = {"X": problem.X, "y": problem.y, "lams": problem.lams, "setting": setting}
+    return _fits(problem, *_exchange(script, arrays, function, len(problem.y)))
+
+
+def quantreg(quantile: float, problem: Any, tol: None) -> Answer:
+    script = [_specialists_program("Rscript"), HERE / "quantreg.R"]
+    arrays = {"X": problem.X, "y": problem.y, "lams": problem.lams}
+    return _fits(problem, *_exchange(script, arrays, quantile))

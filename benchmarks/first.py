@@ -9,7 +9,7 @@ import functools
 import statistics
 from typing import Any
 
-from benchmarks import real, sweeps
+from benchmarks import breadth, real, sweeps
 from benchmarks.case import OURS, Contender
 from benchmarks.measure import (
     CASES,
@@ -27,7 +27,6 @@ from benchmarks.process import in_new_process
 
 HEADLINE = *real.SETS, *sweeps.PEERS
 OTHERS = (
-    "group-path",
     "mcp-path",
     "svc",
     "linear-svc",
@@ -36,7 +35,7 @@ OTHERS = (
     "cox-tall",
     "tariff",
 )
-NAMES = *HEADLINE, *OTHERS
+NAMES = *HEADLINE, *breadth.MODELS, *OTHERS
 COLUMNS = (
     *("Problem", "Peer", "Ratio", "jaxreg, s", "Peer, s", "Error", "Peer's error"),
     *("Converged", "Extra peak MB", "Input + output MB"),
@@ -98,12 +97,14 @@ def table(bench: Bench, title: str, names: list[str]) -> dict[str, float]:
     return ratios
 
 
+def print_mean(ratios: dict[str, float], count: int) -> None:
+    mean, least = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+    print(f"\nGeometric mean over {len(ratios)} of the {count} problems: {mean:.2f}×.")
+    print(f"Least ratio: {ratios[least]:.2f}×, on `{least}`.")
+
+
 def report(bench: Bench, names: list[str]) -> None:
-    if ratios := table(bench, "First call", [name for name in names if name in HEADLINE]):
-        mean, least = (
-            statistics.geometric_mean(ratios.values()),
-            min(ratios, key=ratios.__getitem__),
-        )
-        print(f"\nGeometric mean over {len(ratios)} of the {len(HEADLINE)} problems: {mean:.2f}×.")
-        print(f"Least ratio: {ratios[least]:.2f}×, on `{least}`.")
-    table(bench, "First call, outside the mean", [name for name in names if name in OTHERS])
+    for title, members in ("First call", HEADLINE), ("Breadth", breadth.MODELS):
+        if ratios := table(bench, title, [name for name in names if name in members]):
+            print_mean(ratios, len(members))
+    table(bench, "First call, outside the means", [name for name in names if name in OTHERS])

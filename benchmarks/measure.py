@@ -15,8 +15,8 @@ import numpy as np
 import scipy.sparse
 
 from benchmarks import (
+    breadth,
     cox,
-    fused,
     kernel_ridge,
     machines,
     optimizers,
@@ -32,7 +32,17 @@ REPEATS = 3
 TOLERANCES = tuple(10.0**-digits for digits in range(1, 15))
 CASES = {
     case.name: case
-    for module in (real, sweeps, cox, tariff, structured, fused, machines, kernel_ridge, optimizers)
+    for module in (
+        real,
+        sweeps,
+        breadth,
+        cox,
+        tariff,
+        structured,
+        machines,
+        kernel_ridge,
+        optimizers,
+    )
     for case in module.CASES
 }
 

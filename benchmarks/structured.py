@@ -1,4 +1,4 @@
-"""Paths of the group lasso and of MCP, and a gradient through a lasso."""
+"""A path of MCP, and a gradient through a lasso."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreg as jr
-from benchmarks import external
 from benchmarks.case import OURS, Answer, Case, Contender
 from benchmarks.optimizers import Regression, distance, least_squares, regression_data
 from benchmarks.problems import ACCURACY, correlated_design
 
-GROUP_SIZE = 5
 GAMMA = 3.0  # of MCP
 
 
@@ -21,66 +19,15 @@ class Wide(NamedTuple):
     X: np.ndarray
     y: np.ndarray
     lams: np.ndarray
-    best: Any = None  # a lower bound on the objective at each λ
-
-
-def group_norms(values: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(values.reshape(*values.shape[:-1], -1, GROUP_SIZE), axis=-1)
-
-
-def group_objectives(problem: Wide, coef: np.ndarray) -> np.ndarray:
-    losses = np.mean((coef @ problem.X.T - problem.y) ** 2, axis=1) / 2
-    return losses + problem.lams * group_norms(coef).sum(axis=1)
-
-
-def wide_data(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """1,000 × 5,000, where ``count`` runs of ``size`` neighbouring columns matter."""
-    rng = np.random.default_rng(0)
-    X = correlated_design(rng, 1_000, 5_000)
-    matters = np.repeat(rng.permutation(5_000 // size) < count, size)
-    signal = X @ (rng.normal(size=5_000) * matters)
-    return X, signal / signal.std() + 0.5 * rng.normal(size=1_000)
-
-
-def make_groups() -> Wide:
-    """Groups of 5, of which 20 matter; 50 λ down to λmax/20.
-
-    The optimum is the dual objective at the scaled residuals of a tight solution. That is a lower
-    bound whoever supplies the solution, so a wrong one could only make every error larger.
-    """
-    X, y = wide_data(GROUP_SIZE, 20)
-    lams = group_norms(X.T @ y).max() / len(y) * np.geomspace(1, 0.05, 50)
-    duals = y - jaxreg_groups(Wide(X, y, lams), 1e-10).output @ X.T
-    duals /= np.maximum(group_norms(duals @ X).max(axis=1) / (len(y) * lams), 1)[:, None]
-    return Wide(X, y, lams, np.mean(duals * (y - duals / 2), axis=1))
-
-
-def group_excess(problem: Wide, coef: np.ndarray) -> float:
-    return float(np.max(group_objectives(problem, coef) - problem.best) / problem.best[0])
-
-
-def jaxreg_path(problem: Wide, penalty: Any, tol: float | None) -> Answer:
-    X, y, lams, _ = problem
-    path = jr.path(X, y, "squared", penalty, lams, fit_intercept=False, tol=tol)
-    return Answer(path.coef, path)
-
-
-def jaxreg_groups(problem: Wide, tol: float | None) -> Answer:
-    return jaxreg_path(problem, jr.group_lasso(np.arange(problem.X.shape[1]) // GROUP_SIZE), tol)
-
-
-def skglm_groups(problem: Wide, tol: float | None) -> Answer:
-    from skglm import GroupLasso
-
-    X = np.asfortranarray(problem.X)
-    model = GroupLasso(GROUP_SIZE, tol=tol or 1e-4, fit_intercept=False, warm_start=True)
-    path = [model.set_params(alpha=lam).fit(X, problem.y).coef_.copy() for lam in problem.lams]
-    return Answer(np.array(path))
 
 
 def make_mcp() -> Wide:
-    """50 columns matter; 50 λ down to λmax/20."""
-    X, y = wide_data(1, 50)
+    """1,000 × 5,000, where 50 columns matter; 50 λ down to λmax/20."""
+    rng = np.random.default_rng(0)
+    X = correlated_design(rng, 1_000, 5_000)
+    matters = rng.permutation(5_000) < 50
+    signal = X @ (rng.normal(size=5_000) * matters)
+    y = signal / signal.std() + 0.5 * rng.normal(size=1_000)
     return Wide(X, y, np.abs(X.T @ y).max() / len(y) * np.geomspace(1, 0.05, 50))
 
 
@@ -105,13 +52,15 @@ def mcp_shortfall(problem: Wide, coef: np.ndarray) -> float:
 
 
 def jaxreg_mcp(problem: Wide, tol: float | None) -> Answer:
-    return jaxreg_path(problem, jr.mcp(GAMMA), tol)
+    X, y, lams = problem
+    path = jr.path(X, y, "squared", jr.mcp(GAMMA), lams, fit_intercept=False, tol=tol)
+    return Answer(path.coef, path)
 
 
 def skglm_mcp(problem: Wide, tol: float | None) -> Answer:
     from skglm import MCPRegression
 
-    X, y, lams, _ = problem
+    X, y, lams = problem
     model = MCPRegression(gamma=GAMMA, tol=tol or 1e-4, fit_intercept=False)
     return Answer(model.path(X, y, lams)[1].T)
 
@@ -165,22 +114,14 @@ def hypergradient(solve: Any, problem: Regression, tol: float | None) -> Answer:
         return Answer(np.asarray(gradient))
 
 
-_skglm = functools.partial(Contender, "skglm", imports=("skglm",), digits=4, compiles=True)
-_ADELIE = Contender("adelie", functools.partial(external.adelie, group_size=GROUP_SIZE), digits=7)
+_SKGLM = Contender("skglm", skglm_mcp, ("skglm",), digits=4, compiles=True)
 CASES = [
-    Case(
-        "group-path",
-        make_groups,
-        group_excess,
-        ACCURACY,
-        (Contender(OURS, jaxreg_groups), _ADELIE, _skglm(skglm_groups)),
-    ),
     Case(
         "mcp-path",
         make_mcp,
         mcp_shortfall,
         ACCURACY,
-        (Contender(OURS, jaxreg_mcp), _skglm(skglm_mcp)),
+        (Contender(OURS, jaxreg_mcp), _SKGLM),
     ),
     Case(
         "hypergradient",

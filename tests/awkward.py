@@ -78,7 +78,7 @@ def onto_simplex(w):
     return np.maximum(w, 0) / np.maximum(w, 0).sum()
 
 
-NATIVE = {
+PENALTIES = {
     "lasso": Definition(jr.l1(), cp.norm1),
     "net": Definition(jr.elastic_net(0.5), lambda w: cp.norm1(w) / 2 + cp.sum_squares(w) / 4),
     "ridge": Definition(jr.l2(), lambda w: cp.sum_squares(w) / 2),
@@ -99,8 +99,6 @@ NATIVE = {
     "multi-task": Definition(jr.multi_task(), lambda w: cp.sum(cp.norm(w, axis=1)), outputs=(2,)),
     "mcp": concave(jr.mcp(3), lambda ratio: np.maximum(1 - ratio / 3, 0)),
     "scad": concave(jr.scad(3.7), lambda ratio: np.clip((3.7 - ratio) / 2.7, 0, 1)),
-}
-PENALTIES = NATIVE | {
     "slope": Definition(jr.slope(FALLING), lambda w: cp.dotsort(cp.abs(w), FALLING)),
     "total variation": Definition(jr.total_variation(), cp.tv),
     "fused": Definition(jr.total_variation() + jr.l1(), lambda w: cp.tv(w) + cp.norm1(w)),
@@ -166,7 +164,7 @@ class Case:
             return list(options)[rng.integers(len(options))]
 
         self.seed, self.kind, self.layout = seed, pick(KINDS), "C" if name else pick("CFS")
-        self.name, self.loss = name or pick(NATIVE), loss or pick(LOSSES)
+        self.name, self.loss = name or pick(PENALTIES), loss or pick(LOSSES)
         self.dtype = dtype or pick([np.float64, np.float64, np.float32])
         self.entry, self.definition = entry or pick(["fit", "path"]), PENALTIES[self.name]
         self.fit_intercept = rng.random() < 0.7 or self.entry == "jit"

@@ -105,7 +105,7 @@ def _on_spheres(
     weights = strengths @ scipy.sparse.block_diag([t.face.spheres for t in terms])
     hessian += dense(entries.T @ (entries * weights[:, None]))
     lengths = np.linalg.norm(normals, axis=1, keepdims=True)
-    return within @ null_space(scipy.sparse.csr_array(divide(normals, lengths)))
+    return np.asarray(within @ null_space(scipy.sparse.csr_array(divide(normals, lengths))))
 
 
 def _map_of(split: Split, shape: tuple[int, ...]) -> Affine:
@@ -175,7 +175,7 @@ def _from_prox(
     step = at.units.min() ** 2 / (1 if block.atom.is_convex else _CAUTION)
     _, times = host_block(block, shape).prox(at.w + step * subgradient, step * strength)
     is_free = times(np.random.default_rng(0).uniform(1, 3, at.w.size)) != 0
-    _require_few(np.count_nonzero(is_free))
+    _require_few(int(is_free.sum()))
     free = holding(is_free)
     jacobian = [times(free[[k]].toarray()[0])[is_free] for k in range(free.shape[0])]
     slopes, vectors = np.linalg.eigh(np.reshape(jacobian, (free.shape[0],) * 2))

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxreg._core.module import Module, PyTree, static
 
 State = TypeVar("State")
+_Values = TypeVar("_Values", Array, np.ndarray)
 
 
 def namespace(*values: Any) -> Any:
@@ -30,7 +31,7 @@ def epsilon(x: Any) -> float:
     return float(jnp.finfo(x.dtype).eps)
 
 
-def lead(values: Array, like: Any) -> Array:
+def lead(values: _Values, like: Any) -> _Values:
     """Append axes to ``values`` so that it broadcasts along the leading axes of ``like``."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 

@@ -29,7 +29,11 @@ def design_of(data: Dataset, centred: bool, threads: int, by_means: bool = False
         X = np.asarray(X)
         is_readable = X.dtype in (np.float32, np.float64) and X.flags.aligned
         X = X if is_readable else X.astype(float)
-        means = np.einsum("i,ij->j", weights, X, dtype=float) if centred and by_means else None
+        means = (
+            np.einsum("i,ij->j", weights, X, dtype=float)
+            if by_means and weights is not None
+            else None
+        )
         design = core().Dense(X, weights, means, threads)
     if not (design.is_finite and is_in_range(np.array(design.extremes)).all()):
         data.require_finite()

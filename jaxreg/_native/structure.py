@@ -50,8 +50,8 @@ def has_structure(penalty: Composite) -> bool:
 def form_of(penalty: Composite, target: int | None, has_groups: bool = True) -> tuple[Any, ...]:
     """Each entry's terms as the rows of one array; then its group, and the groups' weights."""
     form = penalty.separable
-    ridges = [each for each in penalty.smooth if isinstance(each.atom, Ridge)]
-    l2 = sum((np.float64(each.strength) * each.atom.weights for each in ridges), form.l2)
+    ridges = [(each.strength, each.atom) for each in penalty.smooth if isinstance(each.atom, Ridge)]
+    l2 = sum((np.float64(strength) * ridge.weights for strength, ridge in ridges), form.l2)
     rows = [form.l1, l2, form.lower, form.upper]
     rows += [] if form.taper is None else [form.taper.start, form.taper.stop, form.taper.rate]
     if target is not None and form.l1.ndim == 2:

@@ -92,7 +92,7 @@ def duality_gap(penalty: Terms, at: Expansion, multipliers: Duals | None = None)
         goal = jnp.where(is_met, _LAST_REDUCTION, jnp.sqrt(allowed / squared(miss)) / 2)
 
         def curvature(move: Array) -> Array:
-            return at.hessian(move) + stiffness(move) + least * move
+            return jnp.add(at.hessian(move), stiffness(move)) + least * move
 
         move, _ = conjugate_gradients(curvature, at.steps.__mul__, -miss, goal, _MOST_PRODUCTS)
         change = at.hessian(move)

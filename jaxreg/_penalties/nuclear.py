@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxreg._penalties.atom import HostBlock, Norm
 from jaxreg._penalties.penalty import Penalty, single
 
 _Factors = tuple[Array, Array, Array]
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
 class Nuclear(Norm):
@@ -66,11 +67,15 @@ def _factors(matrix: Array) -> _Factors:
 
 # The derivative of a compiled call is traced later, when that call's precision no longer holds.
 # So each rule here asks for its own, and so must JAX's rule for the SVD.
+def _in_full_precision(rule: _Rule) -> _Rule:
+    return cast(_Rule, jax.default_matmul_precision("highest")(rule))
+
+
 _svd = jax.custom_jvp(_factors)
 
 
 @_svd.defjvp
-@jax.default_matmul_precision("highest")
+@_in_full_precision
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[_Factors, _Factors]:
     both: tuple[_Factors, _Factors] = jax.jvp(_factors, primals, tangents)
     return both
@@ -82,21 +87,21 @@ def _spectrum(matrix: Array) -> Array:
 
 
 @_spectrum.defjvp
-@jax.default_matmul_precision("highest")
+@_in_full_precision
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     U, s, Vt = _svd(*primals)
     return s, jnp.sum(U * (tangents[0] @ Vt.T), axis=0)
 
 
 @jax.custom_jvp
-@jax.default_matmul_precision("highest")
+@_in_full_precision
 def _shrink_spectrum(tall: Array, threshold: Array) -> Array:
     U, s, Vt = _svd(tall)
     return U * jnp.maximum(s - threshold, 0) @ Vt
 
 
 @_shrink_spectrum.defjvp
-@jax.default_matmul_precision("highest")
+@_in_full_precision
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (tall, threshold), (change, rise) = primals, tangents
     U, s, Vt = _svd(tall)

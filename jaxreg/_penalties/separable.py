@@ -3,6 +3,7 @@
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -20,8 +21,8 @@ class Taper(Module):
     def covered(self, size: Array) -> Array:
         return clip(size, self.start, self.stop) - self.start
 
-    def holds(self, size: Array) -> Array:
-        return (size > self.start) & (size < self.stop)
+    def holds(self, size: Array | np.ndarray) -> Array:
+        return (self.start < size) & (self.stop > size)
 
 
 class Separable(Module):

@@ -73,7 +73,8 @@ def descend_on_batches(task: Task, stream: Stream, earlier: tuple[Any, ...] | No
         verdict: tuple[Point, History, PyTree] = _verdict(task, progress, sums)
         return verdict
 
-    end, watch, log = _first_progress(task, earlier), task.watch, []
+    end, watch = _first_progress(task, earlier), task.watch
+    log: list[History] = []
     for taken in itertools.count():
         if taken in (0, task.max_steps) or task.tol > 0 or watch.log_length:
             point, entry, aux = judge(end)

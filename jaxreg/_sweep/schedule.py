@@ -16,6 +16,7 @@ from jaxreg._linear.closed_form.backend import RidgeBackend
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import step_limit
 from jaxreg._linear.scores import Score, fold_weights
+from jaxreg._native.structure import is_form
 from jaxreg._newton.backend import NewtonBackend
 from jaxreg._sweep.checkpoint import Checkpoint, fingerprints
 from jaxreg._sweep.choice import fold_mean
@@ -44,10 +45,11 @@ class Schedule:
         )
         self._backend = judge
         self.basis = self._backend.basis
-        # With a kink λmax depends on the solver, and the first release had only the JAX engine.
+        # With a kink or a block λmax depends on the solver, and the first release had only JAX's.
         is_kinked = isinstance(data.loss, losses._Kinked) and options.kernel is None
         is_old = bool(checkpoint and checkpoint.is_of_first_release)
-        if is_old and is_kinked:
+        has_block = any(not (is_form(each) or each.splits) for each in job.resolved)
+        if is_old and (is_kinked or has_block):
             with data.boundary.computing():
                 judge = NewtonBackend(job)
 

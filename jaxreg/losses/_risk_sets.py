@@ -123,7 +123,7 @@ class PartialLikelihood(Module):
     def spread(self, values: np.ndarray, shares: np.ndarray) -> Any:
         """The transpose of `gather`: for each row, a sum over the events that it was at risk of."""
         sums = self.runs.T @ (self.times.T @ (self.ties @ values))
-        sums[self.events] += self.over_ties(lead(shares, values) * values)  # type: ignore[arg-type]
+        sums[self.events] += self.over_ties(lead(shares, values) * values)
         return sums
 
     def over_ties(self, values: Any) -> Any:

@@ -62,8 +62,9 @@ def _escapes(
     stride = divide(largest(point.z) + 1, length) * proof.shift
     rise = lane.loss(model, point.z + stride) - lane.loss(model, point.z)
     # Where columns repeat each other, a step may change w and leave z to its rounding.
-    moves = length > eps**0.5 * jnp.sum(lane.norms * jnp.abs(proof.step))
-    return moves & (rise <= eps**0.5 * lane.start_size) & _recedes(penalty, point.w, proof.step)
+    moves: Array = length > eps**0.5 * jnp.sum(lane.norms * jnp.abs(proof.step))
+    is_level: Array = rise <= eps**0.5 * lane.start_size
+    return moves & is_level & _recedes(penalty, point.w, proof.step)
 
 
 def _recedes(penalty: Composite, w: Array, direction: Array) -> Array:
