@@ -48,7 +48,7 @@ def curvatures(form: Separable, x: np.ndarray) -> np.ndarray:
     l2, taper = np.ravel(form.l2), form.taper
     if taper is None:
         return l2
-    return np.subtract(l2, np.ravel(taper.rate * taper.holds(abs(x).reshape(form.l2.shape))))
+    return np.asarray(l2 - np.ravel(taper.rate * taper.holds(abs(x).reshape(form.l2.shape))))
 
 
 def separable_face(form: Separable, x: np.ndarray, slack: np.ndarray) -> Face:
