@@ -32,7 +32,6 @@ _OF_ROWS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "squared_error": lambda loss, y, z: (y - loss._means(z)) ** 2,
     "absolute_error": lambda loss, y, z: abs(y - loss._means(z)),
     "misclassification": lambda loss, y, z: loss._misclassified(y, log_odds(loss, z)),
-    "accuracy": lambda loss, y, z: 1 - loss._misclassified(y, log_odds(loss, z)),
 }
 
 
@@ -133,11 +132,11 @@ class Score:
             return scores.mean(axis=tuple(range(1, scores.ndim)), where=has_rows)
         # A sum over targets counts each by the weight that it holds out, as the folds' mean does.
         shares = weights / (totals if by_target else totals.mean())
+        if self.name == "accuracy":  # by its errors, so that having none scores exactly 1
+            errors = _mean(_values("misclassification", loss, y, z, weights), shares)
+            return xp.maximum(1 - (errors if by_target else errors.reshape(len(z), -1).mean(1)), 0)
         means = _mean(_values(self.name, loss, y, z, weights), shares)
-        if by_target:
-            return means
-        means = means.reshape(len(z), -1)
-        return means.mean(axis=1) if self.name in _RISING else means.sum(axis=1)
+        return means if by_target else means.reshape(len(z), -1).sum(axis=1)
 
     def of_rows(self, data: Dataset, by_target: bool, y: Any, z: Any, weights: Any) -> Any:
         """Scores of shape (λ,), or (λ, targets) ``by_target``, from ``z`` of (λ, rows, ...).
@@ -176,7 +175,7 @@ def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
         return Score(getattr(score, "__name__", "score"), function)
     name, loss = "deviance" if score is None else score, data.loss
     is_cox = isinstance(loss, losses.Cox)
-    known = ["deviance", "concordance"] if is_cox else [*_OF_ROWS, *_OF_COLUMNS, "auc"]
+    known = ["deviance", "concordance"] if is_cox else [*_OF_ROWS, *_OF_COLUMNS, "accuracy", "auc"]
     if name not in known:
         raise ValueError(
             f"score must be a function score(y, z) or one of {known}, not {score!r}, for {loss}"
