@@ -315,7 +315,7 @@ def _clusters(data: Dataset, groups: Any, used: np.ndarray) -> np.ndarray:
         )
     if not np.ptp(codes[used]):
         raise ValueError("groups must have two labels or more")
-    return np.unique(codes[used], return_inverse=True)[1]
+    return np.asarray(np.unique(codes[used], return_inverse=True)[1])
 
 
 def _dispersion(
@@ -352,7 +352,7 @@ def _sandwich(bread: np.ndarray, summed: Middle, intercepts: int) -> np.ndarray:
             "groups, or use plain errors"
         )
     covariance = bread @ summed.matrix @ bread.T
-    return np.where(summed.is_unknown | summed.is_unknown[:, None], np.nan, covariance)
+    return np.asarray(np.where(summed.is_unknown | summed.is_unknown[:, None], np.nan, covariance))
 
 
 def _unpenalized(data: Dataset, fit_intercept: bool, tol: Any, max_steps: int | None) -> Fit:

@@ -90,7 +90,7 @@ class Refits:
         hidden = _excess(solved.rows.deviance, solved.weights) * self._prominence
         with np.errstate(invalid="ignore"):
             doubts = solved.weights * (abs(guessed - solved.rows.deviance) + hidden)
-        return np.where(np.isnan(doubts), np.inf, doubts)
+        return np.asarray(np.where(np.isnan(doubts), np.inf, doubts))
 
     @functools.cached_property
     def _prominence(self) -> np.ndarray:

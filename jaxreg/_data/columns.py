@@ -59,7 +59,7 @@ class Category:
 
     def labels(self) -> np.ndarray:
         """Each row's level, or None."""
-        return np.array([*self.levels, None], object).take(self.codes)
+        return np.asarray(np.array([*self.levels, None], object).take(self.codes))
 
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes + 1, minlength=len(self.levels) + 1)[1:]
@@ -69,7 +69,7 @@ class Category:
         places = {str(level): k for k, level in enumerate(levels)}
         places |= {level: k for k, level in enumerate(levels)}
         found = [places.get(level, places.get(str(level), -1)) for level in self.levels]
-        return np.array([*found, -1]).take(self.codes)
+        return np.asarray(np.array([*found, -1]).take(self.codes))
 
 
 def as_level(value: Any) -> Any:
@@ -90,7 +90,9 @@ def as_numbers(name: Any, values: Category) -> np.ndarray:
         raise ValueError(
             f"column {name!r} must hold numbers, but it has text, such as {texts[0]!r}; convert it"
         )
-    return np.array([*values.levels, *[np.nan] * bool(missing(values).any())]).take(values.codes)
+    return np.asarray(
+        np.array([*values.levels, *[np.nan] * bool(missing(values).any())]).take(values.codes)
+    )
 
 
 def as_matrix(values: Any) -> np.ndarray:

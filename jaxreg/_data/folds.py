@@ -168,7 +168,7 @@ def _deal(data: Dataset, count: int, seed: int) -> np.ndarray:
     if count > (usable := np.count_nonzero(data.weights)):
         raise ValueError(f"folds is {count}, but there are only {usable} rows to hold out")
     luck = np.random.default_rng(seed).random(len(data.y))
-    return np.argsort(np.lexsort((luck, strata_of(data), data.weights == 0))) % count
+    return np.asarray(np.argsort(np.lexsort((luck, strata_of(data), data.weights == 0))) % count)
 
 
 def _rows(rows: Any, data: Dataset, name: str) -> np.ndarray:

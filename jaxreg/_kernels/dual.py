@@ -74,7 +74,9 @@ class Dual(NamedTuple):
         above, below = self.upper - a, a - self.lower
         is_kinked = (above > 0) & (below > 0) & (self.ridge == 0)
         side = 1.0 * (above > 1000 * below) - (below > 1000 * above)
-        return np.where(is_kinked, 3 * side * self.noise(a, root)[is_kinked].max(initial=0), 0)
+        return np.asarray(
+            np.where(is_kinked, 3 * side * self.noise(a, root)[is_kinked].max(initial=0), 0)
+        )
 
     def _balance(self, a: np.ndarray, fitted: np.ndarray, noise: np.ndarray) -> tuple[float, float]:
         """The intercept, and the KKT residual beyond ``noise``."""

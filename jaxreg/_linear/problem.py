@@ -67,6 +67,6 @@ def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> Composi
     remedy = "use fewer columns, targets or classes"
     require_room("the coefficients and their penalty", entries, data.boundary.dtype, remedy)
     composite = resolve(penalty._terms, np.zeros(shape, data.boundary.dtype), is_scaled=True)
-    if not data.boundary.traced and np.isnan(composite.separable.lower).any():
+    if not data.boundary.traced and np.isnan(np.asarray(composite.separable.lower)).any():
         raise ValueError("the bounds in penalty contradict each other: no coefficient meets them")
     return composite

@@ -139,7 +139,7 @@ class Scales:
         low, high = values.min(axis=0).astype(float), values.max(axis=0).astype(float)
         rounding = 4 * np.finfo(data.boundary.dtype).eps * abs(high)
         with np.errstate(all="ignore"):
-            return np.where(high - low > rounding, high - low, 0)
+            return np.asarray(np.where(high - low > rounding, high - low, 0))
 
     def _weights(self, is_sparse: bool) -> np.ndarray:
         """What each column's coefficient is multiplied by in the sparse or the ridge terms."""
@@ -149,7 +149,7 @@ class Scales:
             if isinstance(block.atom, Groups):
                 groups, sizes = block.atom.membership(weights.shape)
                 weights = weights + block.strength * sizes[groups].reshape(weights.shape)
-        return np.max(weights.reshape(len(weights), -1), axis=1)
+        return np.asarray(np.max(weights.reshape(len(weights), -1), axis=1))
 
     def _for_penalty(self, spreads: np.ndarray, is_sparse: bool) -> np.ndarray:
         """The penalized columns' spreads over their weights, from the widest down."""

@@ -188,7 +188,8 @@ def _check_relaxable(penalties: list[Penalty], sweeps_bound: bool) -> None:
 
 
 def _check_kept(data: Dataset, folds: list[Split]) -> None:
-    counts = np.bincount(np.concatenate([fold.test for fold in folds]), minlength=len(data.y))
+    tests = [fold.test for fold in folds if fold.test is not None]
+    counts = np.bincount(np.concatenate(tests), minlength=len(data.y))
     if counts.max() > 1:
         raise ValueError(
             f"keep=True needs each row to be held out once at most, but row {counts.argmax()} is "
