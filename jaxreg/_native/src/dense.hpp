@@ -18,7 +18,7 @@ class Dense final : public Design {
         Index threads)
       : Design(rows, features) {
     // An odd multiple of 32, since columns 2ᵏ entries apart would collide in the cache.
-    if (length > 1024)
+    if (length > Rounded::kTallestPanel)
       height = std::min(32 * (std::clamp<Index>(2048 / columns, 8, 16) | 1), length);
     values_.resize(length * columns);
     sizes.assign((length + height - 1) / height * columns, 0.0);

@@ -1,6 +1,7 @@
 // A batch of problems, solved side by side along λ.
 #pragma once
 
+#include "dual_ascent.hpp"
 #include "near_rows.hpp"
 #include "newton.hpp"
 
@@ -23,6 +24,8 @@ class Path {
     if constexpr (std::is_same_v<Kind, RowProblem>) {
       if (problems_.size() == 1 && NearRows::serves(*problems_[0]))
         near_rows_.emplace(*problems_[0]);
+      if (problems_.size() == 1 && DualAscent::serves(*problems_[0]))
+        dual_ascent_.emplace(*problems_[0]);
     }
     Kind::evaluate(problems_);
   }
@@ -88,7 +91,8 @@ class Path {
     for (Newton& solver : solvers_) solver.begin(goal);
     std::vector<Kind*> moved;
     while (true) {
-      if (near_rows_) leap();
+      if (near_rows_) leap(*near_rows_);
+      if (dual_ascent_) leap(*dual_ascent_, goal.tol);
       step();
       moved.clear();
       for (size_t b = 0; b < solvers_.size(); ++b) {
@@ -104,12 +108,21 @@ class Path {
   }
 
   // Under a kink, Newton steps only finish what the interior point method leaves.
-  void leap() {
+  void leap(NearRows& near_rows) {
     Newton& solver = solvers_[0];
-    while (solver.need == Need::kStep && solver.can_step() && near_rows_->can_leap()) {
-      solver.steps += near_rows_->leap(settings_.max_steps - solver.steps);
+    while (solver.need == Need::kStep && solver.can_step() && near_rows.can_leap()) {
+      solver.steps += near_rows.leap(settings_.max_steps - solver.steps);
       solver.judge();
     }
+  }
+
+  // A leap by dual ascent counts as one step.
+  void leap(DualAscent& ascent, double tol) {
+    Newton& solver = solvers_[0];
+    if (solver.need != Need::kStep || !solver.can_step() || !ascent.can_leap()) return;
+    ascent.leap(tol);
+    ++solver.steps;
+    solver.judge();
   }
 
   // Folds have nearly the same Hessian, so one serves all those for which it does well.
@@ -143,6 +156,7 @@ class Path {
   Settings settings_;
   std::vector<Newton> solvers_;
   std::optional<NearRows> near_rows_;
+  std::optional<DualAscent> dual_ascent_;
   std::vector<char> is_sharing_;
   std::shared_ptr<StoredHessian> shared_;
 };

@@ -12,6 +12,8 @@ namespace jaxreg {
 
 class Rounded final : public Design {
  public:
+  static constexpr Index kTallestPanel = 1024;
+
   Rounded(Index rows, Index features, Index panel_height) : Design(rows, features) {
     height = panel_height;
     levels_.resize(length * columns);
@@ -27,28 +29,57 @@ class Rounded final : public Design {
       levels[i] = Level(std::int32_t(x[i] * factor + 32768.5) - 32768);
   }
 
+  // Products are in float32, on vectors that are scaled to a largest size of 1.
   void predict(Index top, List list, const double* w, Index count, double** z) const override {
+    const double* const units = &units_[top / height * columns];
     for (Index l = 0; l < count; ++l) {
-      in_fours(top, list, [&]<int kCount>(Index c, const Level* const* x, const double* units) {
-        double factors[kCount];
-        for (int k = 0; k < kCount; ++k) factors[k] = units[k] * w[(c + k) * count + l];
-        double* const out = z[l];
-        for (Index i = 0, size = panel(top); i < size; i += kWidth) {
-          Vec total = load(out + i);
-          for (int k = 0; k < kCount; ++k) total += factors[k] * widened(x[k] + i);
-          store(out + i, total);
+      double largest = 1e-300;
+      for (size_t c = 0; c < list.size(); ++c)
+        largest = std::max(largest, std::abs(units[list[c]] * w[c * count + l]));
+      Panel sums{};
+      in_fours(top, list, [&]<int kCount>(Index c, const Level* const* x) {
+        float factors[kCount];
+        for (int k = 0; k < kCount; ++k)
+          factors[k] = float(units[list[c + k]] * w[(c + k) * count + l] * (1 / largest));
+        for (Index b = 0, blocks = panel(top) / kBlock; b < blocks; ++b) {
+          Block total = sums[b];
+          for (int k = 0; k < kCount; ++k) {
+            const Block entries = unpacked(x[k] + b * kBlock);
+            total.even += factors[k] * entries.even;
+            total.odd += factors[k] * entries.odd;
+          }
+          sums[b] = total;
         }
       });
+      for (Index i = 0; i < panel(top); i += 2) {
+        z[l][i] += largest / kShift * sums[i / kBlock].even[i % kBlock / 2];
+        z[l][i + 1] += largest / kShift * sums[i / kBlock].odd[i % kBlock / 2];
+      }
     }
   }
   void correlate(Index top, List list, double** r, Index count, double* g) const override {
+    const double* const units = &units_[top / height * columns];
     for (Index l = 0; l < count; ++l) {
-      in_fours(top, list, [&]<int kCount>(Index c, const Level* const* x, const double* units) {
-        Vec sums[kCount] = {};
-        for (Index i = 0, size = panel(top); i < size; i += kWidth) {
-          for (int k = 0; k < kCount; ++k) sums[k] += widened(x[k] + i) * load(r[l] + i);
+      double largest = 1e-300;
+      for (Index i = 0; i < panel(top); ++i) largest = std::max(largest, std::abs(r[l][i]));
+      Panel factors{};
+      for (Index i = 0; i < panel(top); i += 2) {
+        factors[i / kBlock].even[i % kBlock / 2] = float(r[l][i] * (1 / largest));
+        factors[i / kBlock].odd[i % kBlock / 2] = float(r[l][i + 1] * (1 / largest));
+      }
+      in_fours(top, list, [&]<int kCount>(Index c, const Level* const* x) {
+        Block sums[kCount] = {};
+        for (Index b = 0, blocks = panel(top) / kBlock; b < blocks; ++b) {
+          for (int k = 0; k < kCount; ++k) {
+            const Block entries = unpacked(x[k] + b * kBlock);
+            sums[k].even += entries.even * factors[b].even;
+            sums[k].odd += entries.odd * factors[b].odd;
+          }
         }
-        for (int k = 0; k < kCount; ++k) g[(c + k) * count + l] += units[k] * sum(sums[k]);
+        for (int k = 0; k < kCount; ++k) {
+          const double total = sum(sums[k].even + sums[k].odd) / kShift;
+          g[(c + k) * count + l] += units[list[c + k]] * (largest * total);
+        }
       });
     }
   }
@@ -93,7 +124,7 @@ class Rounded final : public Design {
       double* vector = part.data();
       correlate(top, list, &vector, 1, bounds);
       const double* const units = &units_[top / height * columns];
-      for (size_t c = 0; c < list.size(); ++c) errors[c] += 0.51 * size * units[list[c]];
+      for (size_t c = 0; c < list.size(); ++c) errors[c] += kMostError * size * units[list[c]];
     }
     for (size_t c = 0; c < list.size(); ++c) bounds[c] = std::abs(bounds[c]) + errors[c];
   }
@@ -101,6 +132,28 @@ class Rounded final : public Design {
  private:
   using Level = std::int16_t;
   static constexpr double kLevels = 32767;
+  // In levels: half of one, and the rounding of a float32 sum of up to 128 terms in each lane.
+  static constexpr double kMostError = 0.8;
+
+  // Two neighbouring levels fill a 32-bit lane, so a shift and a mask part them.
+  static constexpr Index kLanes = std::min(2 * kWidth, 8), kBlock = 2 * kLanes;
+  static constexpr double kShift = 1 << 16;
+  using Floats = float __attribute__((vector_size(4 * kLanes)));
+  using Pairs = std::int32_t __attribute__((vector_size(4 * kLanes)));
+  struct Block {
+    Floats even, odd;
+  };
+  using Panel = std::array<Block, kTallestPanel / kBlock>;
+
+  // The levels, times kShift.
+  static Block unpacked(const Level* from) {
+    static_assert(std::endian::native == std::endian::little);
+    using Unsigned = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+    Unsigned pairs;
+    std::memcpy(&pairs, from, sizeof pairs);
+    return {__builtin_convertvector(std::bit_cast<Pairs>(pairs << 16), Floats),
+            __builtin_convertvector(std::bit_cast<Pairs>(pairs & 0xffff0000), Floats)};
+  }
 
   static Vec widened(const Level* from) {
 #if defined(__AVX512F__)  // GCC finds these instructions only if it is told
@@ -112,22 +165,19 @@ class Rounded final : public Design {
 #endif
   }
 
-  // Calls visit<n>(place in `list`, n columns of the panel, their units).
+  // Calls visit<n>(place in `list`, n columns of the panel).
   template <class Visit>
   void in_fours(Index top, List list, Visit visit) const {
     const Index size = panel(top), count = std::ssize(list);
     const Level* const first = &levels_[top * columns];
-    const double* const all_units = &units_[top / height * columns];
     auto take = [&]<int kCount>(Index c) {
       const Level* x[kCount];
-      double units[kCount];
       for (int k = 0; k < kCount; ++k) {
         x[k] = first + list[c + k] * size;
-        units[k] = all_units[list[c + k]];
         const Level* const ahead = first + list[std::min(c + k + 8, count - 1)] * size;
         for (Index i = 0; i < std::min<Index>(size, 320); i += 32) __builtin_prefetch(ahead + i);
       }
-      visit.template operator()<kCount>(c, x, units);
+      visit.template operator()<kCount>(c, x);
     };
     Index c = 0;
     for (; c + 4 <= count; c += 4) take.template operator()<4>(c);

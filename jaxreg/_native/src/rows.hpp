@@ -275,28 +275,29 @@ class RowProblem final : public Problem {
     keep_rows();
     const double share = strong_share(penalty.lam, next_lam);
     // With r = factor·reference + rest, the bounds at the reference clear most entries unread.
-    double drift = 0;
+    double factor = 1, drift = 0;
     Indices suspects;
-    const bool has_reference = !reference_.empty() && !penalty.has_groups();
-    if (has_reference) {
+    if (!reference_.empty()) {
       const double along = dot(r_, reference_);
-      const double factor = std::abs(divide(along, reference_size_));
+      factor = std::abs(divide(along, reference_size_));
       drift = std::sqrt(std::max(sums.slope_squares - factor * std::abs(along), 0.0) +
                         1e-12 * sums.slope_squares);
       suspects = set.suspects(bounds_, factor, norms, slack + drift, share * penalty.lam);
     }
-    if (!has_reference || 5 * std::ssize(suspects) > size()) {
-      bounds_.resize(size()), reference_ = unweighted(), reference_size_ = sums.slope_squares;
-      drift = 0;
-      for (Index e = std::ssize(every_); e < size(); ++e) every_.push_back(e);
-      bound(every_, bounds_);
+    // A group is judged by all its members, so there the bounds must be close, or else read anew.
+    const bool is_close = drift * std::sqrt(double(X_.rows)) <= kCloseDrift * slope();
+    const bool renews = reference_.empty() ||
+                        (penalty.has_groups() ? !is_close : 5 * std::ssize(suspects) > size());
+    const bool reads_suspects = !renews && !penalty.has_groups();
+    if (renews) {
+      renew_reference();
+      factor = 1, drift = 0;
       suspects = set.suspects(bounds_, 1, norms, slack, share * penalty.lam);
-    } else {
-      bound(suspects, g);  // which nothing else reads outside the working set
     }
+    if (reads_suspects) bound(suspects, g);  // which nothing else reads outside the working set
     const bool is_urgent = set.screen(penalty, w, suspects, share, [&](Index e) {
-      return (drift > 0 || set.contains(e / outputs) ? std::abs(g[e]) : bounds_[e]) +
-             slack * norms[e];
+      const bool is_read = reads_suspects || set.contains(e / outputs);
+      return (is_read ? std::abs(g[e]) : factor * bounds_[e] + drift * norms[e]) + slack * norms[e];
     });
     for (const Index j : set.arrivals) {
       for (Index k = 0; k < outputs; ++k) g[j * outputs + k] = X_.dot(j, &r_[k * n_], nullptr);
@@ -324,6 +325,7 @@ class RowProblem final : public Problem {
   const Values& weights() const { return weights_; }
   const Values& y() const { return data_.y; }
   const Values& z() const { return z_; }
+  double offset(Index row) const { return data_.offset.empty() ? 0 : data_.offset[row]; }
   void set_multipliers(Values slopes) { multipliers_ = std::move(slopes); }
 
   // The linear predictor of a row, less its offset.
@@ -336,6 +338,9 @@ class RowProblem final : public Problem {
   // Beyond this support, conjugate gradients on the classes' blocks beat a factor of the whole.
   static constexpr Index kLargestSoftmaxFactor = 256;
   static constexpr Index kCachedEntries = 1 << 17;  // so many of X are not worth rounding
+
+  // As a share of the gradient of a column of noise.
+  static constexpr double kCloseDrift = 0.05;
 
   const Values& squared_slopes() {
     if (squares_.empty() || squares_of_ != sums.slope_squares) {
@@ -441,6 +446,17 @@ class RowProblem final : public Problem {
     return slopes;
   }
 
+  void renew_reference() {
+    reference_ = unweighted();
+    reference_size_ = sums.slope_squares;
+    bounds_.resize(size());
+    for (const Index e : working) bounds_[e] = std::abs(g[e]) + rounding() * norms[e];
+    Indices outside;
+    for (Index j = 0; j < X_.columns; ++j) {
+      for (Index k = 0; k < outputs && !set.contains(j); ++k) outside.push_back(j * outputs + k);
+    }
+    bound(outside, bounds_);
+  }
   // Sets out[e] ≥ |g[e]| for each of `list`.
   void bound(List list, Values& out) const {
     Values part;
@@ -460,7 +476,6 @@ class RowProblem final : public Problem {
   Values squares_;
   bool has_rows_ = false;
   double last_gap_ = 0, squares_of_ = 0, reference_size_ = 0;
-  Indices every_;
 };
 
 }  // namespace jaxreg

@@ -95,6 +95,12 @@ class Sparse final : public Design {
     return j == columns - 1 ? length : starts_[j + 1] - starts_[j];
   }
 
+  // Calls visit(row, entry) on column j. Some entries are 0.
+  template <class Visit>
+  void each_entry(Index j, Visit visit) const {
+    for (Index k = starts_[j]; k < starts_[j + 1]; ++k) visit(rows_[k], values_[k]);
+  }
+
   Product rough_gram(List list, const double* h, bool is_long) const override {
     if (!is_long) return {};
     const bool has_ones = list.back() == columns - 1;

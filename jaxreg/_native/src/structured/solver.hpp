@@ -178,6 +178,7 @@ class Solver {
     const double rise = model.prox_value(to) - cost, promised = dot(gradient, move) + rise;
     const Section loss{p_.sums.value, dot(p_.g, move)};
     std::vector<Values> images;
+    images.reserve(model.couplings.size());
     for (const Coupling& each : model.couplings) images.push_back(each.image);
     p_.begin_step();
     p_.w = to;
@@ -238,9 +239,10 @@ class Solver {
   template <class Test>
   double longest(Test is_short) const {
     double high = 1, low = 0.5;
-    for (; !is_short(low); low /= low > 1e-2 ? 2 : 8) {
-      high = low;
+    while (!is_short(low)) {
       if (low < 1e-30) return 0;
+      high = low;
+      low /= low > 1e-2 ? 2 : 8;
     }
     if (!p_.loss.may_be_flat && !model.has_envelopes()) return low;
     for (int halving = 0; halving < 12; ++halving) {
