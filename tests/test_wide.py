@@ -71,3 +71,27 @@ def test_a_wide_group_path_meets_its_conditions_in_any_units(rows, unit):
     assert (sizes[-1] > 0).sum() > 90
     assert np.linalg.norm(pulls, axis=2).max() <= 1 + 1e-6
     close(pulls[sizes > 0], groups[sizes > 0] / sizes[sizes > 0, None], 1e-6)
+
+
+@pytest.mark.parametrize("shared", [0, 1, 30], ids="shared factor {}".format)
+def test_group_sweeps_take_odd_groups_and_give_way_where_groups_are_correlated(shared):
+    """The groups are scattered. Some hold dummies or a constant, and one has no penalty."""
+    rng, rows, columns = np.random.default_rng(4), 500, 600
+    groups, weights = rng.permutation(columns) // 4, rng.uniform(0.5, 2, columns // 4)
+    X = (rng.normal(size=(rows, columns)) + shared * rng.normal(size=(rows, 1))) * np.exp(
+        rng.normal(size=columns)
+    )
+    X[:, groups == 1] = np.eye(4)[rng.integers(4, size=rows)]
+    X[:, np.argmax(groups == 2)], weights[0] = 7, 0
+    y = X[:, groups < 5] @ rng.normal(size=20) + rng.normal(size=rows)
+    v, lam = rng.integers(0, 3, rows), 0.01
+    penalty = lam * (jr.group_lasso(groups, weights=weights) + 0.1 * jr.l2())
+    fit = jr.fit(X, y, penalty=penalty, sample_weight=v, standardize=True)
+    assert fit.converged
+    centred = X - np.average(X, axis=0, weights=v)
+    scale = np.sqrt(np.average(centred**2, axis=0, weights=v)).clip(min=1e-3)
+    u = fit.coef * scale
+    pulls = (v * (y - fit.predict(X))) @ centred / v.sum() / scale / lam - 0.1 * u
+    sizes, limits = np.sqrt(np.bincount(groups, u**2))[groups], weights[groups]
+    assert np.all(np.sqrt(np.bincount(groups, pulls**2)) <= weights + 1e-6)
+    close(pulls[sizes > 0], (limits * u)[sizes > 0] / sizes[sizes > 0], 1e-6)

@@ -180,9 +180,11 @@ class DualAscent {
     return std::sqrt(divide(misses, slopes));
   }
 
-  void prefetch(size_t place) const {
+  // GCC drops a call that only prefetches, unless it is inlined.
+  [[gnu::always_inline]] void prefetch(size_t place) const {
     if (place + 4 >= order_.size()) return;
-    __builtin_prefetch(&rows_[order_[place + 4]]);
+    __builtin_prefetch(&rows_[order_[place + 4]].begin);
+    __builtin_prefetch(&rows_[order_[place + 4]].rests);
     const Row& row = rows_[order_[place + 2]];
     for (Index k = row.begin; k < std::min(row.end, row.begin + 64); k += 8) {
       __builtin_prefetch(&values_[k]);

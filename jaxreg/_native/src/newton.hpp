@@ -7,6 +7,7 @@
 #include "active_set.hpp"
 #include "certificate.hpp"
 #include "descent.hpp"
+#include "group_sweeps.hpp"
 #include "line_search.hpp"
 #include "status.hpp"
 
@@ -27,6 +28,7 @@ class Newton {
         certificate_(problem),
         active_set_(problem),
         descent_(problem),
+        group_sweeps_(problem),
         search_(problem),
         max_steps_(max_steps),
         violation_(problem.size(), 0.0),
@@ -166,13 +168,7 @@ class Newton {
     if (is_direct_) {
       active_set_.step(violation_, violators_);
     } else {
-      const double left = residual_so_far();
-      const double enough = std::max(0.4 * goal_.tol / left, noise() / (16 * worst_));
-      const double reduction = std::min(std::max(trust(left), enough), 0.3);
-      now_.failures +=
-          !descent_.step(*hessian_, violation_, now_.had_violators, reduction, needs_factor());
-      // Conjugate gradients give way once their failures at one λ have cost about a factor.
-      is_hard_ |= now_.failures > std::pow(double(p_.working.size()) / 500, 3);
+      descend();
     }
     is_stale_ |= !p_.loss.is_quadratic;
     steps = std::max<Index>(steps, 1);
@@ -214,6 +210,18 @@ class Newton {
   bool may_be_rough() const {
     return !is_direct_ && !needs_factor() && rough_misses_ < kMostRoughMisses &&
            p_.repays_rounding();
+  }
+
+  void descend() {
+    const double left = residual_so_far();
+    const double enough = std::min(std::max(0.4 * goal_.tol / left, noise() / (16 * worst_)), 0.3);
+    if (is_rough_ && group_sweeps_.can_step())
+      return group_sweeps_.step(dynamic_cast<RowHessian&>(*hessian_), worst_, enough);
+    const double reduction = std::max(trust(left), enough);
+    now_.failures +=
+        !descent_.step(*hessian_, violation_, now_.had_violators, reduction, needs_factor());
+    // Conjugate gradients give way once their failures at one λ have cost about a factor.
+    is_hard_ |= now_.failures > std::pow(double(p_.working.size()) / 500, 3);
   }
 
   // The share of the violations that a round by descent may leave. The model is trusted a little
@@ -369,6 +377,7 @@ class Newton {
   Certificate certificate_;
   ActiveSet active_set_;
   Descent descent_;
+  GroupSweeps group_sweeps_;
   LineSearch search_;
   const Index max_steps_;
   Goal goal_{};

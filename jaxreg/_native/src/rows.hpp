@@ -285,7 +285,8 @@ class RowProblem final : public Problem {
       suspects = set.suspects(bounds_, factor, norms, slack + drift, share * penalty.lam);
     }
     // A group is judged by all its members, so there the bounds must be close, or else read anew.
-    const bool is_close = drift * std::sqrt(double(X_.rows)) <= kCloseDrift * slope();
+    const bool is_close =
+        suspects.empty() || drift * std::sqrt(double(X_.rows)) <= kCloseDrift * slope();
     const bool renews = reference_.empty() ||
                         (penalty.has_groups() ? !is_close : 5 * std::ssize(suspects) > size());
     const bool reads_suspects = !renews && !penalty.has_groups();
