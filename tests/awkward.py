@@ -142,6 +142,8 @@ SETS = (
     "own set",
     "monotone",
 )  # with no λ
+# The core calls Python for these, so a fit that uses up the default budget takes most of a minute.
+CALLED_BACK = "nuclear", "own smooth", "own prox", "own set"
 
 
 def budget(loss):
@@ -218,6 +220,8 @@ class Case:
         weights = self.weights.astype(self.dtype)
         options = {"sample_weight": weights, "fit_intercept": self.fit_intercept, "method": method}
         options["max_steps"] = budget(self.loss) if method == "products" else None
+        if method != "products" and self.name in CALLED_BACK and self.kind not in ORDINARY:
+            options["max_steps"] = 8
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", jr.ConvergenceWarning)
             if self.entry == "fit" or self.name in SETS:
@@ -262,7 +266,11 @@ class Case:
         if self.definition.touching:
             self.definition = self.definition.touching(coef, self.lam)
         value = self.objective(coef, fit.intercept)
-        above = (value - self.rival()) / max(value, np.finfo(self.dtype).eps)
+        eps = np.finfo(self.dtype).eps
+        above = (value - self.rival()) / max(value, eps)
+        # A row on its kink pays for the rounding of z in full, so an exact fit's J is not quite 0.
+        if self.loss in ("hinge", QUANTILE) and value <= 64 * eps * self.objective(0 * coef, 0):
+            above = 0
         outside = np.abs(self.definition.repair(coef) - coef).max() / max(
             np.abs(coef).max(), 1e-300
         )

@@ -174,7 +174,7 @@ def _deal(data: Dataset, count: int, seed: int) -> np.ndarray:
 def _rows(rows: Any, data: Dataset, name: str) -> np.ndarray:
     if np.ma.is_masked(rows):
         raise ValueError(f"{name} must be free of missing values, but some are masked")
-    index, is_labels = index_of(rows), nw.dependencies.is_pandas_like_index(rows)
+    index, is_labels = index_of(rows), nw.dependencies.is_pandas_index(rows)
     rows, n_rows = np.asarray(rows), len(data.y)
     if rows.dtype == bool and rows.shape == (n_rows,):
         compare_indexes(data.indexes | {name: index})

@@ -220,7 +220,6 @@ class Descent {
     Product rough;
     bool is_solved = false;
     double last = 0;
-    int its = 0;  // DEV
     for (Index iteration = 0; iteration < std::min<Index>(4 * size + 20, 400); ++iteration) {
       bool is_large = false;
       for (Index a = 0; a < size; ++a) is_large |= std::abs(r[a]) * units[a] > goal;
@@ -246,12 +245,7 @@ class Descent {
       }
       axpy(fit / bend, d, x), axpy(-fit / bend, image, r);
       last = fit;
-      ++its;  // DEV
     }
-    if (getenv("V"))
-      fprintf(stderr, "lam %.4g working %zu size %ld its %d goal %.0e value %.12g\n",
-              p_.penalty.lam, p_.working.size(), size, its, goal,
-              p_.sums.value + p_.penalty.value(p_.working, p_.w));  // DEV
     is_stuck_ = !advance(moving, free, x, groups);
     return is_solved;
   }

@@ -11,11 +11,6 @@
 #include "rows.hpp"
 #include "sparse.hpp"
 
-#define knob(name, usual)                                                             \
-  ([] {                                                                               \
-    static const double v = std::getenv(name) ? std::atof(std::getenv(name)) : usual; \
-    return v;                                                                         \
-  }())  // DEV
 namespace jaxreg {
 
 class DualAscent {
@@ -51,15 +46,12 @@ class DualAscent {
     const double start_value = value();
     begin();
     double earlier = kInfinity;
-    bool said = false;  // DEV
     for (int epoch = 0; !is_slow_; ++epoch) {
       const bool is_whole = epoch % kRest == 0;
       carry_on(kMomentum * std::min(epoch / kRunUp, 1.0));
       const double miss = sweep(is_whole);
       if (is_whole && miss <= std::max(kMissPerTol * tol, 100 * kEpsilon)) break;
       if (epoch % kPatience == 0) is_slow_ = !(2 * miss < std::exchange(earlier, miss));
-      if (getenv("V") && is_whole && miss < 3e-8 && !std::exchange(said, true))
-        fprintf(stderr, "[%d] ", epoch);  // DEV
       poll();
     }
     for (size_t j = 0; j < units_.size(); ++j) p_.w[j] = units_[j] * w_[j];
