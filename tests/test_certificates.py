@@ -4,6 +4,7 @@ JAXREG_CASES sets the number of seeded cases on each engine. JAXREG_ROUND draws 
 JAX engine it gives each penalty another loss, precision and entry point.
 """
 
+import functools
 import os
 import warnings
 
@@ -154,3 +155,42 @@ def test_float32_cannot_hold_an_intercept_that_is_too_large():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", jr.ConvergenceWarning)
             assert jr.fit(X, y, penalty=penalty).status == jr.Status.STALLED
+
+
+def last_of_path(X, y, **options):
+    path = jr.path(X, y, lams=np.float32([0.1, 0.03, 0.01]), **options)
+    return path.coef[-1], path.intercept[-1], path.value[-1], path.converged[-1]
+
+
+def of_fit(fit):
+    return fit.coef, fit.intercept, fit.value, fit.converged
+
+
+ENTRIES = {
+    "ball": jax.jit(lambda X, y: of_fit(jr.fit(X, y, penalty=jr.l2_ball(radius=1)))),
+    "callback": jax.jit(
+        lambda X, y: of_fit(jr.fit(X, y, penalty=0.01 * jr.l1(), method="coordinates"))
+    ),
+    "ridge": jax.jit(lambda X, y: of_fit(jr.ridge(X, y, 0.01))),
+    "ridge path": jax.jit(functools.partial(last_of_path, penalty=jr.l2())),
+    "traced path": jax.jit(last_of_path),
+    "path by products": functools.partial(last_of_path, method="products"),
+}
+
+
+@pytest.mark.native_only
+@pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_the_proof_counts_the_rounding_of_a_float32_intercept_under_large_means(entry):
+    proved = 0
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(40, 12))
+        y = np.float32(X[:, 0] + (-1) ** seed * X[:, 1] + rng.normal(size=40))
+        X = np.float32(X + 10 ** rng.uniform(3.5, 5.7) * (np.arange(12) < 2))
+        coef, intercept, value, converged = jax.device_get(ENTRIES[entry](X, y))
+        # The best intercept for these coefficients would gain this much.
+        gain = np.mean(y - X.astype(float) @ coef - intercept) ** 2 / 2
+        assert not converged or gain <= 1e-5 * value
+        proved += converged
+    assert proved >= 20

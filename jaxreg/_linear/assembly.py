@@ -11,9 +11,11 @@ from jax.experimental.sparse import BCOO
 from jaxreg._backend import Cells
 from jaxreg._core.arrays import namespace
 from jaxreg._core.checks import is_traced
+from jaxreg._core.precise import uncentred
 from jaxreg._data.dataset import Dataset
 from jaxreg._kernels.matrix import Basis
 from jaxreg._penalties.composite import Composite
+from jaxreg._solvers.implicit import with_derivative
 
 _FARTHEST = 20  # from 0, of a mean z whose eᶻ leaves room for the other rows' in float32
 
@@ -41,7 +43,7 @@ def as_returned(
     # Unscaling or rounding may have crossed a bound by the last bit.
     if is_on_device or is_traced((cells, centre, penalty)):
         coef = coef + jax.lax.stop_gradient(jnp.clip(coef, lower, upper) - coef)
-        level = level if centre is None else level - jnp.tensordot(centre, coef, (0, axis))
+        level = level if centre is None else _intercept(level, centre, coef, axis)
     else:
         coef, level = np.asarray(coef, dtype), np.asarray(level)
         if np.isfinite(lower).any() or np.isfinite(upper).any():
@@ -60,6 +62,12 @@ def as_returned(
             coef = coef - is_free.all(axis=-1, keepdims=True) * coef.mean(axis=-1, keepdims=True)
     value, residual = cells.value.astype(dtype), cells.residual.astype(dtype)
     return cells._replace(coef=coef, level=level.astype(dtype), value=value, residual=residual)
+
+
+def _intercept(level: Any, centre: Any, coef: Any, axis: int) -> Any:
+    """Large column means cancel here, and under a transformation there may be no float64."""
+    plain = level - jnp.tensordot(centre, coef, (0, axis))
+    return with_derivative(uncentred(*jax.lax.stop_gradient((level, centre, coef)), axis), plain)
 
 
 def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> dict[str, Any]:

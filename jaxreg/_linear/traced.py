@@ -13,6 +13,7 @@ from jax import Array
 from jaxreg._backend import Cells, Job
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.callbacks import on_host
+from jaxreg._core.precise import uncentred
 from jaxreg._core.status import Status
 from jaxreg._data.dataset import Dataset
 from jaxreg._designs.moments import Mean
@@ -102,7 +103,7 @@ def called_back(
 
     def call(centre: Array, *arguments: Any) -> Any:
         cells = on_host(run, failed, *arguments)
-        cells = cells._replace(level=cells.level + centre @ cells.coef)
+        cells = cells._replace(level=uncentred(cells.level, -centre, cells.coef, 0))
         return jax.tree.map(lambda values: values.T if n_targets else values[None], cells)
 
     return jax.tree_util.Partial(call, centre, arrays, job.penalties[0], job.tol, job.start)

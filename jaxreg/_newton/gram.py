@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxreg._backend import Cells, Job, padded
 from jaxreg._core.arrays import divide, epsilon, sqrt
+from jaxreg._core.precise import rounded_size
 from jaxreg._core.status import status_of
 from jaxreg._designs.system import System
 from jaxreg._newton.certificate import Magnitudes, first_order_gap
@@ -76,9 +77,13 @@ def solve_systems(
             return path
 
         best, value = jax.vmap(of_target, out_axes=1)(targets, yx, yy)
-        coef, status = best.w / system.scale, status_of(best.residual, tol)
-        level = system.level - coef @ system.rest
-        return Cells(coef.swapaxes(1, 2), level, value, best.residual, status, best.rounds)
+        coef = best.w / system.scale
+        level, coef = system.level - coef @ system.rest, coef.swapaxes(1, 2)
+        # The intercept that is returned is rounded, which matters where the means are large.
+        size, eps = rounded_size(level - system.centre @ coef, system.centre, coef), epsilon(coef)
+        residual = best.residual + divide((eps * size) ** 2 / 8, jnp.maximum(value, eps * yy / 2))
+        residual = jnp.minimum(residual, 1)
+        return Cells(coef, level, value, residual, status_of(residual, tol), best.rounds)
 
     return jax.vmap(of_split)(systems)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg._core.arrays import apply_if, divide, epsilon, inverse_curvature, lead
+from jaxreg._core.precise import rounded_size
 from jaxreg._core.status import Status
 from jaxreg._newton.assessment import Assessment, assess
 from jaxreg._newton.certificate import first_order_gap
@@ -65,9 +66,10 @@ def proved_gap(
 def _rows_gap(model: Model, lane: Lane, point: Assessment, objective: Array) -> Array:
     """What the rounding of z and of the returned intercept costs, and an envelope's own gap."""
     w, sizes, eps = point.w, point.sizes, epsilon(point.w)
-    intercept = point.intercept + lane.level - model.centre @ (w / lead(lane.scale, w))
+    coef = w / lead(lane.scale, w)
+    intercept = rounded_size(point.intercept + lane.level - model.centre @ coef, model.centre, coef)
     units = 1 if model.loss.outputs is None else divide(sizes.norms.sum(0), lane.norms.sum(0))
-    moved = eps**2 * (jnp.sum((sizes.norms * w) ** 2) + jnp.sum((units * intercept) ** 2) / 16)
+    moved = eps**2 * (jnp.sum((sizes.norms * w) ** 2) + jnp.sum((units * intercept) ** 2) / 4)
     if not isinstance(model.loss, Envelope):
         return sizes.curvature * moved / 2
     # Only the rows at the kink feel it, but at first order.

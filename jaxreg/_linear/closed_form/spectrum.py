@@ -12,6 +12,7 @@ import scipy.linalg
 
 from jaxreg._backend import Cells
 from jaxreg._core.arrays import apply_if, divide, epsilon, namespace, sqrt
+from jaxreg._core.precise import rounded_size, subtract_product
 from jaxreg._core.status import Status
 from jaxreg._designs.moments import Mean
 from jaxreg._designs.system import column_scale
@@ -159,20 +160,20 @@ def solve_by_rows(
         return W / scale
 
     def intercept_of(W: Any) -> Any:
-        return _subtract_product((y.pivot + y.rest)[None], mean[None], W)[0]
+        return subtract_product(y.pivot[None], x.pivot[None], W)[0] + (y.rest - x.rest @ W)
 
     def refined(fit: tuple[Any, ...]) -> tuple[Any, ...]:
         # Least squares is where digits are scarce. Fitting the residual wins some back.
         W = apply_if(is_tall & (rank == len(R)), lambda _: least_squares(C), fit[0])
         intercept = intercept_of(W)
-        miss = _subtract_product(Y, xp.c_[X, xp.ones_like(X[:, 0])], xp.vstack([W, intercept]))
+        miss = subtract_product(Y, xp.c_[X, xp.ones_like(X[:, 0])], xp.vstack([W, intercept]))
         shift = Mean.of(miss, weights).times(fit_intercept)
         miss = shift.remove(miss) * sqrt(weights)[:, None]
         step, value = least_squares(project(miss)), (miss * miss).sum(axis=0) / 2
         # QR solves a problem whose columns are each off by a few roundings.
         terms = (norms**2 @ (W * scale) ** 2) + total
         gap = (4 * eps) ** 2 * (terms + divide(value, balanced[rank - 1] ** 2))
-        bound = relative(gap, value, total, intercept, tol)
+        bound = relative(gap, value, total, rounded_size(intercept, mean, W), tol)
         residual = xp.where(is_tall & (rank == len(R)), bound, fit[3])
         return W + step, intercept + (shift.pivot + shift.rest - mean @ step), value, residual
 
@@ -182,7 +183,8 @@ def solve_by_rows(
 
         W = spectrum.coef(lam[None], projected)[0] / scale
         intercept = intercept_of(W)
-        value, residual = spectrum.certify(lam[None], projected, total, intercept, tol)
+        size = rounded_size(intercept, mean, W)
+        value, residual = spectrum.certify(lam[None], projected, total, size, tol)
         first = W, intercept, value[0], residual[0]
         *fit, residual = apply_if((lam == 0).any(), where_unpenalized, first)
         status = status_of(residual, tol)
@@ -191,24 +193,3 @@ def solve_by_rows(
     if xp is np:
         return jax.tree.map(lambda *each: np.stack(each), *map(at, lams)), spectrum
     return jax.lax.map(at, lams), spectrum
-
-
-def _subtract_product(Y: Any, X: Any, W: Any) -> Any:
-    """Y − X·W, with some extra digits where the two cancel.
-
-    The leading bits of X and W multiply without rounding, and the rest is small.
-    """
-    xp = namespace(X, W)
-    bits = (xp.finfo(X.dtype).nmant - X.shape[1].bit_length()) // 2
-
-    def unit(values: Any) -> Any:
-        return xp.ldexp(xp.ones_like(values[0]), xp.frexp(abs(values).max(axis=0))[1])
-
-    def leading(values: Any, unit: Any) -> Any:
-        return xp.round(values / unit * 2.0**bits) / 2.0**bits * unit
-
-    X, W = X / unit(X), W * unit(X)[:, None]
-    X_head, W_head = leading(X, 1.0), leading(W, unit(W))
-    head = Y - X_head @ W_head
-    head = head if xp is np else jax.lax.optimization_barrier(head)
-    return head - (X_head @ (W - W_head) + (X - X_head) @ W)

@@ -107,8 +107,14 @@ def _tidied(problem: Any, lagrangian: Lagrangian, state: _State, size: Array) ->
     for piece, z in zip(lagrangian.pieces, state.points, strict=True):
         x = piece.put(z, x) if piece.put else x
     dust = jnp.minimum(eps**-0.2 * state.violations.max() + 4 * eps * size, eps**0.5 * size)
+
+    def zeros(piece: Any, z: Array, steps: Array) -> Array:
+        is_dust = (jnp.abs(z) <= dust * jnp.sqrt(steps)) & (piece.penalty.project(0 * z) == 0)
+        return jnp.where((z == 0) | is_dust, probes(z)[0], 0)
+
     # An entry that no zero of a piece reads may be small beside the others, and yet be right.
-    is_read = lagrangian.backward(tuple((z == 0) * probes(z)[0] for z in state.points)) != 0
+    natural = lagrangian.natural_steps(state.primal_steps)
+    is_read = lagrangian.backward(tuple(map(zeros, lagrangian.pieces, state.points, natural))) != 0
     x = jnp.where(is_read & (jnp.abs(x) <= dust * jnp.sqrt(state.primal_steps)), 0, x)
     return jnp.where(problem.composite.value(x) < jnp.inf, x, problem.composite.project(x))
 
