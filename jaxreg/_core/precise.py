@@ -30,9 +30,12 @@ def subtract_product(Y: Any, X: Any, W: Any) -> Any:
 
     X, W = X / unit(X), W * unit(X)[:, None]
     X_head, W_head = leading(X, 1.0), leading(W, unit(W))
-    head = Y - X_head @ W_head
-    head = head if xp is np else jax.lax.optimization_barrier(head)
-    return head - (X_head @ (W - W_head) + (X - X_head) @ W)
+    exact = X_head @ W_head
+    head = Y - exact if xp is np else jax.lax.optimization_barrier(Y - exact)
+    # What that subtraction lost (Knuth's two-sum), so that the result is rounded only once.
+    taken = head - Y
+    lost = (Y - (head - taken)) - (exact + taken)
+    return head + (lost - (X_head @ (W - W_head) + (X - X_head) @ W))
 
 
 def uncentred(level: Any, centre: Any, coef: Any, axis: int) -> jax.Array:

@@ -213,7 +213,7 @@ def _systems(model: Model, lanes: Lane, n_splits: int) -> System:
         form = lanes.penalty.separable  # which pins the columns that only repeat the intercept
         is_used = ~jnp.all((form.lower == 0) & (form.upper == 0), axis=0)
         products = Products(xx * jnp.outer(is_used, is_used), yx * is_used, y**2 @ weights)
-        return System(products, None, lanes.scale[0], None, mean, lanes.level + rest)
+        return System(products, None, lanes.scale[0], model.centre, mean, lanes.level + rest)
 
     return jax.vmap(of_split)(jax.tree.map(lambda v: v.reshape(n_splits, -1, *v.shape[1:]), lanes))
 

@@ -160,7 +160,7 @@ def solve_by_rows(
         return W / scale
 
     def intercept_of(W: Any) -> Any:
-        return subtract_product(y.pivot[None], x.pivot[None], W)[0] + (y.rest - x.rest @ W)
+        return subtract_product((y.pivot + (y.rest - x.rest @ W))[None], x.pivot[None], W)[0]
 
     def refined(fit: tuple[Any, ...]) -> tuple[Any, ...]:
         # Least squares is where digits are scarce. Fitting the residual wins some back.
