@@ -52,6 +52,13 @@ def test_no_fit_that_the_jax_engine_certifies_is_beaten(place, name):
     assert judge(cases, "products") > 0
 
 
+@pytest.mark.compiles_long
+def test_a_long_step_along_a_flat_direction_proves_nothing():
+    case = Case(638, "own prox", "squared", np.float32, "fit")
+    fit = case.fit("products")
+    assert not fit.converged or case.excess(fit) <= case.tol
+
+
 def steps_in_other_units(unit, dtype):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(40, 12))

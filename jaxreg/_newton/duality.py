@@ -104,7 +104,9 @@ def duality_gap(penalty: Terms, at: Expansion, multipliers: Duals | None = None)
     zeros, zero = jnp.zeros_like(x), jnp.zeros((), x.dtype)
     start = _Search(zeros, zeros, zero, zeros, zeros, zero, jnp.array(False))
     end, _ = repeat_while(lambda search: ~search.is_met, improve, start, _MOST_STEPS)
-    size = 2 * jnp.sum(end.step * end.change) + end.share + rounding + _unmet(at, end)
+    # After a long step along a flat direction, dᵀHd is all rounding, and may even be negative.
+    energy = jnp.abs(jnp.sum(end.step * end.change)) + eps * jnp.sum(end.step**2 / at.steps)
+    size = 2 * energy + end.share + rounding + _unmet(at, end)
     return Gap(jnp.where(end.is_met & (size < jnp.inf), size, jnp.inf), end.step + end.last)
 
 

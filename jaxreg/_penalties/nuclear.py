@@ -46,11 +46,12 @@ class Nuclear(Norm):
             x = np.frombuffer(data)
             return float(np.linalg.norm(tall(x), "nuc")) if np.isfinite(x).all() else np.nan
 
+        @np.errstate(all="ignore")  # the core rejects a trial that overflows
         def prox(x: np.ndarray, threshold: float) -> tuple[np.ndarray, Any]:
             if not np.isfinite(x).all():
                 return x * np.nan, np.zeros_like
             U, s, Vt = np.linalg.svd(tall(x), full_matrices=False)
-            follow = _derivative(U, s, Vt, threshold)
+            follow = np.errstate(all="ignore")(_derivative(U, s, Vt, threshold))
             return flat(U * np.maximum(s - threshold, 0) @ Vt), lambda v: flat(follow(tall(v)))
 
         return HostBlock(lambda x: value(x.tobytes()), prox)
