@@ -109,6 +109,21 @@ def test_a_cox_model_has_the_gap_on_the_jax_engine():
         assert not fit.converged or objective.value <= (1 + 1e-9) * least
 
 
+@pytest.mark.native_only
+@pytest.mark.parametrize("loss", ["poisson", "logistic"])
+@pytest.mark.parametrize("seed", range(10))
+def test_no_lam_of_a_constrained_path_hides_that_there_is_no_minimizer(seed, loss):
+    """The first band has no events, and only the last column is penalized."""
+    rng = np.random.default_rng(seed)
+    band, x = rng.integers(0, 4, 200), rng.normal(size=200)
+    y = rng.poisson(np.exp(0.3 * x + 0.2 * band)) * (band > 0)
+    X, y = np.c_[np.eye(4)[band, 1:], x], y if loss == "poisson" else y > 0
+    rising = jr.linear_constraint(np.eye(3, 4) - np.eye(3, 4, k=-1), 0, np.inf)
+    with pytest.warns(jr.ConvergenceWarning, match="no minimizer"):
+        path = jr.path(X, y, loss, rising + jr.l1([0, 0, 0, 1]), np.geomspace(1, 1e-3, 8))
+    assert (path.status == jr.Status.NO_MINIMIZER).all()
+
+
 @pytest.mark.compiles_long
 def test_a_constraint_does_not_hide_that_there_is_no_minimizer():
     """The first band has no claims, and the order lets its rate fall for ever."""

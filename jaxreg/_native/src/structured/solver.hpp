@@ -25,6 +25,11 @@ class Solver {
     tol_ = tol;
     steps_ = 0;
     Ending ending = model.prox.is_convex() ? descend() : search_supports();
+    // A convex problem that has no minimizer at one λ > 0 has none at any. From so far out, the
+    // steps at the next could no longer see that.
+    if (has_escaped_ && ending.status != Status::kDiverged) ending.status = Status::kNoMinimizer;
+    has_escaped_ |= ending.status == Status::kNoMinimizer && model.prox.is_convex() &&
+                    strength.lam > 0 && std::isfinite(strength.bound);
     ending.steps = std::max<Index>(steps_, 1);
     if (model.prox.block) {
       Values slope = model.gradient();
@@ -99,10 +104,10 @@ class Solver {
       }
       if (moves) {
         if (!move_envelopes(distance)) return end(Status::kInfeasible, distance);
-        continue;
+      } else {
+        step(error * unit, is_settled ? 0 : 0.1 * tol_ * unit);
+        steps_ += !model.has_envelopes() || (p_.loss.is_kinked && now_.rounds > 1);
       }
-      step(error * unit, is_settled ? 0 : 0.1 * tol_ * unit);
-      steps_ += !model.has_envelopes() || (p_.loss.is_kinked && now_.rounds > 1);
       if (now_.escapes >= kEscapes) return end(Status::kNoMinimizer, error);
     }
   }
@@ -209,12 +214,17 @@ class Solver {
     if (length == 1) damping_ *= 0.03;
     if (length < 0.1) damping_ = std::clamp(10 * damping_, 1e-10, 1e6);
 
+    note_escape(move, gain, went_far && length == 1);
+  }
+
+  // Counts the last move if it went far on a flat objective, where no term would ever stop it.
+  void note_escape(const Values& move, double gain, bool went_far) {
     if (p_.loss.is_piecewise) return;
     const bool is_flat = gain < 4e-11 * std::max(p_.null_excess, p_.sums.size);
     const bool is_out_of_range = p_.excess() < 0.1 * p_.null_excess && p_.nears_underflow();
-    const bool escapes = ((is_flat && went_far && length == 1) || is_out_of_range) && recedes(move);
+    const bool escapes = ((is_flat && went_far) || is_out_of_range) && recedes(move);
     now_.escapes = !escapes ? 0 : is_out_of_range ? kEscapes : now_.escapes + 1;
-    if (went_far && length == 1) now_.idle = 0;
+    if (went_far) now_.idle = 0;
   }
 
   // Adds the smooth part of the penalty at from + t·move. The couplings hold their images at
@@ -318,9 +328,13 @@ class Solver {
     sub_.solve(kEnvelopesShare * error);
     const Values to = sub_.solution();
     model.respond();
-    const double before = merit() + rounding();
-    go_to(to);
-    if (!(merit() <= before)) return go_to(from);
+    const double before = merit(), allowance = rounding();
+    p_.begin_step();
+    go_to(to, true);
+    if (!(merit() <= before + allowance)) return go_to(from);
+    Values move = to;
+    axpy(-1, from, move);
+    if (p_.stepped_far()) note_escape(move, before - merit(), true);
     now_.rounds = 1;
     now_.was_whole = true;
     now_.first_error = error / unit;
@@ -442,7 +456,7 @@ class Solver {
   Index steps_ = 0;
   Progress now_;
   Values start_;  // the last solution, before it was rounded and tidied
-  bool is_inside_ = false;
+  bool is_inside_ = false, has_escaped_ = false;
 };
 
 }  // namespace jaxreg
