@@ -12,7 +12,7 @@ from benchmarks import external
 from benchmarks.case import OURS, Answer, Case, Contender
 from benchmarks.problems import ACCURACY, correlated_design, sparse_design
 
-GROUP_SIZE, QUANTILE, CLASSES, TARGETS, RANK = 10, 0.8, 50, 100, 5
+GROUP_SIZE, QUANTILE, RANK = 10, 0.8, 5
 L2_RADIUS, L1_RADIUS = 0.4, 4.0
 
 
@@ -83,6 +83,7 @@ class Model(NamedTuple):
     n_lams: int = 1  # a single λ is 1/rows, which is scikit-learn's C = 1
     depth: float = 0.02  # the last λ over the first
     is_text: bool = False
+    outputs: int = 1  # classes or targets
 
 
 class Problem(NamedTuple):
@@ -96,9 +97,9 @@ class Problem(NamedTuple):
 def _truth(rng: np.random.Generator, model: Model, columns: int) -> np.ndarray:
     """Runs of neighbouring columns matter, unless the coefficients are a matrix."""
     if model.regularizer is NUCLEAR:
-        return rng.normal(size=(columns, RANK)) @ rng.normal(size=(RANK, TARGETS))
+        return rng.normal(size=(columns, RANK)) @ rng.normal(size=(RANK, model.outputs))
     if model.loss == "multinomial":
-        return rng.normal(size=(columns, CLASSES))
+        return rng.normal(size=(columns, model.outputs))
     runs = np.zeros((columns // GROUP_SIZE, GROUP_SIZE))
     chosen = rng.choice(len(runs), len(runs) // 10 if model.is_text else 5, replace=False)
     runs[chosen] = rng.normal(size=(len(chosen), 1 if model.regularizer is FUSED else GROUP_SIZE))
@@ -115,8 +116,8 @@ def _targets(rng: np.random.Generator, loss: str, signal: np.ndarray) -> np.ndar
     return y - y.mean(axis=0)  # for the peers that fit no intercept
 
 
-def make(name: str, seed: int = 0, rho: float = 0.7) -> Problem:
-    model, rng = MODELS[name], np.random.default_rng(seed)
+def draw(name: str, seed: int = 0, rho: float = 0.7, **sizes: int) -> Problem:
+    model, rng = MODELS[name]._replace(**sizes), np.random.default_rng(seed)
     shape = model.rows, model.columns
     X = sparse_design(rng, *shape).tocsr() if model.is_text else correlated_design(rng, *shape, rho)
     signal = X @ _truth(rng, model, model.columns)
@@ -127,14 +128,18 @@ def make(name: str, seed: int = 0, rho: float = 0.7) -> Problem:
         slopes = QUANTILE - (y < np.quantile(y, QUANTILE)) if is_quantile else y - y.mean(axis=0)
         first = model.regularizer.dual_norm(X.T @ slopes / model.rows)
         lams = first * np.geomspace(1, model.depth, model.n_lams)
-    problem = Problem(name, X, y, lams)
+    return Problem(name, X, y, lams)
+
+
+def make(name: str, **options: Any) -> Problem:
+    problem = draw(name, **options)
     return problem._replace(best=objectives(problem, *jaxreg_fits(problem, 1e-10).output))
 
 
 def objectives(problem: Problem, coefs: Any, intercepts: Any) -> np.ndarray:
     model, values = MODELS[problem.name], []
     for lam, coef, intercept in zip(problem.lams, coefs, intercepts, strict=True):
-        loss = LOSSES[model.loss](problem.y, problem.X @ coef + intercept).sum() / model.rows
+        loss = LOSSES[model.loss](problem.y, problem.X @ coef + intercept).sum() / len(problem.y)
         values.append(loss + lam * model.regularizer.value(coef))
     return np.array(values)
 
@@ -212,11 +217,11 @@ MODELS = {
     "slope-path": Model("squared", SLOPE, 500, 5_000, _SORTEDL1, n_lams=50),
     "fused-path": Model("squared", FUSED, 500, 2_000, _SPAMS, n_lams=30),
     "zero-sum-path": Model("squared", ZERO_SUM, 300, 500, _CVXPY, n_lams=30),
-    "nuclear-path": Model("squared", NUCLEAR, 2_000, 200, _SPAMS, n_lams=20),
+    "nuclear-path": Model("squared", NUCLEAR, 2_000, 200, _SPAMS, n_lams=20, outputs=100),
     "group-path": Model("squared", GROUPS, 2_000, 10_000, _ADELIE, n_lams=50),
     "group-logistic": Model("logistic", GROUPS, 2_000, 2_000, _ADELIE, n_lams=50, depth=0.05),
     "quantile-path": Model("quantile", LASSO, 10_000, 100, _QUANTREG, n_lams=20, depth=0.01),
-    "softmax-probe": Model("multinomial", RIDGE, 10_000, 256, _SKLEARN),
+    "softmax-probe": Model("multinomial", RIDGE, 10_000, 256, _SKLEARN, outputs=50),
     "text-logistic": Model("logistic", RIDGE, 20_000, 50_000, _SKLEARN, is_text=True),
     "text-svm": Model("squared_hinge", RIDGE, 20_000, 50_000, _SKLEARN, is_text=True),
 }
