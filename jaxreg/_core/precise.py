@@ -47,5 +47,7 @@ def uncentred(level: Any, centre: Any, coef: Any, axis: int) -> jax.Array:
 
 
 def rounded_size(intercept: Any, centre: Any, coef: Any) -> Any:
-    """The size whose last place bounds the error of an ``intercept`` that these functions give."""
-    return abs(intercept) + abs(centre) @ abs(coef) / 2.0 ** _extra_bits(coef.dtype, len(centre))
+    """An ``intercept`` that these functions give is off by at most ε/2 times this size."""
+    xp = namespace(intercept, coef)
+    leading_bit = xp.ldexp(abs(xp.sign(intercept)), xp.frexp(intercept)[1] - 1)
+    return leading_bit + abs(centre) @ abs(coef) / 2.0 ** _extra_bits(coef.dtype, len(centre))
