@@ -12,6 +12,10 @@ CORE := $(wildcard jaxreg/_native/src/*.[ch]pp jaxreg/_native/src/*/*.hpp)
 # Elsewhere that would hide a compile error.
 export JAXREG_REQUIRE_CORE ?= 1
 
+# The tests start many processes, each of which would compile JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
+
 .PHONY: demo test sanitize sanitized-tests lint docs benchmark gpu
 
 demo: JAXREG_REQUIRE_CORE = 0

@@ -1,11 +1,13 @@
 """Set-up shared by the tests and by the examples in docstrings and docs."""
 
+import gc
 import os
 import zlib
 from pathlib import Path
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its checks
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # the programs are small, and run once
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from sklearn.datasets import load_diabetes
 import jaxreg as jr
 
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # skglm takes far longer to compile than to solve
+gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and few cycles
 
 # Compiling is most of the suite's time, so its processes and its runs share compiled programs.
 if not jax.config.jax_compilation_cache_dir:
@@ -47,12 +50,9 @@ def pytest_addoption(parser):
         default="native",
         help="jax runs the linear models' tests as an install with no compiled core would",
     )
-    parser.addoption(
-        "--one-in",
-        type=int,
-        default=1,
-        help="run a fixed sample of the tests, and all of those that are compiles_long",
-    )
+    parser.addoption("--slow", action="store_true", help="run the slow tests, and no others")
+    parser.addoption("--one-in", type=int, default=1, help="run one test in so many")
+    parser.addoption("--turn", type=int, default=0, help="which of those samples to run")
 
 
 def pytest_configure(config):
@@ -61,18 +61,16 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The JAX engine compiles for every shape, so each run takes only its own share."""
+    option = config.option
 
     def is_wanted(item):
-        is_native = config.getoption("--engine") == "native"
-        if item.get_closest_marker("compiles_long"):
-            return not is_native or config.option.keyword
-        if zlib.crc32(item.nodeid.encode()) % config.getoption("--one-in"):
+        marks = {mark.name for mark in item.iter_markers()}
+        if (zlib.crc32(item.nodeid.encode()) + option.turn) % option.one_in:
             return False
-        return is_native or (
-            item.path.stem.removeprefix("test_") in ON_BOTH_ENGINES
-            and not item.get_closest_marker("native_only")
-        )
+        if option.engine == "jax":
+            is_linear = item.path.stem.removeprefix("test_") in ON_BOTH_ENGINES
+            return "both_engines" in marks or (is_linear and not marks & {"native_only", "slow"})
+        return option.keyword or option.slow == ("slow" in marks)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

@@ -1,6 +1,6 @@
 """Regularized learning on JAX: any loss, a certificate with every fit, and fast sweeps."""
 
-from jaxreg import features, losses, plot
+from jaxreg import _migrations, features, losses, plot
 from jaxreg._analysis.best_subset import BestSubset, best_subset
 from jaxreg._analysis.bias_variance import BiasVariance, bias_variance
 from jaxreg._analysis.dimension import (
@@ -52,6 +52,8 @@ from jaxreg._sweep.selection import CrossValidation
 from jaxreg._sweep.splits import Bootstrap, Subsample
 from jaxreg._sweep.sweeps import cross_validate, path
 from jaxreg.losses._cox import survival
+
+_migrations.restore_places()
 
 __all__ = [
     "LBFGS",

@@ -4,44 +4,56 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
+import jax
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
-from jaxreg import losses
+from jaxreg._core.arrays import Numbers
 from jaxreg._core.resources import Resources
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
+from jaxreg._solvers.solver import Solver
 
-_LARGEST_GRAM = 2048
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+PureScore: TypeAlias = Callable[[Array, Array, Array], Array]
+"""A pytree. It gets the y, z and weights of held-out rows, padded with rows of weight 0."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
     """A path to solve for every split × penalty × target. `fit` is one path of one λ."""
 
     data: Dataset
-    splits: list[Split]  # the first is all the rows
+    splits: list[Split]  # the first is all the rows, and those that hold rows out come last
     penalties: list[Penalty]  # one for each grid point
     resolved: list[Composite]  # on the host, for coefficients of one target if all share it
     n_targets: int  # of independent problems; 0 if y as a whole makes one
     fit_intercept: bool
     standardize: bool
-    tol: Any
-    max_steps: int
+    tol: Any  # a scalar of the data's type
+    max_steps: Any  # an int32, which with a solver may be traced
     resources: Resources
     workers: Workers
-    n_lams: int = 1
-    start: Any = None  # coefficients to start a lone fit from
-    starts: Any = None  # or a guess for each grid point, which a backend may use
+    n_lams: int
+    kernel: Any  # as the user gave it
+    solver: Solver | None
+    history_length: int
+    keeps_all_digits: bool  # whether ridge must factor the rows, and not their products
+    start: Numbers | None  # coefficients to start a lone fit from
+    starts: np.ndarray | None = None  # or a guess for each grid point, which a backend may use
     sweeps_bound: bool = False  # whether λ scales a set's bound rather than the strengths
     wants_squared_error: bool = False  # the score, which the held-out rows' moments can give
     is_checkpointed: bool = False
-    score: Any = None  # the same score as a pure function, which an accelerator can apply
+    score: PureScore | None = None  # the same score, where a program can apply it
 
     @property
     def targets(self) -> range:
@@ -53,17 +65,25 @@ class Job:
         return self.workers.count * (4 if self.is_checkpointed else 1)
 
     @property
-    def suits_gram(self) -> bool:
-        """Whether Gram matrices can stand in for the rows, and are the smaller."""
-        data, (rows, features) = self.data, self.data.X.shape
-        return (
-            type(data.loss) is losses.Squared
-            and data.is_dense
-            and data.target_weights is None
-            and features <= min(max(rows, 64), _LARGEST_GRAM)
-            and self.start is None
-            and all(each.is_elementwise for each in self.resolved)
-        )
+    def target_axis(self) -> tuple[int, ...]:
+        """The shape of a status."""
+        return (self.n_targets,) if self.n_targets else ()
+
+    @property
+    def n_kept(self) -> int:
+        """How many splits hold nothing out, so that their coefficients are returned."""
+        return sum(split.test is None for split in self.splits)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether all of X is in this process's memory."""
+        return not (self.data.is_shared or self.data.streams(self.resources.memory))
+
+    def start_of(self, targets: np.ndarray | None) -> Any:
+        """``start``, with a leading axis for these independent targets, or for all of y."""
+        if self.start is None:
+            return None
+        return self.start[None] if targets is None else self.start.T[targets]
 
     @property
     def room(self) -> int:
@@ -100,6 +120,16 @@ class Cells(NamedTuple):
     status: Any
     steps: Any
     multiplier: Any = None
+    history: Any = None  # a `History`
+
+    def map(self, function: Callable[[Any], Any]) -> "Cells":
+        """``function`` of each array."""
+        cells: Cells = jax.tree.map(function, self)
+        return cells
+
+    def at(self, index: int | slice | np.ndarray) -> "Cells":
+        """Along the first axis."""
+        return self.map(lambda values: values[index])
 
 
 class Paths(NamedTuple):
@@ -107,22 +137,29 @@ class Paths(NamedTuple):
 
     split: int
     targets: range
-    cells: Cells  # a fold may lack coef and level if it gives one of the last two fields
-    centre: np.ndarray | None = None  # of X; without one, ``cells.level`` is the intercept
+    cells: Cells  # a fold may lack coef and level if it gives one of the last three fields
+    centre: Numbers | None = None  # of X; without one, ``cells.level`` is the intercept
     squared_error: np.ndarray | None = None  # of the held-out rows
     predictor: np.ndarray | None = None  # the held-out rows' z, less their offset
+    score: np.ndarray | None = None  # what `Job.score` gave
 
     @property
     def intercept(self) -> np.ndarray:
         """In float64, since large column means cancel here."""
         level = np.asarray(self.cells.level, float)
         if self.centre is not None:
-            level = level - np.einsum("lj...,j->l...", self.cells.coef, np.float64(self.centre))
+            level = level - np.einsum(
+                "lj...,j->l...", self.cells.coef, np.asarray(self.centre, float)
+            )
         return level
 
     def columns(self, job: Job) -> slice:
         """Its part of y's last axis."""
         return slice(self.targets.start, self.targets.stop) if job.n_targets else slice(None)
+
+    def target_index(self, job: Job) -> tuple[slice, ...]:
+        """An index into the axis of targets, if there is one."""
+        return (self.columns(job),) if job.n_targets else ()
 
     @classmethod
     def of_targets(
@@ -130,16 +167,17 @@ class Paths(NamedTuple):
     ) -> "Paths":
         """From arrays whose last axis holds ``targets``, and maybe padding."""
         kept = slice(len(targets)) if job.n_targets else 0
-        *fields, error = (v if v is None else np.asarray(v)[..., kept] for v in (*cells, error))
+        cells, error = jax.tree.map(lambda values: np.asarray(values)[..., kept], (cells, error))
         is_usable = error is not None and not np.isnan(error).any()
         centre = None if centre is None else np.asarray(centre)
-        return cls(split, targets, Cells(*fields), centre, error if is_usable else None)
+        return cls(split, targets, cells, centre, error if is_usable else None)
 
 
 class Backend:
     """One way of solving a job."""
 
     uses_xla: ClassVar[bool] = False
+    takes_lams_by_target: ClassVar[bool] = False  # whether lams may be (λ, targets)
     uses_blas = True
     basis: Any = None  # the functions that the coefficients weight, if they are not X's columns
 
@@ -164,15 +202,39 @@ class Backend:
         """The context in which each thread must call the other methods."""
         return self.job.computing() if self.uses_xla else contextlib.nullcontext()
 
-    def run(self, work: Any, items: Any) -> list[Any]:
+    def run(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """work(item) for each item, side by side where that is allowed."""
 
-        def call(item: Any) -> Any:
+        def call(item: Item) -> Result:
             with self.computing():
                 return work(item)
 
         spread = functools.partial(self.job.workers.map, uses_blas=self.uses_blas)
         return list((map if self.is_collective else spread)(call, items))
+
+
+class Solutions(NamedTuple):
+    """A whole job's arrays, with the axes (split, λ, ...), and last any axis of targets."""
+
+    cells: Cells  # only the splits that hold nothing out have a coef and a level
+    centre: Numbers | None  # as in `Paths`
+    scores: Array | None  # by `Job.score`; or else the predictors of `Split.scored_rows`, padded
+
+
+class PureBackend(Backend):
+    """For a job of one grid point under a JAX transformation. It gives implicit derivatives."""
+
+    uses_xla = True
+
+    def solve_all(self, lams: Array) -> Solutions:
+        raise NotImplementedError
+
+    def tasks(self) -> list[Task]:
+        return [Task(range(1), self.job.targets)]
+
+    def solve(self, task: Task, point: int, lams: Any) -> Iterator[Paths]:
+        cells, centre, _ = self.solve_all(self.job.data.boundary.as_floats(lams))
+        yield Paths(0, task.targets, cells.at(0), centre)
 
 
 def grid_of(splits: list[range], targets: list[range]) -> list[Task]:
@@ -185,6 +247,6 @@ def pieces(whole: range, most: int) -> list[range]:
     return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
-def padded(items: Any, size: int) -> np.ndarray:
+def padded(items: ArrayLike, size: int) -> np.ndarray:
     """Repeat the last item up to ``size``, so that all pieces share one compiled program."""
-    return np.asarray(items)[np.minimum(np.arange(size), len(items) - 1)]
+    return np.take(items, np.arange(size), axis=0, mode="clip")

@@ -206,6 +206,10 @@ class Case:
                 X += size**0.5 * rng.normal(size=(ROWS, 1))
                 X[0] *= 100
 
+    @property
+    def is_slow(self):
+        return self.name in CALLED_BACK and self.kind not in ORDINARY
+
     def __str__(self):
         choices = self.loss, self.kind, self.name, self.dtype.__name__, self.entry
         return f"{self.seed}: {', '.join(map(str, choices))}"
@@ -220,7 +224,7 @@ class Case:
         weights = self.weights.astype(self.dtype)
         options = {"sample_weight": weights, "fit_intercept": self.fit_intercept, "method": method}
         options["max_steps"] = budget(self.loss) if method == "products" else None
-        if method != "products" and self.name in CALLED_BACK and self.kind not in ORDINARY:
+        if method != "products" and self.is_slow:
             options["max_steps"] = 8
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", jr.ConvergenceWarning)

@@ -15,8 +15,7 @@ from sklearn.model_selection import GroupKFold
 from support import close, least_squares, normal_equations, problem
 
 import jaxreg as jr
-from jaxreg._newton import gram_backend
-from jaxreg._newton import steps as newton
+from jaxreg._newton import gram_backend, newton
 
 warnings.simplefilter("error", jr.ConvergenceWarning)
 ROWS = 50  # which four devices do not divide
@@ -68,19 +67,19 @@ def four_devices():
     options = {"sample_weight": WEIGHTS, "offset": OFFSET, "standardize": True, "folds": 2}
     solve = functools.partial(jr.cross_validate, X, y, "logistic", lams=LAMS, **options)
     alone = solve()
-    with spy(newton, "advance") as advance:  # three problems for two devices: they are spread
+    with spy(newton, "_descend") as descend:  # three problems for two devices: they are spread
         same(solve(devices=devices[:2]), alone)
-    assert {call.args[0].design.matrix.device for call in advance.call_args_list} == set(
+    assert {call.args[0].design.matrix.device for call in descend.call_args_list} == set(
         devices[:2]
     )
-    with spy(newton, "advance") as advance:  # for four: the rows are
+    with spy(newton, "_descend") as descend:  # for four: the rows are
         same(solve(devices=jax.make_mesh((2, 2), ("a", "b"))), alone)
-    arguments = advance.call_args.args
+    arguments = descend.call_args.args
     assert [shard.data.shape for shard in arguments[0].design.matrix.addressable_shards] == [
         (13, 6)
     ] * 4
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-        program = newton.advance.lower(*arguments).compile().as_text()
+        program = newton._descend.lower(*arguments).compile().as_text()
     assert set(re.findall(r" (all-\w+|collective-\w+)", program)) == {"all-reduce"}
 
     X, y = problem()
@@ -112,10 +111,10 @@ def connect(process, port):
 def sparse_rows(process, port, folder):
     compare, (X, y) = connect(process, port), problem("logistic", n=ROWS)
     X = scipy.sparse.csr_array(np.where((abs(X) > 1.5) | (np.arange(6) == 2), X, 0))
-    with spy(newton, "advance") as advance:
+    with spy(newton, "_descend") as descend:
         rows = {"X": X, "y": y, "folds": np.arange(ROWS) % 2}
         compare(by_row=rows, loss="logistic", lams=3, standardize=True)
-    held = advance.call_args_list[0].args[0].design.by_column.values
+    held = descend.call_args_list[0].args[0].design.by_column.values
     assert 4 * held.addressable_shards[0].data.size == held.size
     with pytest.raises(ValueError, match="the same type, in every process"):
         jr.path([X, X.toarray()][process], y, devices=jax.devices())
@@ -136,7 +135,7 @@ def dense_rows(process, port, folder):
     lams = np.geomspace(1, 0.01, 7)
     with spy(gram_backend, "solve_systems") as solves:
         close(jr.path(*by_rows(X, y), lams=lams).coef, jr.path(X, y, lams=lams).coef)
-    solved = {lam for call in solves.call_args_list for lam in call.args[3]}
+    solved = {lam for call in solves.call_args_list for lam in call.args[4]}
     assert solved == set(lams[[[0, 4, 1, 5], [2, 6, 3]][process]])
     minimize_on_shards()
     with pytest.raises(ValueError, match="in process 1: X has NaN"):

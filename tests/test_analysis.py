@@ -224,6 +224,7 @@ def test_tuning_finds_the_minimum_of_the_cross_validation_curve():
         tune(bounds=(0.1, 1))
 
 
+@pytest.mark.slow
 def test_tuning_a_sparse_classifier_for_several_targets():
     X, y = problem("logistic")
     targets, rows = np.c_[y, problem("logistic", seed=1)[1]], [(FOLDS > 0, FOLDS == 0)]

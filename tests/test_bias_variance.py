@@ -21,6 +21,7 @@ def test_ridge_on_simulated_samples_is_the_definition():
     assert split.noise == pytest.approx(np.mean((DRAWS[0] - TRUTH) ** 2))
 
 
+@pytest.mark.slow
 def test_sizes_use_the_leading_columns_under_any_penalty():
     designs = np.stack([problem(seed=seed)[0] for seed in range(4)])
     split = jr.bias_variance(

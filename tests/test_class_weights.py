@@ -57,7 +57,7 @@ def test_sweeps_weigh_their_fits_and_their_scores():
         close(sweep(**by_class).mean, sweep(**by_row).mean)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_class_weights_can_be_traced(x64):
     X, y = problem("logistic")
     solve = jax.jit(lambda y, k: jr.fit(X, y, "logistic", class_weight={1: k}).coef)

@@ -46,6 +46,7 @@ def check_derivatives(function, *point, second=False):
         jax.tree.map(lambda a, b: close(a, b, 1e-5), forward, difference(turns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solve",
     [
@@ -59,6 +60,7 @@ def test_second_derivatives_of_ridge(solve, x64):
     close(jax.jit(jax.jacrev(jax.jacrev(solve)))(0.5), 2 * C / 1.5**3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solve", [by_minimize, by_fit])
 def test_float32_gradients_scale_with_the_outer_loss(solve):
     def outer(lam, scale):
@@ -73,17 +75,15 @@ def test_float32_gradients_scale_with_the_outer_loss(solve):
     ("penalty", "strength"),
     [
         (lambda a: jr.l1(a), 0.3 * Q + 0.1),
-        pytest.param(
-            lambda a: a * jr.sparse_group_lasso(IDS), 0.4, marks=pytest.mark.compiles_long
-        ),
-        pytest.param(lambda a: jr.l2_ball(squared_radius=a), 0.5, marks=pytest.mark.compiles_long),
-        (jr.l1_ball, 1.2),
+        pytest.param(lambda a: a * jr.sparse_group_lasso(IDS), 0.4, marks=pytest.mark.slow),
+        pytest.param(lambda a: jr.l2_ball(squared_radius=a), 0.5, marks=pytest.mark.slow),
+        pytest.param(jr.l1_ball, 1.2, marks=pytest.mark.slow),
         pytest.param(
             lambda a: jr.slope(a),
             0.1 * FALLING - np.arange(P) / 999,
-            marks=pytest.mark.compiles_long,
+            marks=pytest.mark.slow,
         ),
-        (lambda a: a * jr.mcp(8), 0.3),
+        pytest.param(lambda a: a * jr.mcp(8), 0.3, marks=pytest.mark.slow),
     ],
     ids=["l1", "groups", "l2 ball", "l1 ball", "slope", "mcp"],
 )
@@ -103,11 +103,9 @@ def test_minimize_in_the_penalty_the_data_and_a_closure(penalty, strength, x64):
     ("loss", "penalty", "second"),
     [
         ("squared", lambda a: a * jr.l1() + jr.box(-1, 10 * a), True),
+        pytest.param("poisson", lambda a: a * jr.group_lasso(IDS), False, marks=pytest.mark.slow),
         pytest.param(
-            "poisson", lambda a: a * jr.group_lasso(IDS), False, marks=pytest.mark.compiles_long
-        ),
-        pytest.param(
-            "multinomial", lambda a: a * jr.elastic_net(0.5), False, marks=pytest.mark.compiles_long
+            "multinomial", lambda a: a * jr.elastic_net(0.5), False, marks=pytest.mark.slow
         ),
     ],
     ids=["squared", "poisson", "multinomial"],
@@ -136,6 +134,7 @@ def test_ridge_in_every_input(p, x64):
     check_derivatives(outer, np.array([0.1, 2]), X, np.c_[y, y**2], RNG.random(N), second=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ratio", [0.0, 0.5])
 def test_an_ill_conditioned_hypergradient_matches_the_closed_form(ratio, x64):
     X, y = load_breast_cancer(return_X_y=True)  # unscaled: its Hessian's condition number is 1e10
@@ -167,6 +166,7 @@ def test_a_failed_solve_or_a_singular_system_gives_nan(x64):
     assert np.isnan(slope(0.0, X[:, [0, 0, 1, 2, 3, 4]], 10_000))  # only w₀ + w₁ is determined
 
 
+@pytest.mark.slow
 def test_the_memory_of_a_gradient_does_not_grow_with_the_steps(x64):
     def memory(max_steps):
         def outer(lam):

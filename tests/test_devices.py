@@ -8,6 +8,8 @@ import sys
 import pytest
 from support import child_environment
 
+pytestmark = pytest.mark.slow
+
 
 def run(*commands, devices):
     """Run functions of on_devices.py side by side. They assert for themselves."""
@@ -25,15 +27,12 @@ def run(*commands, devices):
         assert [child.wait(900) for child in children] == [0] * len(commands)
 
 
-@pytest.mark.compiles_long
 def test_four_devices_give_what_one_does():
     run("four_devices()", devices=4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the collectives are Gloo's")
-@pytest.mark.parametrize(
-    "case", ["dense_rows", pytest.param("sparse_rows", marks=pytest.mark.compiles_long)]
-)
+@pytest.mark.parametrize("case", ["dense_rows", "sparse_rows"])
 def test_two_processes_with_their_own_rows_give_what_one_does(tmp_path, case):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -159,6 +159,7 @@ def test_each_fold_is_a_fit_of_its_own_rows(name, loss):
         close(cv.held_out[1, folds == fold], fit.linear_predictor(X[folds == fold]), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PENALTIES)
 @pytest.mark.parametrize(("loss", "outputs"), [("squared", 1), ("gamma", 1), ("squared", 2)])
 def test_the_dimension_is_the_trace_by_finite_differences(name, loss, outputs):
@@ -206,6 +207,7 @@ def use_every_built_in():
         jr.path(*data_of(loss), loss, penalty_of("overlapping"), 3, relax=[0, 1])
 
 
+@pytest.mark.slow
 def test_nothing_that_is_built_in_starts_xla():
     script = """
 from jax._src.xla_bridge import backends_are_initialized

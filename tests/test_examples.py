@@ -8,6 +8,7 @@ from support import close
 from examples import deblur, demo, network_path, own_solver, sparse_mlp, tune_bands
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path, capsys):
     demo.main(tmp_path / "demo.png")
     distances = re.findall(r"(\S+) after \d+ passes, converged: True", capsys.readouterr().out)
@@ -16,6 +17,7 @@ def test_the_demo(tmp_path, capsys):
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_tuned_bands_beat_the_best_single_lambda():
     single, banded = tune_bands.main()
     assert banded < 0.8 * single
@@ -28,19 +30,19 @@ def test_the_network_drops_whole_columns():
     assert accuracy > 0.93
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_the_new_solver_reaches_fistas_answer(tmp_path):
     fista, spectral = own_solver.main(tmp_path / "race.png").values()
     close(spectral.params, fista.params, 1e-5)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_total_variation_restores_the_image(tmp_path):
     errors = deblur.main(tmp_path / "image.png")
     assert errors["restored"] < errors["blurred, with noise"] / 2
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_cross_validation_chooses_a_sparse_network(tmp_path):
     measured, noise, accuracy = network_path.main(tmp_path / "path.png")
     assert noise.sum() < measured.sum() < 30

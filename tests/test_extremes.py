@@ -53,6 +53,7 @@ def test_units_at_the_ends_of_the_range_change_no_fit(of_X, of_y):
     close(path.coef * of_X / of_y, jr.path(X, Y, lams=4).coef)
 
 
+@pytest.mark.slow
 def test_a_traced_column_out_of_range_fails_and_is_not_taken_for_a_constant():
     fit = jax.jit(lambda X: jr.fit(X, np.float32(Y), penalty=0 * jr.l1()))
     units = np.ones((2, P), np.float32)

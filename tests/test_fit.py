@@ -16,6 +16,7 @@ X, Y = problem()
 WEIGHTS = np.random.default_rng(0).integers(0, 4, N).astype(float)
 
 
+@pytest.mark.slow
 def test_one_problem_five_ways():
     coef, intercept = normal_equations(X, Y, 0.5, WEIGHTS)
     ridge, ball = 0.5 * jr.l2(), jr.l2_ball(squared_radius=coef @ coef)
@@ -42,6 +43,7 @@ def test_every_convex_penalty_matches_cvxpy(name):
     assert fit.steps <= (4 if name == "own smooth" else 2)  # only that model is not exact
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["l1", "elastic net", "l1 + box", "l2 ball", "l1 ball"])
 def test_the_residual_bounds_the_true_excess(name):
     penalty = CONVEX[name][0]
@@ -99,6 +101,7 @@ def test_an_ill_conditioned_lasso_meets_its_kkt_conditions():
     assert np.abs(pull).max() <= 1e-6 * (1 + 1e-5)
 
 
+@pytest.mark.slow
 def test_sgd_takes_the_textbook_steps_on_dense_and_sparse_rows():
     thin, solver = X * (X > 1), jr.SGD(0.01, 5, 2)
     wanted = jr.minimize(
@@ -134,10 +137,10 @@ def test_a_spent_budget_is_reported():
 
 
 def test_fifty_lambdas_compile_once():
-    jr.fit(X, Y, penalty=0.01 * jr.l1())
+    jr.fit(X, Y, penalty=0.01 * jr.l1(), method="products")
     with compilations() as seen:
         for lam in [1, np.float32(0.3), *np.geomspace(1e-3, 5, 48)]:
-            jr.fit(X, Y, penalty=lam * jr.l1(), tol=1e-9 * lam)
+            jr.fit(X, Y, penalty=lam * jr.l1(), tol=1e-9 * lam, method="products")
     assert not seen
 
 

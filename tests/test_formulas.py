@@ -113,11 +113,11 @@ TOOLS = {
     "criteria": lambda X, **more: jr.information_criteria(X, Y, lams=3, **more).aic,
     "tune": pytest.param(
         lambda X, **more: jr.tune(X, Y, penalty=jr.l2, start=0.1, **more).best.predict(X),
-        marks=pytest.mark.compiles_long,
+        marks=pytest.mark.slow,
     ),
     "bias_variance": pytest.param(
         lambda X, **more: jr.bias_variance(X, Y, X[:9], Y[:9], lams=[1], samples=3, **more).error,
-        marks=pytest.mark.compiles_long,
+        marks=pytest.mark.slow,
     ),
 }
 

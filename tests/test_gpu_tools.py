@@ -16,7 +16,7 @@ from benchmarks.counting import Kernel, count
 from jaxreg._core.arrays import apply_if, repeat_while
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_the_gpu_benchmark_checks_answers_and_then_writes_each_row(tmp_path):
     arguments = "squared", "many-lasso", "--small", "--types", "float32", "--minutes", "30"
     output = tmp_path / "rows.md"

@@ -11,7 +11,7 @@ import jaxreg as jr
 
 FILES = sorted((Path(__file__).parent / "hard_cases").glob("*.json"))
 CASES = {file.stem: json.loads(file.read_text()) for file in FILES}
-PRODUCTS = pytest.param("products", marks=pytest.mark.compiles_long)
+PRODUCTS = pytest.param("products", marks=pytest.mark.slow)
 LOSSES = {
     "squared": lambda y, z: (y - z) ** 2 / 2,
     "logistic": lambda y, z: np.logaddexp(0, z) - y * z,

@@ -26,7 +26,7 @@ PRODUCTS = {"method": "products"}
         ("multinomial", 6, 0, jr.l1(), {}),
         ("squared", 6, 2, jr.l2(), {"kernel": jr.Kernel("rbf", gamma=0.1)}),
         ("hinge", 6, 0, jr.l2(), {"kernel": jr.Kernel("rbf", gamma=0.1)}),
-        pytest.param("logistic", 6, 0, jr.l1(), PRODUCTS, marks=pytest.mark.compiles_long),
+        pytest.param("logistic", 6, 0, jr.l1(), PRODUCTS, marks=pytest.mark.slow),
     ],
 )
 def test_each_row_is_predicted_by_the_fold_that_held_it_out(

@@ -222,6 +222,7 @@ def test_weights_and_bounds_are_matched_by_name(given, plain):
     close(jr.path(FRAME, Y, penalty=given, lams=3).coef, jr.path(X, Y, penalty=plain, lams=3).coef)
 
 
+@pytest.mark.slow
 def test_the_analyses_match_by_name_too():
     matrix = pd.DataFrame(np.diag(WEIGHTS), NAMES, NAMES).iloc[::-1, ::-1]
     wanted = jr.loo(X, Y, penalty=jr.l2(WEIGHTS.values)).mean

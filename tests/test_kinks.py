@@ -98,6 +98,7 @@ def test_sparse_and_float32_rows_of_unscaled_data():
     assert single.value == pytest.approx(value, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_it_traces_and_its_derivative_is_nan_rather_than_wrong(x64):
     X, y = problem()
     coef, slope = jax.jvp(lambda lam: jr.fit(X, y, "absolute", lam * jr.l2()).coef, (0.1,), (1.0,))

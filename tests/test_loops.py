@@ -18,7 +18,7 @@ from jaxreg._kernels.ascent import DualPoint, ascend
 from jaxreg._kernels.dual import Dual
 from jaxreg._native.library import core
 from jaxreg.sklearn import _epochs, _shuffle
-from jaxreg.sklearn._epochs import LOSSES, Progress, Settings, run_epoch, slope_at
+from jaxreg.sklearn._epochs import LOSSES, EpochSettings, EpochState, run_epoch, slope_at
 
 pytestmark = pytest.mark.skipif(core() is None, reason="there is no compiled core")
 
@@ -27,7 +27,7 @@ N, P = 150, 41
 X = (RNG.normal(size=(N, P)) * (RNG.random((N, P)) < 0.1)).astype(np.float32).astype(float)
 Y = np.where(X @ RNG.normal(size=P) + 0.3 * RNG.normal(size=N) > 0, 1.0, -1.0)
 WEIGHTS, ORDER, START = RNG.integers(0, 3, N) / 2, RNG.permutation(N), RNG.normal(size=P + 1) / 9
-PLAIN = Settings(0.1, 0, 0.25, 0, 0, 0.3, 1, np.inf)
+PLAIN = EpochSettings(0.1, 0, 0.25, 0, 0, 0.3, 1, np.inf)
 
 
 def in_jax(function, *arguments):
@@ -39,7 +39,7 @@ def in_jax(function, *arguments):
 
 def epochs(loss, settings, X, order=ORDER, count=3):
     zero = np.zeros(())
-    state = Progress(START, START, np.ones(()), zero, 0 * START, zero)
+    state = EpochState(START, START, np.ones(()), zero, 0 * START, zero)
     for _ in range(count):
         state = run_epoch(loss, settings, state, (X, Y, WEIGHTS), order)
     return state
@@ -167,7 +167,7 @@ def test_pair_steps_alone_reach_the_optimum_as_in_jax(has_intercept, ridge):
     def solve(memory):
         a, held = np.zeros(N), matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, memory)
         for _ in range(6):
-            a, _ = pairs.improve_pairs(dual, held, a, dual.pull(a, held.times(a)), 256)
+            a, _ = pairs.improve_pairs(dual, held, a, dual.gradient(a, held.times(a)), 256)
         assert dual.certify(a, K @ a, held.root, dual.noise(a, held.root)).residual < 1e-10
         return K @ a
 

@@ -9,7 +9,7 @@ import pytest
 
 import jaxreg as jr
 
-pytestmark = pytest.mark.compiles_long
+pytestmark = pytest.mark.slow
 
 MEMORY = 2**26
 #          rows, features, targets or classes

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import tracemalloc
+from unittest import mock
 
 import jax
 import numpy as np
@@ -137,7 +138,7 @@ def test_a_fold_that_the_whole_cannot_serve_is_solved_alone(trouble):
 @pytest.mark.parametrize("kind", ["rbf", "linear", "polynomial"])
 def test_kernel_ridge_is_certified_only_within_its_tolerance(kind, dtype, monkeypatch):
     """The duality gap in extended precision, for each λ until the spectrum gives up."""
-    monkeypatch.setattr(KernelBackend, "solve", lambda *_: iter(()))
+    monkeypatch.setattr(KernelBackend, "solve", mock.Mock(side_effect=NotImplementedError))
     X, Y = (values.astype(dtype) for values in many(4, 16))
     X, certified = X + dtype(5), 0
     wide, tol = X.astype(np.longdouble), 1e-9 if dtype is np.float64 else 1e-5
@@ -147,7 +148,7 @@ def test_kernel_ridge_is_certified_only_within_its_tolerance(kind, dtype, monkey
     for lam in (10.0 ** np.arange(6, -16, -0.5)).astype(dtype):
         try:
             fit = jr.fit(X, Y, penalty=lam * jr.l2(), kernel=kernel)
-        except TypeError:  # no parts to join: all was left to the other route
+        except NotImplementedError:  # it was left to the other route
             break
         a = fit.coef.astype(np.longdouble)
         miss = Y - fit.intercept.astype(np.longdouble) - K @ a
@@ -165,7 +166,7 @@ def test_a_kernel_that_is_not_positive_goes_to_the_other_route():
     assert fit.steps.all()
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [None, RBF], ids=["wide", "kernel"])
 def test_the_device_gives_the_hosts_answers(kernel, decompositions):
     X, Y = (values.astype(np.float32) for values in many(6 if kernel else 70, 60))
@@ -176,7 +177,7 @@ def test_the_device_gives_the_hosts_answers(kernel, decompositions):
     close(device.best.predict(X), host.best.predict(X), 1e-5)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_tall_float32_ridge_on_the_device_needs_no_svd(decompositions):
     X, Y = (values.astype(np.float32) for values in many(500, rows=1000))
     options = {"penalty": jr.l2(), "lams": LAMS, "folds": 4}
@@ -231,7 +232,7 @@ def test_lambdas_are_matched_with_targets_by_name_and_by_count():
         np.array([1, -1]) * jr.l2()
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_each_targets_lambda_has_its_own_derivative(x64):
     (X, Y), lams = many(6), np.array([0.3, 0.01, 1])
     slopes = jax.jit(jax.grad(lambda lams: jr.fit(X, Y, penalty=lams * jr.l2()).value.sum()))(lams)
@@ -254,10 +255,7 @@ SWEEPS = {
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=[pytest.mark.compiles_long] * name.startswith("coupled"))
-        for name in SWEEPS
-    ],
+    [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("coupled")) for name in SWEEPS],
 )
 def test_without_the_path_the_choices_are_the_same(name):
     features, options = SWEEPS[name]

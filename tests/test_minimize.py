@@ -46,6 +46,7 @@ def test_solvers_reach_closed_form_ridge(solver, most_steps):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONVEX)
 def test_every_convex_penalty_matches_cvxpy(name):
     penalty, definition = CONVEX[name]
@@ -240,6 +241,7 @@ def test_bad_data():
         jr.minimize(lambda w, _: w, ZERO)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solver",
     [jr.ProximalGradient(), jr.ProximalGradient(anderson=0), jr.GradientDescent(), jr.LBFGS()],

@@ -9,7 +9,7 @@ from support import N, P, close, cvx_solve, least_squares, problem
 
 import jaxreg as jr
 
-slow = pytest.mark.compiles_long
+slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
 
 BENDS = np.diff(DIFFERENCES, axis=0)

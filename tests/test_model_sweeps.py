@@ -56,7 +56,7 @@ def test_a_failure_does_not_spoil_the_next_lambda():
     close(found.params[::2], ridges([1, 0.25]), 1e-6)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_a_path_and_its_scores_have_exact_derivatives(x64):
     def scores(lams):
         found = cv(penalty=jr.l2(), lams=lams, tol=1e-12)
@@ -70,6 +70,7 @@ def test_a_path_and_its_scores_have_exact_derivatives(x64):
     close(jax.jit(jax.grad(scores))(LAMS), slopes, 1e-7)
 
 
+@pytest.mark.slow
 def test_cross_validation_matches_scikit_learn(capsys):
     folds = KFold(5)  # of two sizes
     peer = LassoCV(alphas=LAMS, cv=folds, fit_intercept=False, tol=1e-14, max_iter=10**5).fit(X, Y)
@@ -104,7 +105,7 @@ def training(rate=0.05, **options):
     return jr.minimize_cv(counting, {"w": ZERO}, DATA, **settings | options)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_a_checkpoint_resumes_and_refuses_another_sweep(tmp_path):
     whole, first = training(), training(checkpoint=tmp_path)
     assert (whole.path.state.tolist(), whole.score) == ([20, 40], "median_error")
@@ -121,7 +122,7 @@ def test_a_checkpoint_resumes_and_refuses_another_sweep(tmp_path):
             training(checkpoint=tmp_path, **change)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_a_small_memory_gives_the_same_scores():
     close(cv(memory=100).scores, cv().scores, 1e-6)
 

@@ -114,7 +114,7 @@ def test_bands_are_exactly_monotone_under_an_elastic_net():
     assert fit.coef[7] == 0
 
 
-@pytest.mark.compiles_long
+@pytest.mark.both_engines
 def test_each_category_is_ordered_by_itself_and_through_its_reference_level():
     def definition(w):  # the first level of each is the reference, at 0
         band, area = cp.hstack([0, w[:3]]), cp.hstack([0, w[3:5]])
@@ -126,7 +126,7 @@ def test_each_category_is_ordered_by_itself_and_through_its_reference_level():
     assert fit.coef[0] == 0
 
 
-@pytest.mark.compiles_long
+@pytest.mark.both_engines
 def test_constraints_and_smooth_terms_name_columns():
     penalty = jr.linear_constraint({"area": 1, "age": -1}, 0.5, 0.5)
     penalty += jr.on(jr.l1_ball(1), columns=["band"]) + jr.on(jr.tikhonov([[2]]), columns=["value"])
@@ -136,7 +136,7 @@ def test_constraints_and_smooth_terms_name_columns():
     )
 
 
-@pytest.mark.compiles_long
+@pytest.mark.both_engines
 @pytest.mark.parametrize(
     ("formula", "columns"),
     [

@@ -138,16 +138,20 @@ def test_an_error_in_a_users_loss_reaches_the_caller():
         jr.cross_validate(X, Y, broken)
 
 
+@pytest.mark.parametrize("value", [1e69, 1e-69])
+@pytest.mark.parametrize("loss", ["squared", "logistic", "hinge"])
+def test_extreme_units_give_the_answer(loss, value):
+    X, y = problem(loss)
+    fit = jr.fit(X * value, y, loss, 0.05 * value * jr.l1())
+    assert fit.value == pytest.approx(jr.fit(X, y, loss, 0.05 * jr.l1()).value)
+
+
 @pytest.mark.parametrize("value", [1e150, 1e200, 1e308, 1e-200, 5e-324])
 @pytest.mark.parametrize("loss", ["squared", "logistic", "hinge"])
-def test_extreme_values_give_an_error_a_warning_or_the_answer(loss, value):
+def test_units_whose_squares_are_out_of_range_are_refused(loss, value):
     X, y = problem(loss)
-    plain = jr.fit(X, y, loss, 0.05 * jr.l1())
-    try:
-        fit = jr.fit(X / 8 * value, y, loss, value / 160 * jr.l1())
-    except (ValueError, jr.ConvergenceWarning):
-        return
-    assert value < 1e-320 or fit.value == pytest.approx(plain.value)
+    with pytest.raises(ValueError, match="column 0.*units"):
+        jr.fit(np.c_[np.sign(X[:, 0]) * value, X], y, loss, 0.05 * jr.l1())
 
 
 def test_damaged_sparse_indices_are_refused():
@@ -181,7 +185,7 @@ def test_damaged_sparse_indices_are_refused():
 )
 def test_the_core_checks_every_shape(change):
     arguments = {
-        "design": core().Dense(X, None, None, 1),
+        "X": core().Dense(X, None, None, 1),
         "loss": core().Logistic(),
         "outputs": 1,
         "y": np.ones((1, N)),
@@ -196,9 +200,9 @@ def test_the_core_checks_every_shape(change):
         "request": core().Request(np.ones(1), 1e-9, 10, False, None, None),
         "results": (np.ones((1, 6)), None, None, None),
     } | change
-    arguments["results"] = [core().Results(*arguments["results"])]
+    form, request, results = map(arguments.pop, ("form", "request", "results"))
     with pytest.raises(ValueError, match="wrong shape"):
-        core().solve_rows(*arguments.values())
+        core().solve_rows(core().RowData(**arguments), form, request, [core().Results(*results)])
 
 
 @pytest.mark.parametrize("resamples", [None, jr.Bootstrap(3)], ids=["alone", "in threads"])

@@ -22,7 +22,7 @@ Y = 3 + X[:, 0] - X[:, 1] + np.exp(X[:, 2] / 2 - 1) * rng.normal(size=N)
 LABELS = (X[:, :3] + rng.gumbel(size=(N, 3))).argmax(axis=1)
 WEIGHTS = rng.integers(0, 4, N)
 FOLDS = np.arange(N) % 3
-METHODS = ["coordinates", pytest.param("products", marks=pytest.mark.compiles_long)]
+METHODS = ["coordinates", pytest.param("products", marks=pytest.mark.slow)]
 
 
 class Normal(jr.losses.Loss):
@@ -171,7 +171,7 @@ def test_results_are_drawn_stored_and_resumed(tmp_path):
         assert repr(copy.best) == repr(cv.best)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_fit_under_jit_grad_and_vmap(x64):
     def total(lam):
         return jr.fit(X, Y, Normal(), lam * jr.l2()).coef.sum()

@@ -149,12 +149,12 @@ def test_stability_selection_finds_the_true_features(resamples):
 
 
 def test_new_lambdas_and_tolerances_compile_nothing():
-    jr.cross_validate(X, Y, lams=7, folds=3)
+    options = {"folds": 3, "method": "products"}
+    jr.cross_validate(X, Y, lams=np.geomspace(2, 0.01, 7), **options)
     with compilations() as seen:
-        jr.cross_validate(
-            2 * X, Y, lams=np.geomspace(1, 0.1, 7), folds=3, tol=1e-4, standardize=True
-        )
-        jr.cross_validate(X[:40], Y[:40], lams=7, folds=3)
+        lams = np.geomspace(1, 0.1, 7)
+        jr.cross_validate(2 * X, Y, lams=lams, tol=1e-4, standardize=True, **options)
+        jr.cross_validate(X[:40], Y[:40], lams=lams, **options)
     assert not seen
 
 

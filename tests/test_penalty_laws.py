@@ -57,6 +57,7 @@ def test_k_sparse_keeps_the_largest(v):
     assert x @ x == max(a**2 + b**2 for a, b in itertools.combinations(v, 2))
 
 
+@pytest.mark.slow
 @every_penalty
 def test_the_exported_laws_hold(penalty):
     jr.check_penalty(penalty, V)
@@ -112,6 +113,7 @@ def test_types_follow_the_input(penalty):
     close(single, exact, 1e-5)
 
 
+@pytest.mark.slow
 @every_penalty
 def test_mapped_calls_match_lone_ones_and_have_finite_derivatives_at_zero(penalty, x64):
     def total(w, strength, step):

@@ -13,7 +13,7 @@ from jaxreg._backend import Job
 from jaxreg._core import resources
 from jaxreg._designs.design import Dense
 from jaxreg._linear import engines
-from jaxreg._newton import backend, driver, gram, gram_backend, plan
+from jaxreg._newton import backend, gram, gram_backend, newton, sizes
 
 X, Y = problem()
 WEIGHTS = np.random.default_rng(0).integers(0, 4, N)
@@ -23,7 +23,7 @@ WEIGHTS = np.random.default_rng(0).integers(0, 4, N)
     ("loss", "penalty"),
     [
         ("squared", jr.elastic_net(0.7, [0, 1, 1, 2, 1, 1]) + jr.box(-0.3)),
-        ("squared", jr.mcp()),
+        pytest.param("squared", jr.mcp(), marks=pytest.mark.slow),
         ("logistic", jr.l1()),
     ],
     ids=["net", "mcp", "logistic"],
@@ -41,22 +41,21 @@ def test_both_engines_cross_validate_alike(loss, penalty):
     np.testing.assert_array_equal(other.path.coef == 0, one.path.coef == 0)
 
 
-@pytest.mark.compiles_long
-def test_a_wide_path_outgrows_its_working_set_on_the_device(monkeypatch):
+@pytest.mark.slow
+def test_a_wide_path_outgrows_its_working_set_on_the_device():
     X, y = problem("logistic", n=50, p=200)
     options = {"loss": "logistic", "penalty": jr.elastic_net(0.05), "lams": 6, "folds": 3}
     options["offset"] = np.cos(np.arange(50))
     one = jr.cross_validate(X, y, method="coordinates", **options)
-    monkeypatch.delattr(driver.Driver, "_iterate")  # which goes to the host between steps
     other = jr.cross_validate(X, y, method="products", **options)
-    sizes = (other.path.coef != 0).sum(axis=1)
-    assert 0 < sizes[1] < plan.fixed_capacities(Dense(X), 1)[0] < sizes[-1]
+    counts = (other.path.coef != 0).sum(axis=1)
+    assert 0 < counts[1] < sizes.fixed_capacities(Dense(X), 1)[0] < counts[-1]
     close(other.lams, one.lams)
     close(other.path.coef, one.path.coef, 1e-6)
     close(other.scores, one.scores, 1e-6)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_a_grid_and_a_bootstrap_compile_nothing_more():
     def solve(ratios, count, seed):
         options = {"grid": {"l1_ratio": ratios}, "resamples": jr.Bootstrap(count, seed=seed)}
@@ -69,14 +68,14 @@ def test_a_grid_and_a_bootstrap_compile_nothing_more():
 
 
 def test_all_folds_and_lams_are_solved_in_one_batch(monkeypatch):
-    monkeypatch.delattr(backend.NewtonBackend, "__init__")  # which takes one λ after another
+    monkeypatch.delattr(backend.LanesBackend, "__init__")  # which takes one λ after another
     assert jr.cross_validate(X, Y, lams=8, folds=3, method="products").converged.all()
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [0.3, 30], ids=["easy", "nearly collinear"])
 def test_a_large_batch_at_a_fixed_step_meets_the_optimality_conditions(shared, monkeypatch):
-    monkeypatch.delattr(backend.NewtonBackend, "__init__")  # nothing may fall back on the rows
+    monkeypatch.delattr(backend.LanesBackend, "__init__")  # nothing may fall back on the rows
     monkeypatch.setattr(Job, "shares", 1)
     rng, lams = np.random.default_rng(0), np.geomspace(1, 0.01, 50)
     X = (rng.normal(size=(200, 32)) + shared * rng.normal(size=(200, 1))) * rng.uniform(0.1, 3, 32)
@@ -88,20 +87,22 @@ def test_a_large_batch_at_a_fixed_step_meets_the_optimality_conditions(shared, m
     close(pull[path.coef != 0], np.sign(path.coef[path.coef != 0]), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_batch_keeps_to_its_memory_budget(monkeypatch):
-    sizes, solve = [], gram_backend.solve_systems
+    temporaries, solve = [], gram_backend.solve_systems
 
     def measured(*arguments):
-        sizes.append(solve.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+        temporaries.append(solve.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
         return solve(*arguments)
 
     monkeypatch.setattr(gram_backend, "solve_systems", measured)
     rng = np.random.default_rng(0)
     X, Y = rng.normal(size=(400, 100)), rng.normal(size=(400, 12))
     assert jr.path(X, Y, lams=20, method="products", memory=2**22).converged.all()
-    assert 0 < max(sizes) <= 2**22
+    assert 0 < max(temporaries) <= 2**22
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "coordinates", "products", "ridge"])
 def test_vmap_over_lam_does_not_copy_x_for_each(method):
     def solve(lam, X, y):
@@ -114,12 +115,14 @@ def test_vmap_over_lam_does_not_copy_x_for_each(method):
     assert program.memory_analysis().temp_size_in_bytes < len(lams) / 2 * X.nbytes
 
 
-def test_newton_steps_make_no_trip_to_the_host(monkeypatch):
-    monkeypatch.delattr(driver.Driver, "_iterate")
-    assert jr.fit(*problem("logistic"), "logistic", 0.01 * jr.l1(), method="products").converged
+def test_newton_steps_make_no_trip_to_the_host():
+    with mock.patch.object(newton, "_step", wraps=newton._step) as step:
+        fit = jr.fit(*problem("logistic"), "logistic", 0.01 * jr.l1(), method="products")
+    assert fit.converged
+    assert step.call_count <= 1 < fit.steps  # it is traced, if it was not compiled already
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_a_fit_exported_for_a_gpu_asks_for_full_precision_products():
     def solve(X):
         return jr.fit(X, Y, penalty=0.1 * jr.l1(), method="products").coef
@@ -130,22 +133,22 @@ def test_a_fit_exported_for_a_gpu_asks_for_full_precision_products():
     assert all("HIGHEST" in line for line in products)
 
 
-@pytest.mark.compiles_long
-def test_a_rough_borrowed_hessian_does_not_reach_the_answer(monkeypatch):
+@pytest.mark.slow
+def test_a_rough_shared_hessian_does_not_reach_the_answer(monkeypatch):
     def rounded(*arguments):  # to fewer bits than TF32 has, and no longer positive definite
-        loan = renewed(*arguments)
-        matrix = jax.lax.reduce_precision(loan.gram.matrix, 8, 6)
-        return loan._replace(gram=loan.gram._replace(matrix=matrix))
+        shared = renewed(*arguments)
+        matrix = jax.lax.reduce_precision(shared.gram.matrix, 8, 6)
+        return shared._replace(gram=shared.gram._replace(matrix=matrix))
 
-    renewed, (X, y) = driver.renewed, problem("logistic", n=405)
+    renewed, (X, y) = newton.renewed, problem("logistic", n=405)
     X[:, 5] = X[:, 0] + 1e-2 * X[:, 5]
     arguments = X, y, "logistic", jr.l2(), [1e-2, 1e-6], 3
     exact = jr.cross_validate(*arguments)
-    monkeypatch.setattr(driver, "renewed", mock.Mock(wraps=rounded))
-    monkeypatch.setattr(engines, "is_native", lambda job: False)
+    monkeypatch.setattr(newton, "renewed", mock.Mock(wraps=rounded))
+    monkeypatch.setattr(engines, "_suits_the_core", lambda job: False)
     monkeypatch.setattr(Job, "shares", 1)
     close(jr.cross_validate(*arguments).path.coef, exact.path.coef, 1e-6)
-    assert driver.renewed.called
+    assert newton.renewed.called
 
 
 @pytest.mark.parametrize("noise", [1, 1e-3, 0])
@@ -183,6 +186,7 @@ def test_the_default_budget_follows_the_free_memory_of_the_device(monkeypatch, s
     device = mock.Mock(process_index=0, memory_stats=lambda: stats)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("jaxreg._core.xla._may_have_accelerator", lambda: True)
     monkeypatch.setattr(resources, "usable_memory", lambda: host)
     monkeypatch.setattr(resources, "_budget", resources._budget.__wrapped__)
     jax.devices()

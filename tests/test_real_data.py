@@ -34,7 +34,8 @@ def load(name):
     return table, y, None
 
 
-LARGE = [pytest.param(name, marks=pytest.mark.native_only) for name in list(LOSSES)[2:]]
+LARGE = [pytest.param(name, marks=pytest.mark.native_only) for name in list(LOSSES)[2:-1]]
+LARGE.append(pytest.param("we8there", marks=pytest.mark.slow))
 
 
 @pytest.mark.parametrize("name", [*list(LOSSES)[:2], *LARGE])

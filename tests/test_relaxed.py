@@ -29,7 +29,7 @@ def least_squares_on(support, X, y, weights=None):
         ((N, 6), np.asarray, "auto"),
         ((N, 200), np.asarray, "auto"),
         ((N, 200), scipy.sparse.csr_array, "auto"),
-        pytest.param((N, 6), np.asarray, "products", marks=pytest.mark.compiles_long),
+        pytest.param((N, 6), np.asarray, "products", marks=pytest.mark.slow),
     ],
 )
 def test_the_mix_of_a_lasso_and_least_squares(shape, kind, method):

@@ -20,11 +20,14 @@ def assert_lasso_kkt(X, y, fit, lam):
     assert np.abs(pull).max() <= 1 + 1e-5
 
 
-def test_a_wide_path_matches_scikit_learn_with_few_compilations():
+@pytest.mark.parametrize("method", ["auto", "products"])
+def test_a_wide_path_matches_scikit_learn_with_few_compilations(method):
     X, y = problem(n=100, p=1500)
     with compilations() as seen:
-        path = jr.path(X, y, lams=30)
-    assert sum("propose" in str(details) for details in seen) <= 3  # one for each size
+        path = jr.path(X, y, lams=30, method=method)
+        jr.path(X, y, lams=7, method=method)
+    programs = sum("_descend" in str(details) for details in seen)
+    assert programs == 1 if method == "products" else programs <= 1  # for every λ and support
     _, coef, _ = lasso_path(
         X - X.mean(0), y - y.mean(), alphas=path.lams, tol=1e-12, max_iter=10**5
     )

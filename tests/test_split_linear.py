@@ -26,7 +26,7 @@ LOSSES = {
     "logistic": (np.quantile(Y, 0.4) < Y, lambda y, z: cp.logistic(z) - cp.multiply(y, z)),
     "absolute": (Y, lambda y, z: cp.abs(y - z)),
 }
-slow = pytest.mark.compiles_long
+slow = pytest.mark.slow
 
 
 def generalized(D):
@@ -71,7 +71,7 @@ def test_fits_match_cvxpy(case, standardize, level):
     assert_matches(fit, *reference(case[1], 0.3, "squared", X, WEIGHTS, standardize, level))
 
 
-@slow
+@pytest.mark.both_engines
 @pytest.mark.parametrize("loss", ["logistic", "absolute"])
 def test_other_losses_match_cvxpy(loss):
     path = jr.path(X, LOSSES[loss][0], loss, FUSED[0], 6, sample_weight=WEIGHTS, lam_ratio=0.05)
@@ -81,7 +81,7 @@ def test_other_losses_match_cvxpy(loss):
     np.testing.assert_allclose(path.value, best, rtol=1e-7)
 
 
-@slow
+@pytest.mark.both_engines
 def test_overlapping_groups_on_sparse_rows_have_exact_zeros():
     sparse = np.where(np.abs(X) > 1, X, 0)
     penalty = jr.compose(jr.group_lasso(OVERLAP_IDS), scipy.sparse.csr_array(OVERLAP))
@@ -152,14 +152,14 @@ def test_units_do_not_matter(seed):
     np.testing.assert_allclose(fit.coef * columns / unit, coef, atol=1e-5)
 
 
-@slow
+@pytest.mark.both_engines
 def test_separable_classes_do_not_converge():
     with pytest.warns(jr.ConvergenceWarning):
         fit = jr.fit(X, X.sum(axis=1) > 8, "logistic", FUSED[0], sample_weight=WEIGHTS + 1)
     assert not fit.converged
 
 
-@slow
+@pytest.mark.both_engines
 def test_a_monotone_fit_is_monotone_in_the_units_of_the_data():
     penalty = 0.1 * jr.elastic_net(0.5) + jr.monotone(increasing=False)
     fit = jr.fit(X, Y, penalty=penalty, standardize=True)

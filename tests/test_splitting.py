@@ -15,7 +15,7 @@ from support import cvx_solve
 import jaxreg as jr
 
 ROWS, P, RULES = 24, 10, 4
-slow = pytest.mark.compiles_long
+slow = pytest.mark.slow
 
 
 def squared(w, data):

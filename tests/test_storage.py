@@ -74,11 +74,11 @@ OTHERS = {
             history=True,
             monitor=jnp.sum,
         ),
-        marks=pytest.mark.compiles_long,
+        marks=pytest.mark.slow,
     ),
     "minimize_cv": pytest.param(
         lambda: jr.minimize_cv(*SMALL, penalty=jr.l2(), lams=[0.1, 1], folds=2),
-        marks=pytest.mark.compiles_long,
+        marks=pytest.mark.slow,
     ),
 }
 

@@ -29,6 +29,7 @@ def mapped(folder, X):
     return np.load(folder / "X.npy", mmap_mode="r")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "penalty", "dtype", "order"),
     [
@@ -49,6 +50,7 @@ def test_a_mapped_file_gives_what_memory_does(tmp_path, monkeypatch, loss, penal
     close(read.scores, held.scores, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_wide_file_streams_its_working_sets(tmp_path):
     X, y = problem(p=200)
     read = jr.fit(mapped(tmp_path, X), y, penalty=0.1 * jr.l1(), memory=SMALL)
@@ -94,6 +96,7 @@ def test_a_step_that_is_cut_short_on_a_file_still_ends_at_the_optimum(tmp_path, 
     assert 4 + fit.steps < len(passes) < 4 + 2 * fit.steps
 
 
+@pytest.mark.slow
 def test_folds_share_each_pass(tmp_path, passes, monkeypatch):
     monkeypatch.setattr(Job, "fitting", lambda self, entries, most: most)  # all in one batch
     X, y = problem("logistic", n=405)
@@ -221,6 +224,7 @@ def descend(data, penalty, history=False, **settings):
     return jr.minimize(least_squares, np.zeros(P), data, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [0.1 * jr.l1(), jr.l2_ball(radius=0.3)], ids=["l1", "ball"])
 def test_sgd_on_batches_is_sgd_on_the_array(penalty):
     settings = {"epochs": 3, "average": True, "history": True}

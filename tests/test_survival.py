@@ -312,7 +312,7 @@ def test_the_response_keeps_its_index():
             call()
 
 
-@pytest.mark.compiles_long
+@pytest.mark.both_engines
 def test_a_sweep_with_any_engine_is_optimal_and_scored():
     """With ``--engine=jax`` this is an install with no core."""
     units, penalty = np.array([1, 1e3, 1, 1e-2, 1]), jr.l1([1, 1, 0, 1, 1])
@@ -336,7 +336,7 @@ def test_a_sweep_with_any_engine_is_optimal_and_scored():
         assert not jr.fit(np.c_[X[:, 1:], ~Y["event"] & (FOLDS == 0)], Y, "cox").converged
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_penalties_and_solvers_that_the_core_lacks():
     options = {"sample_weight": WEIGHTS, "standardize": True}
     lasso = jr.fit(X, Y, "cox", 0.05 * jr.l1(), sample_weight=WEIGHTS)
@@ -351,7 +351,7 @@ def test_penalties_and_solvers_that_the_core_lacks():
     assert fit.history.objective[-1] == pytest.approx(plain.value)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_fits_and_sweeps_are_traced(x64):
     def size(lam, X):
         fit = jr.fit(X, Y, "cox", lam * jr.l1(), sample_weight=WEIGHTS, standardize=True)

@@ -16,7 +16,7 @@ Y = X[:, :3] @ rng.normal(size=(3, 3)) + rng.normal(size=(N, 3)) + [0, 10, -5]
 W = rng.integers(0, 4, (N, 3)).astype(float)
 GAPS = np.where(W > 0, Y, np.nan)
 FOLDS = np.arange(N) % 4
-METHODS = ["coordinates", pytest.param("products", marks=pytest.mark.compiles_long)]
+METHODS = ["coordinates", pytest.param("products", marks=pytest.mark.slow)]
 
 
 def each_alone(call, y):
@@ -31,9 +31,7 @@ def each_alone(call, y):
         {"penalty": 0.1 * jr.l2()},
         {"penalty": 0.1 * jr.l1(), "loss": "absolute"},
         {"penalty": 0.02 * jr.l1(), "loss": "logistic"},
-        pytest.param(
-            {"penalty": 0.1 * jr.l1(), "method": "products"}, marks=pytest.mark.compiles_long
-        ),
+        pytest.param({"penalty": 0.1 * jr.l1(), "method": "products"}, marks=pytest.mark.slow),
     ],
     ids=["lasso", "ridge", "kink", "logistic", "jax"],
 )
@@ -99,7 +97,7 @@ def test_coupled_targets_pool_their_held_out_errors():
     close(cv.mean, [np.average(errors, axis=0, weights=W).sum()])
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["coordinates", "products", "ridge"])
 def test_under_jit(method, x64):
     @jax.jit

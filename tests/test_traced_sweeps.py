@@ -48,7 +48,7 @@ def test_a_cross_validation_of_ridge_and_its_derivatives_match_the_closed_form(x
         close(np.sum(slope * step), (ends[0] - ends[1]) / 2, 1e-5)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_a_grid_with_targets_comes_out_of_jit_whole(x64):
     def run(X, y):
         def penalty(ratio, factor):
@@ -77,14 +77,14 @@ def test_a_longer_grid_makes_no_longer_program():
     assert count_products(2) == count_products(9)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_wide_ridge_sets_aside_no_square_of_its_features():
     X, y = np.ones((20, 5000), "f"), np.ones(20, "f")
     program = jax.jit(lambda X: jr.ridge(X, y, 1.0).coef).lower(X).compile()
     assert program.memory_analysis().temp_size_in_bytes < 20 * X.nbytes
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_a_lasso_path_is_mapped_and_has_the_slope_of_its_support(x64):
     def coefs(y, factor):
         return jr.path(X, y, lams=factor * LAMS, resamples=jr.Bootstrap(2)).coef
@@ -101,7 +101,7 @@ def test_a_lasso_path_is_mapped_and_has_the_slope_of_its_support(x64):
             np.testing.assert_allclose(slope, wanted, atol=1e-8)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_a_classifier_is_scored_in_every_way(x64):
     X, y = problem("logistic")
 
@@ -115,10 +115,9 @@ def test_a_classifier_is_scored_in_every_way(x64):
         assert not hasattr(traced.path, "coef")
 
 
-@pytest.mark.compiles_long
-def test_arrays_on_a_device_are_solved_there(x64, monkeypatch):
+@pytest.mark.slow
+def test_arrays_on_a_device_give_arrays_there(x64):
     wanted = jr.cross_validate(X, Y, lams=LAMS, folds=FOLDS)
-    monkeypatch.delattr("jaxreg._sweep.run.Schedule")
     cv = jr.cross_validate(
         jnp.asarray(X), jnp.asarray(Y), lams=LAMS, folds=FOLDS, method="products"
     )
@@ -147,7 +146,7 @@ def test_folds_cannot_be_traced():
         jax.eval_shape(lambda folds: jr.cross_validate(X, Y, lams=LAMS, folds=folds), FOLDS)
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 def test_a_fit_by_the_native_engine_is_exported_in_the_jax_engine(x64):
     @jax.jit
     def solve(lam, y):

@@ -111,6 +111,7 @@ def several(w):
     return {"held out": held_out(w), "first": w[:2]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "data"),
     [(None, DATA), (jr.Optax(ADAM, 16, key=0), DATA), (jr.Optax(ADAM), batches)],
@@ -210,7 +211,7 @@ def equinox_model():
     return params, state, predict
 
 
-@pytest.mark.compiles_long
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [linen_model, equinox_model])
 def test_a_network_with_dropout_and_batch_statistics_trains_and_resumes(build):
     params, state, predict = build()

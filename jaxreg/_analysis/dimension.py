@@ -53,7 +53,7 @@ def effective_dim(
 def _dimension(solved: StudiedFit) -> Any:
     rows, leverage = solved.rows, solved.leverage
     gains = leverage.gains(solved.strength)
-    if np.array_equal(rows.response, rows.bend):
+    if np.array_equal(rows.response, rows.hessian):
         return leverage.loss @ gains
     return np.einsum("i,ikl,ilk->", solved.weights, leverage.own(gains), rows.response)
 

@@ -14,14 +14,14 @@ from jaxreg._core.arrays import divide
 from jaxreg._core.null_space import null_space, without_ties
 from jaxreg._native.callbacks import host_block, host_smooth
 from jaxreg._native.maps import Affine, affine_of, quadratic_of
-from jaxreg._penalties.composite import Composite, Placed, Split
+from jaxreg._penalties.composite import Composite, Placed, SplitTerm
 from jaxreg._penalties.face import Face, curvatures, holding, is_at_kink, separable_face, stacked
 
 _MOST_COUPLED = 4096  # free coefficients under a penalty that couples them
 _CAUTION = 64  # a long step on a nonconvex block may jump away from a local minimum
 
 
-class Solution(NamedTuple):
+class FittedPoint(NamedTuple):
     """A fit, flattened, in the variables w = coef·scale on which the penalty acts."""
 
     w: np.ndarray
@@ -47,7 +47,7 @@ class _Term(NamedTuple):
     image: np.ndarray
 
 
-def free_directions(penalty: Composite, at: Solution) -> Directions:
+def free_directions(penalty: Composite, at: FittedPoint) -> Directions:
     shape = penalty.separable.l1.shape
     penalty = penalty.on_scaled(at.scale.reshape(shape))
     if penalty.is_elementwise:
@@ -89,7 +89,7 @@ def _require_few(count: int) -> None:
         )
 
 
-def _gradient(terms: list[_Term], at: Solution) -> np.ndarray:
+def _gradient(terms: list[_Term], at: FittedPoint) -> np.ndarray:
     """Of the loss and the ``terms``."""
     parts = (t.strength * (t.D.T @ (t.face.gradient + 0 * t.image)) for t in terms)
     return sum(parts, at.gradient)
@@ -108,7 +108,7 @@ def _on_spheres(
     return np.asarray(within @ null_space(scipy.sparse.csr_array(divide(normals, lengths))))
 
 
-def _map_of(split: Split, shape: tuple[int, ...]) -> Affine:
+def _map_of(split: SplitTerm, shape: tuple[int, ...]) -> Affine:
     matrix, constant = affine_of(split.map, shape)
     if split.scale is not None:
         matrix = matrix @ scipy.sparse.diags_array(1 / np.ravel(split.scale))
@@ -131,7 +131,7 @@ def _smooth(placed: Placed, shape: tuple[int, ...], w: np.ndarray) -> _Term:
 
 
 def _rough(
-    penalty: Composite, affine: Affine, at: Solution, others: np.ndarray | None, is_exact: bool
+    penalty: Composite, affine: Affine, at: FittedPoint, others: np.ndarray | None, is_exact: bool
 ) -> Iterator[_Term]:
     """The elementwise terms and the block, whose zeros and ties may or may not be exact.
 
@@ -169,7 +169,7 @@ def _rough(
 
 
 def _from_prox(
-    block: Placed, strength: float, subgradient: np.ndarray, at: Solution, shape: tuple[int, ...]
+    block: Placed, strength: float, subgradient: np.ndarray, at: FittedPoint, shape: tuple[int, ...]
 ) -> Face:
     """From the prox's Jacobian, whose eigenvalues δ > 0 have the curvatures (1/δ − 1)/step."""
     step = at.units.min() ** 2 / (1 if block.atom.is_convex else _CAUTION)
@@ -181,6 +181,6 @@ def _from_prox(
     slopes, vectors = np.linalg.eigh(np.reshape(jacobian, (free.shape[0],) * 2))
     moves = slopes > 1e-12
     along = free.T @ vectors[:, moves]
-    bends = (1 / slopes[moves] - 1) / (step * strength)
+    hessians = (1 / slopes[moves] - 1) / (step * strength)
     normals = stacked(holding(~is_free), vectors[:, ~moves].T @ free)
-    return Face(normals, 0.0, lambda v: (along * bends) @ (along.T @ v))
+    return Face(normals, 0.0, lambda v: (along * hessians) @ (along.T @ v))

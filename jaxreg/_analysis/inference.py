@@ -21,20 +21,18 @@ from jaxreg._analysis.weighting import (
     likelihood_weights,
     observations,
 )
-from jaxreg._backend import Cells
 from jaxreg._core import checks
 from jaxreg._core.labels import compare_indexes, index_of
 from jaxreg._core.module import static
-from jaxreg._core.resources import Resources, require_room
+from jaxreg._core.resources import require_room
 from jaxreg._core.result import Certified, Table
 from jaxreg._core.status import Status
-from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.frames import encode
 from jaxreg._designs.centring import less_centre
 from jaxreg._linear.assembly import result_fields
-from jaxreg._linear.fit import lone_job, solve_path
-from jaxreg._linear.problem import step_limit
+from jaxreg._linear.engines import solve_lone
+from jaxreg._linear.problem import Settings
 from jaxreg._linear.results import Fit
 from jaxreg._linear.tables import data_frame, feature_labels
 from jaxreg._penalties.penalty import Penalty
@@ -357,17 +355,16 @@ def _sandwich(bread: np.ndarray, summed: Middle, intercepts: int) -> np.ndarray:
 
 def _unpenalized(data: Dataset, fit_intercept: bool, tol: Any, max_steps: int | None) -> Fit:
     data = dataclasses.replace(data, is_mapped=False)
-    with Workers() as workers:
-        limits = tol, step_limit(max_steps, data.loss), Resources.of(), workers
-        job = lone_job(data, Penalty(), fit_intercept, False, *limits)
-        cells = Cells(*(values[0] for values in solve_path(job, np.ones(1))[0][:-1]))
+    settings = Settings(fit_intercept=fit_intercept, tol=tol, max_steps=max_steps)
+    cells, _, tol = solve_lone(data, Penalty(), settings)
+    cells = cells.at(0)
     if cells.status in (Status.NO_MINIMIZER, Status.DIVERGED):
         raise ValueError(
             "the unpenalized fit has no minimizer, and so no standard errors. That happens under "
             "separation: some columns tell the classes apart, or pick out rows that have no event "
             "or only zero counts. Drop those columns, or merge their rare levels"
         )
-    data.boundary.report("inference", cells.status, cells.residual, job.tol)
+    data.boundary.report("inference", cells.status, cells.residual, tol)
     if data.loss._is_shift_invariant and data.outputs:  # the first class becomes the reference
         coef, level = (values - values[..., :1] for values in cells[:2])
         cells = cells._replace(coef=coef, level=level)

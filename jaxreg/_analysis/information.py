@@ -11,10 +11,10 @@ import scipy.sparse
 
 from jaxreg import losses
 from jaxreg._core import checks
-from jaxreg._linear.results import predicted_mean
 from jaxreg._native.adapter import derivatives
 from jaxreg.losses._base import Likelihood
 from jaxreg.losses._coupling import convexified
+from jaxreg.losses._links import predicted_mean
 
 Matrix: TypeAlias = Any  # a NumPy array, or a SciPy sparse one
 
@@ -80,16 +80,18 @@ def of_rows(
     loss: losses.Loss, A: Any, y: Any, z: Any, weights: Any, is_expected: bool
 ) -> Information:
     """For a loss of each row. A family's expected curvature is that where y is its mean."""
-    slopes, bends = derivatives(loss, y, z)
-    expected = bends
+    slopes, curvatures = derivatives(loss, y, z)
+    expected = curvatures
     pearson = np.nan
     if has_pearson_residuals(loss):
         expected = derivatives(loss, predicted_mean(loss, z), z)[1]
         variances = np.maximum(expected[:, 0, 0], np.finfo(float).tiny)
         pearson = weights @ (slopes[:, 0] ** 2 / variances)
     free = slice(int(loss._is_shift_invariant), None)  # the first class is the reference
-    bends, expected = (weights[:, None, None] * v[:, free, free] for v in (bends, expected))
-    matrix = grams(A, expected if is_expected else bends)
+    curvatures, expected = (
+        weights[:, None, None] * v[:, free, free] for v in (curvatures, expected)
+    )
+    matrix = grams(A, expected if is_expected else curvatures)
     scores = side_by_side(A, weights * slopes.T[free])
     return Information(matrix, abs(matrix.diagonal()), scores, A, _roots(expected), pearson)
 

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from jaxreg._analysis.face import Directions, Solution
+from jaxreg._analysis.face import Directions, FittedPoint
 from jaxreg._analysis.information import dense
 from jaxreg._analysis.rows import RowTerms
 from jaxreg._data.dataset import Dataset
@@ -31,7 +31,7 @@ class Leverage(NamedTuple):
         return 1 / (self.loss + strength * self.penalty)
 
     def own(self, gains: np.ndarray) -> Any:
-        """(rows, outputs, outputs): how far each row's z gives way to a pull on it."""
+        """(rows, outputs, outputs): how far each row's z moves for a change in its slope."""
         return (self.moves * gains[..., None, :]) @ self.moves.swapaxes(1, 2)
 
 
@@ -49,15 +49,17 @@ class HostDesign:
     def predictor(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         return np.asarray(self._X @ coef + intercept)
 
-    def solution(self, coef: np.ndarray, rows: RowTerms, dtype: Any, residual: float) -> Solution:
+    def solution(
+        self, coef: np.ndarray, rows: RowTerms, dtype: Any, residual: float
+    ) -> FittedPoint:
         """For coefficients that were returned in ``dtype``, with this ``residual``."""
-        pulls = self._weights[:, None] * rows.slope
-        scale = np.repeat(self._scale, pulls.shape[1])
+        slopes = self._weights[:, None] * rows.slope
+        scale = np.repeat(self._scale, slopes.shape[1])
         w = coef.ravel() * scale
-        gradient = np.ravel(self._X.T @ pulls - np.outer(self._centre, pulls.sum(axis=0))) / scale
-        bend = np.einsum("i,ikk->", self._weights, abs(rows.bend)) / pulls.shape[1]
-        sizes = np.repeat(self._spreads, pulls.shape[1]) * (bend or 1) ** 0.5
-        return Solution(
+        gradient = np.ravel(self._X.T @ slopes - np.outer(self._centre, slopes.sum(axis=0))) / scale
+        second_order = np.einsum("i,ikk->", self._weights, abs(rows.hessian)) / slopes.shape[1]
+        sizes = np.repeat(self._spreads, slopes.shape[1]) * (second_order or 1) ** 0.5
+        return FittedPoint(
             w=w,
             scale=scale,
             gradient=gradient,
@@ -70,7 +72,7 @@ class HostDesign:
     def leverage(self, directions: Directions, rows: RowTerms) -> Leverage:
         columns = self._along(directions.basis, rows.z.shape[1])
         return leverage(
-            columns, rows.bend, self._weights, directions.curvature, self._fit_intercept
+            columns, rows.hessian, self._weights, directions.curvature, self._fit_intercept
         )
 
     def _along(self, basis: Any, outputs: int) -> np.ndarray:
@@ -90,7 +92,7 @@ class HostDesign:
 
 def leverage(
     columns: np.ndarray,
-    bends: np.ndarray,
+    curvatures: np.ndarray,
     weights: np.ndarray,
     curvature: np.ndarray,
     free_level: bool,
@@ -107,7 +109,7 @@ def leverage(
     if not len(curvature):
         return Leverage(columns, curvature, curvature)
 
-    values, vectors = np.linalg.eigh(weights[:, None, None] * bends)
+    values, vectors = np.linalg.eigh(weights[:, None, None] * curvatures)
     values[values < 1e-14 * values.max(axis=1, keepdims=True)] = 0
     root = (np.sqrt(values)[:, :, None] * vectors.swapaxes(1, 2)) @ columns
     R = np.linalg.qr(root.reshape(-1, len(curvature)), mode="r")

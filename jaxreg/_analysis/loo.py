@@ -97,7 +97,7 @@ def _left_out(solved: StudiedFit) -> Any:
     own, gradient = leverage.own(gains), np.tensordot(weights * rows.slope, leverage.moves, 2)
     push = own @ rows.slope[..., None] - leverage.moves @ (gains * gradient)[..., None]
     identity = np.eye(own.shape[1])
-    slack = identity - weights[..., None] * own @ rows.bend
+    slack = identity - weights[..., None] * own @ rows.hessian
     least = slack[:, 0, 0] if len(identity) == 1 else np.linalg.eigvals(slack).real.min(axis=1)
     is_sound = least[:, None] > _LEAST_SLACK
     step = np.linalg.solve(np.where(is_sound[..., None], slack, identity), push)[..., 0]

@@ -133,8 +133,7 @@ class Refits:
                     is_lost = has_failed(status).reshape(
                         status.shape + (1,) * (own.ndim - status.ndim)
                     )
-                    targets = (paths.columns(job),) * bool(job.n_targets)
-                    place: Any = k, order, *targets
+                    place: Any = k, order, *paths.target_index(job)
                     z[place] = np.where(is_lost, np.nan, own)
                     self._statuses.append(np.ravel(status))
                     self._residuals.append(np.ravel(paths.cells.residual))

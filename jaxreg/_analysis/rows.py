@@ -11,9 +11,9 @@ from jax import Array
 from jaxreg import losses
 from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import EXACT
-from jaxreg._linear.results import predicted_mean
 from jaxreg._native.adapter import derivatives
 from jaxreg.losses._coupling import convexified
+from jaxreg.losses._links import predicted_mean
 
 
 def computing_for(loss: losses.Loss) -> contextlib.AbstractContextManager[None]:
@@ -27,8 +27,8 @@ class RowTerms(NamedTuple):
     deviance: Any
     z: Any
     slope: Any
-    bend: Any  # ∂²loss/∂z²
-    response: Any  # −∂²loss/∂z∂y · ∂ŷ/∂z, which is ``bend`` for a canonical link
+    hessian: Any  # ∂²loss/∂z²
+    response: Any  # −∂²loss/∂z∂y · ∂ŷ/∂z, which is ``hessian`` for a canonical link
 
     @classmethod
     def at(cls, loss: losses.Loss, y: np.ndarray, z: np.ndarray, is_used: np.ndarray) -> "RowTerms":
@@ -37,17 +37,17 @@ class RowTerms(NamedTuple):
 
         with np.errstate(all="ignore"):
             deviance = np.reshape(loss._deviances(y, z), (len(z), -1)).sum(axis=1)
-            slope, bend = derivatives(loss, y, z)
-            response = bend
+            slope, hessian = derivatives(loss, y, z)
+            response = hessian
             if loss._is_joint and not loss._is_built_in:
-                diagonal, cross = convexified(bend)
-                response = bend = cross + _as_matrices(diagonal)
+                diagonal, cross = convexified(hessian)
+                response = hessian = cross + _as_matrices(diagonal)
             elif not (loss._is_built_in or loss._is_classifier):
                 response = _as_matrices(np.asarray(_response(loss, y, z)))
             elif not (loss._is_classifier or loss._is_of_residual or type(loss) is losses.Poisson):
                 response = derivatives(loss, predicted_mean(loss, z), z)[1]
             flat = z.reshape(len(z), -1)
-            return cls(of_used(deviance), flat, of_used(slope), of_used(bend), of_used(response))
+            return cls(of_used(deviance), flat, of_used(slope), of_used(hessian), of_used(response))
 
 
 def _as_matrices(diagonals: np.ndarray) -> np.ndarray:

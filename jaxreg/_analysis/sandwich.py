@@ -68,8 +68,8 @@ def middle(
         score = dense(scores[own])
         if corrects:  # (1/spare − 1)/leverage, in a form that holds at a leverage of 0
             gains = is_seen / (count * spare * (1 + spare))
-            pulls = gains * np.einsum("urp,up->ur", axes.solved, score)
-            score += np.einsum("ur,urp->up", pulls, axes.roots)
+            projections = gains * np.einsum("urp,up->ur", axes.solved, score)
+            score += np.einsum("ur,urp->up", projections, axes.roots)
         kind = scipy.sparse.csr_array if scipy.sparse.issparse(scores) else np.asarray
         matrix += gram(kind(score[:, :size]), 1 / counts[own])
     return Middle(matrix, freedom.df(), unseen > _MOST_UNSEEN * freedom.mean)

@@ -1,9 +1,7 @@
 """`save` and `load`.
 
 The names in ``_RECORDS`` and their fields are the file format. A field that a file lacks takes its
-default. For any other change, raise the archive's version, and convert older headers in `load`.
-Version 2 added the encoding of data frames, and more kinds of result. Version 3 added the kinds
-of the columns that a formula computes with, and the values that it takes from the caller.
+default. For any other change, raise the archive's version, and convert the older in `_migrations`.
 """
 
 import dataclasses
@@ -15,7 +13,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse
 
-from jaxreg import losses
+from jaxreg import _migrations, losses
 from jaxreg._analysis.best_subset import BestSubset
 from jaxreg._analysis.bias_variance import BiasVariance
 from jaxreg._analysis.dimension import InformationCriteria
@@ -23,13 +21,13 @@ from jaxreg._analysis.inference import Inference
 from jaxreg._analysis.loo import LeaveOneOut
 from jaxreg._analysis.survival import SurvivalCurves
 from jaxreg._analysis.tune import Tuning
-from jaxreg._core.archive import read_archive, write_archive
+from jaxreg._core.archive import read_archive, stored_name, write_archive
 from jaxreg._core.arrays import is_key
 from jaxreg._data.by_row import Sample
 from jaxreg._data.columns import Category
 from jaxreg._data.encoding import Encoding
 from jaxreg._data.expressions import Call, Code, Column
-from jaxreg._data.factors import Factor, Term
+from jaxreg._data.factors import Factor, FormulaTerm
 from jaxreg._data.formula import source_in
 from jaxreg._data.kinds import Kind
 from jaxreg._data.scope import is_data
@@ -37,7 +35,7 @@ from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.results import Fit, Path
 from jaxreg._solvers.entry import Solution
-from jaxreg._solvers.loop import History
+from jaxreg._solvers.watch import History
 from jaxreg._sweep.models.results import SolutionCV, SolutionPath
 from jaxreg._sweep.selection import CrossValidation, DroppedPath
 
@@ -48,10 +46,10 @@ _RESULTS = (
 )
 _PARTS = (
     *(DroppedPath, History, Basis, Kernel),
-    *(Encoding, Factor, Term, Column, Call, Kind, Sample, Category),
+    *(Encoding, Factor, FormulaTerm, Column, Call, Kind, Sample, Category),
 )
 _RECORDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (*_RESULTS, *_PARTS, *losses._NAMED.values())
+    stored_name(kind): kind for kind in (*_RESULTS, *_PARTS, *losses._NAMED.values())
 }
 
 
@@ -109,7 +107,7 @@ def _encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
     def each(items: Any) -> list[Any]:
         return [_encode(item, f"{place}.{i}", arrays) for i, item in enumerate(items)]
 
-    if _RECORDS.get(name := type(value).__name__) is type(value):
+    if _RECORDS.get(name := stored_name(type(value))) is type(value):
         keys = getattr(value, "_fields", None) or [f.name for f in dataclasses.fields(value)]
         fields = {key: _encode(getattr(value, key), f"{place}.{key}", arrays) for key in keys}
         return {"record": name, "fields": fields}
@@ -182,8 +180,8 @@ def _decode(tree: Any, arrays: dict[str, np.ndarray], code: dict[str, Any]) -> A
             return datetime.date.fromisoformat(text)
         case {"csr": parts, "shape": shape}:
             return scipy.sparse.csr_array(tuple(decode(parts)), tuple(shape))
-        case {"record": name, "fields": dict(fields)}:
-            fields |= tree.get("added", {})  # where version 1 kept its later fields
+        case {"record": name, "fields": dict()}:
+            fields = _migrations.current_fields(tree)
             return _RECORDS[name](**{key: decode(field) for key, field in fields.items()})
         case {"key": parts}:
             bits, kind = decode(parts)
@@ -194,8 +192,8 @@ def _decode(tree: Any, arrays: dict[str, np.ndarray], code: dict[str, Any]) -> A
                     f"this result's formula has {name}, which is code and was not stored; pass the "
                     "same formula to load, as formula="
                 )
-            columns, state, *scope = decode(parts)  # version 2 has no scope
-            return Code(source_in(code["formula"], name, columns, dict(*scope)), columns, state)
+            columns, state, scope = _migrations.code_parts(decode(parts))
+            return Code(source_in(code["formula"], name, columns, scope), columns, state)
         case {"code": role, "name": name, "is_needed": is_needed}:
             if code[role] is None and is_needed:
                 raise ValueError(f"this result uses your own {role}; pass {role}={name} to load")

@@ -22,14 +22,20 @@ from jaxreg._data.class_weights import weigh_classes
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.frames import encode
 from jaxreg._linear.engines import choose_backend
-from jaxreg._linear.fit import fit, lone_job
-from jaxreg._linear.problem import check_penalty, independent_targets, match_columns, step_limit
+from jaxreg._linear.fit import fit
+from jaxreg._linear.lams import Scales
+from jaxreg._linear.problem import (
+    Settings,
+    check_penalty,
+    independent_targets,
+    make_job,
+    match_columns,
+)
 from jaxreg._linear.results import Fit, Path
 from jaxreg._penalties.bounded import with_bound_times
 from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.extension import has_failed, next_extension
-from jaxreg._sweep.lams import Scales
 from jaxreg._sweep.sweeps import path, read_concrete
 
 _ALONG_PATH = "lams", "coef", "intercept", "value", "steps", "multiplier", "status", "residual"
@@ -172,10 +178,21 @@ class Study:
     def job(self, workers: Workers) -> Job:
         """The same problem on all the rows, for a backend to solve."""
         options = self.options
-        steps = None if options.get("solver") else options.get("max_steps")
-        limits = options.get("tol"), step_limit(steps, self.data.loss), self.resources, workers
-        job = lone_job(self.data, self.penalty, self.fit_intercept, self.standardize, *limits)
-        return dataclasses.replace(job, n_lams=len(self.lams), sweeps_bound=self.sweeps_bound)
+        settings = Settings(
+            fit_intercept=self.fit_intercept,
+            standardize=self.standardize,
+            tol=options.get("tol"),
+            max_steps=None if options.get("solver") else options.get("max_steps"),
+            resources=self.resources,
+        )
+        return make_job(
+            self.data,
+            [self.penalty],
+            settings,
+            workers,
+            n_lams=len(self.lams),
+            sweeps_bound=self.sweeps_bound,
+        )
 
     def export(self, table: np.ndarray) -> Any:
         """A table in the caller's precision, and without the axis of λ for a lone fit."""

@@ -65,10 +65,10 @@ def swap_search(A: np.ndarray, b: np.ndarray, k: int, start: np.ndarray) -> Subs
         Q, R = np.linalg.qr(np.vstack([A[:, columns], _RIDGE * np.eye(size)]))
         along, level = Q[: len(b)].T @ A, Q[: len(b)].T @ b
         miss = b - Q[: len(b)] @ level
-        pulls, room = miss @ A, np.maximum(1 - np.sum(along**2, axis=0), 1e-13)
+        correlations, room = miss @ A, np.maximum(1 - np.sum(along**2, axis=0), 1e-13)
         room[columns] = np.inf
         if size < k:
-            columns.append(np.argmax(np.where(np.isinf(room), -1, pulls**2 / room)))
+            columns.append(np.argmax(np.where(np.isinf(room), -1, correlations**2 / room)))
             continue
         if not miss @ miss < best.error * (1 - 1e-12):
             return best
@@ -77,7 +77,7 @@ def swap_search(A: np.ndarray, b: np.ndarray, k: int, start: np.ndarray) -> Subs
         own = scipy.linalg.solve_triangular(R, np.eye(size))
         own /= np.linalg.norm(own, axis=1, keepdims=True)
         shared, lost = own @ along, (own @ level)[:, None]
-        gains = (pulls + shared * lost) ** 2 / (room + shared**2) - lost**2
+        gains = (correlations + shared * lost) ** 2 / (room + shared**2) - lost**2
         i, j = np.unravel_index(gains.argmax(), gains.shape)
         if not gains[i, j] > 0:
             return best

@@ -1,5 +1,6 @@
 """Hyperparameters by descent on the held-out loss."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,25 +13,20 @@ from jax import Array
 from jaxreg._analysis.search import descend
 from jaxreg._analysis.study import require_curvature
 from jaxreg._core import checks
-from jaxreg._core.arrays import Layout, lead
+from jaxreg._core.arrays import Layout
 from jaxreg._core.boundary import Boundary, warn
-from jaxreg._core.labels import Names
+from jaxreg._core.labels import Columns, Names
 from jaxreg._core.module import Module, PyTree, as_pytree, static
 from jaxreg._core.resources import require_room
 from jaxreg._core.result import Summarized
+from jaxreg._core.workers import Workers
 from jaxreg._data.folds import read_folds
 from jaxreg._data.frames import encode
 from jaxreg._linear.fit import fit
-from jaxreg._linear.problem import (
-    TOLERANCES,
-    check_penalty,
-    independent_targets,
-    match_columns,
-    step_limit,
-)
+from jaxreg._linear.problem import Settings, make_job, match_columns
 from jaxreg._linear.results import Fit
-from jaxreg._newton.lanes import Model, lanes_of
-from jaxreg._newton.single import Method, solve_traced
+from jaxreg._linear.scores import Score, fold_weights
+from jaxreg._newton.traced import Program, solve_program
 from jaxreg._penalties.names import match
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.sweeps import read_concrete
@@ -110,26 +106,19 @@ def tune(
     tol, max_steps = checks.number("tol", tol), checks.count("max_steps", max_steps)
     space = _LogSpace.of(start, bounds, boundary.dtype)
     require_room("the folds' weights", 2 * len(splits) * len(data.y), float, "use fewer folds")
-    train = np.stack([split.weights(data) for split in splits])
-    test = data.weights * np.stack([split.test_repeats for split in splits])
+    settings = Settings(fit_intercept=fit_intercept, standardize=standardize)
 
-    with boundary.computing():
+    with boundary.computing(), Workers() as workers:
         first = match_columns(data, as_penalty(penalty(space.params(space.start))))
-        check_penalty(data, boundary.cast(first), standardize)
-        n_targets = independent_targets(data, first)
-        y_by_lane, offset_by_lane = (v.T if n_targets else v[None] for v in (data.y, data.offset))
-        held_out = _HeldOut(
-            as_pytree(penalty),
-            data.coef_names,
-            data.outputs,
-            Model.of(data, fit_intercept, standardize),
-            Method.of(first, step_limit(None, data.loss)),
-            y_by_lane,
-            offset_by_lane,
-            np.arange(n_targets) if n_targets else None,
-            train,
-            test / test.sum(),
-            boundary.tolerance(None, *TOLERANCES),
+        job = make_job(data, [first], settings, workers, splits=splits)
+        job = dataclasses.replace(job, score=Score("deviance").as_pure(boundary.cast(data.loss)))
+        weights = fold_weights(data, splits, by_target=False)
+        held_out = _HeldOutMean(
+            penalty=as_pytree(penalty),
+            names=data.coef_names,
+            shape=(data.X.shape[1], *data.outputs),
+            program=Program.of(job, by_gram=False),
+            shares=weights / weights.sum(),
         )
         held_out = jax.device_put(boundary.cast(held_out))
 
@@ -188,37 +177,22 @@ class _LogSpace(NamedTuple):
         return layout.unpack(values.reshape(layout.shapes[0]) if layout.is_lone else values)
 
 
-class _HeldOut(Module):
+class _HeldOutMean(Module):
     """The mean held-out deviance, as a pure function of the hyperparameters."""
 
-    penalty: Callable[[Any], Penalty]
-    names: tuple[Names, Names] = static()  # along the axes of the coefficients
-    outputs: tuple[int, ...] = static()
-    model: Model
-    method: Method
-    y: Any  # (independent targets or 1, rows, ...), as is the offset
-    offset: Any
-    targets: Any
-    train: Any  # (folds, rows): weights, as in ``test``
-    test: Any
-    tol: Any
+    penalty: Callable[[PyTree], Penalty]
+    names: tuple[Columns | None, Names] = static()  # along the axes of the coefficients
+    shape: tuple[int, ...] = static()
+    program: Program  # of the folds
+    shares: Array  # of the held-out weight
 
     def __call__(self, params: PyTree) -> Array:
-        model, count = self.model, len(self.y)
-        shape = model.design.shape[1], *self.outputs
-        matched = match(self.penalty(params), self.names, shape)
-        penalty = Boundary(self.tol.dtype, on_host=False, traced=True).cast(matched)
-
-        def fold(weights: tuple[Array, Array]) -> Array:
-            train = jnp.broadcast_to(weights[0], (count, len(weights[0])))
-            lanes = lanes_of(model, penalty, self.y, self.offset, train, self.targets, False)
-            cells, _ = solve_traced(model, lanes, self.method, self.tol)
-            z = jax.vmap(lambda coef, level: model.design.dot(coef) + level)(*cells[:2])
-            test = lead(weights[1], z[0])
-            z = jnp.where(test > 0, z + self.offset, 0)  # a training row must not overflow
-            return jnp.sum(test * jax.vmap(model.loss._deviances)(self.y, z)) / count
-
-        return jnp.sum(jax.lax.map(fold, (self.train, self.test)))
+        matched = match(self.penalty(params), self.names, self.shape)
+        penalty = Boundary(self.shares.dtype, on_host=False, traced=True).cast(matched)
+        found = solve_program(
+            self.program._replace(penalty=penalty), jnp.ones_like(self.shares[:1])
+        )
+        return jnp.mean(self.shares @ found.scores[:, 0])
 
 
 _value_and_gradient = jax.jit(jax.value_and_grad(lambda params, held_out: held_out(params)))

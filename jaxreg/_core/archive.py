@@ -18,6 +18,11 @@ VERSION = 3
 _HEADER = "jaxreg"
 
 
+def stored_name(kind: type) -> str:
+    """What files and digests call a class. One that is renamed keeps it as an attribute."""
+    return str(getattr(kind, "_stored_name", kind.__name__))
+
+
 def write_archive(file: Any, header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     """Write to a binary stream, or to a path, which keeps its old contents until all is done."""
     if hasattr(file, "write"):

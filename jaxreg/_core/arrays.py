@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxreg._core.module import Module, PyTree, static
 
+Numbers: TypeAlias = np.ndarray | Array
 State = TypeVar("State")
 _Values = TypeVar("_Values", Array, np.ndarray)
 
@@ -130,6 +131,16 @@ def repeat_while(
         lambda carry: (body(carry[0]), carry[1] + 1),
         (state, jnp.int32(0)),
     )
+
+
+def map_over(function: Callable[..., State], *arguments: PyTree) -> State:
+    """``lax.map``, but one entry makes no scan, which costs older JAX its second derivatives."""
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        mapped: State = lax.map(lambda entries: function(*entries), arguments)
+    else:
+        found = function(*jax.tree.map(lambda values: values[0], arguments))
+        mapped = jax.tree.map(lambda values: values[None], found)
+    return mapped
 
 
 def apply_if(flag: Any, function: Callable[[State], State], state: State) -> State:

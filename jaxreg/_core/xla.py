@@ -7,7 +7,6 @@ import sys
 from typing import Any
 
 import jax
-from jax._src.xla_bridge import backends_are_initialized
 
 # A program keeps up to 100 memory maps, and at 65,530 of those Linux ends the process.
 _MOST_PROGRAMS = 300
@@ -20,7 +19,7 @@ _was_started = _is_stranded = False
 def is_cpu(device: Any = None) -> bool:
     """Whether ``device``, or else JAX's default one, is a CPU."""
     device = device or jax.config.jax_default_device
-    if device is None and (backends_are_initialized() or _may_have_accelerator()):
+    if device is None and _may_have_accelerator():
         device = jax.default_backend()  # starting XLA takes longer than a small sweep
     return device is None or bool(getattr(device, "platform", device) == "cpu")
 
@@ -64,6 +63,8 @@ def _count_programs() -> None:
 
 
 def _before_fork() -> None:
+    from jax._src.xla_bridge import backends_are_initialized  # every public way would start them
+
     global _was_started
     _was_started = backends_are_initialized()
 

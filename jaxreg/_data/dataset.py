@@ -38,12 +38,13 @@ class Dataset:
     weights: Any  # (rows,), summing to 1
     loss: losses.Loss
     boundary: Boundary
-    feature_names: tuple[Any, ...] | None
-    target_names: tuple[Any, ...] | None
-    classes: tuple[Any, ...] | None
-    is_mapped: bool  # whether X is a file's memory map
-    has_offset: bool
-    indexes: dict[str, Any]  # the first pandas index among the arguments, under that one's name
+    feature_names: Names = None
+    target_names: Names = None
+    classes: Names = None
+    is_mapped: bool = False  # whether X is a file's memory map
+    has_offset: bool = False
+    # The first pandas index among the arguments, under that one's name.
+    indexes: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Shaped like y, where the targets' weights differ. Each column sums to 1, and ``weights`` is
     # their mean, which only places the centre of X and scales it for coupled targets.
     target_weights: Any = None
@@ -149,10 +150,23 @@ def read_dataset(
         check_own(loss, y, shape[1:])
     has_offset = checks.is_traced(offset) or bool(offset.any())
     offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, shape)
-    described = names, target_names, classes, is_mapped, has_offset, indexes
-    weights, by_target = (weights, None) if weights.ndim == 1 else (weights.mean(axis=1), weights)
-    encoded = matrix.encoding, matrix.stand_ins
-    data = Dataset(X, y, offset, weights, loss, boundary, *described, by_target, *encoded)
+    data = Dataset(
+        X=X,
+        y=y,
+        offset=offset,
+        weights=weights if weights.ndim == 1 else weights.mean(axis=1),
+        loss=loss,
+        boundary=boundary,
+        feature_names=names,
+        target_names=target_names,
+        classes=classes,
+        is_mapped=is_mapped,
+        has_offset=has_offset,
+        indexes=indexes,
+        target_weights=None if weights.ndim == 1 else weights,
+        encoding=matrix.encoding,
+        stand_ins=matrix.stand_ins,
+    )
     if not checks.is_traced((y, weights)):
         require_enough(data, data.entry_weights, "the rows of positive weight")
     return data

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from jaxreg._core.archive import stored_name
 from jaxreg._core.labels import Columns
 from jaxreg._core.resources import require_room
 from jaxreg._data.by_row import require_unchanged
 from jaxreg._data.columns import Frame
 from jaxreg._data.expressions import Code, columns_of
-
-# Older pickles look for Factor and Term in this module.
-from jaxreg._data.factors import Entries, Factor, Product, Term, require_columns
+from jaxreg._data.factors import Entries, Factor, FormulaTerm, Product, require_columns
 from jaxreg._data.orders import objections_to, spline_of
 
 _FEWEST_SPARSE = 64  # columns of a sparse matrix; a narrower one is quicker dense
@@ -34,7 +33,7 @@ class Encoding:
     """Equal encodings compare equal, so that results which share one share compiled programs."""
 
     factors: tuple[Factor, ...]
-    terms: tuple[Term, ...]
+    terms: tuple[FormulaTerm, ...]
     formula: str | None = None
 
     @functools.cached_property
@@ -82,7 +81,7 @@ class Encoding:
         objections = objections_to(self.terms, self.factors, sources)
         return Columns(names, terms, sources, references, objections)
 
-    def _names(self, term: Term, product: Product) -> list[Any]:
+    def _names(self, term: FormulaTerm, product: Product) -> list[Any]:
         labels = [self.factors[place].labels(is_reduced) for place, is_reduced in product]
         if len(labels) == 1:
             return labels[0]
@@ -157,7 +156,7 @@ def _spelt_out(value: Any) -> Any:
     """Nested lists whose text tells any two values apart, and is the same once they are stored."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        return [type(value).__name__, *map(_spelt_out, parts)]
+        return [stored_name(type(value)), *map(_spelt_out, parts)]
     if hasattr(value, "iloc"):
         return _spelt_out([list(value.index), value.to_numpy()])
     if isinstance(value, dict | set | frozenset):
@@ -171,5 +170,5 @@ def _spelt_out(value: Any) -> Any:
 def _as_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = (field.name for field in dataclasses.fields(value) if field.compare)
-        return [type(value).__name__, *(getattr(value, name) for name in fields)]
+        return [stored_name(type(value)), *(getattr(value, name) for name in fields)]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

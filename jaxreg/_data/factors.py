@@ -172,7 +172,8 @@ def _is_like(values: Any, used: np.ndarray, levels: tuple[Any, ...] | None) -> n
 
 
 @dataclasses.dataclass(frozen=True)
-class Term:
+class FormulaTerm:
+    _stored_name = "Term"
     name: Any
     products: tuple[Product, ...]
 

@@ -43,6 +43,12 @@ class Split:
             np.zeros(0, int) if self.test is None else self.test, minlength=len(self.repeats)
         )
 
+    def scored_rows(self, data: Dataset) -> np.ndarray:
+        """The rows whose predictions its score needs: all of them, if their losses are coupled."""
+        if self.test is None:
+            return np.zeros(0, int)
+        return np.arange(len(data.y)) if data.loss._couples_rows else self.test
+
     def weights(self, data: Dataset, target: int | None = None) -> np.ndarray:
         """The training weights, which sum to 1 over the rows.
 

@@ -23,7 +23,7 @@ from jaxreg._data.columns import (
 from jaxreg._data.encoding import Encoding, read_columns
 from jaxreg._data.evaluation import compute
 from jaxreg._data.expressions import Code, Column, columns_of, formulaic
-from jaxreg._data.factors import Factor, Product, Term, require_columns
+from jaxreg._data.factors import Factor, FormulaTerm, Product, require_columns
 from jaxreg._data.formula import Formula
 from jaxreg._data.kinds import kinds_of
 from jaxreg._data.orders import spline_of
@@ -148,7 +148,9 @@ def _with_contrasts(factor: Factor, contrasts: Any) -> Factor:
     return dataclasses.replace(factor, fields=fields, contrasts=table.to_numpy(float))
 
 
-def _terms(formula: Formula, factors: list[Factor], drops_references: bool) -> tuple[Term, ...]:
+def _terms(
+    formula: Formula, factors: list[Factor], drops_references: bool
+) -> tuple[FormulaTerm, ...]:
     """Each term's columns, less those that the intercept and the terms before it already span.
 
     All the levels of a category span what its other levels and the intercept do. So a term is a
@@ -168,7 +170,7 @@ def _terms(formula: Formula, factors: list[Factor], drops_references: bool) -> t
                     spanned.add(frozenset(piece))
                     pieces = _joined(pieces, piece)
         products: tuple[Product, ...] = tuple(tuple(piece.items()) for piece in pieces)
-        terms.append(Term(name, products))
+        terms.append(FormulaTerm(name, products))
     return tuple(terms)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxreg._data.expressions import Call, Code, Column, columns_of
-from jaxreg._data.factors import Factor, Term
+from jaxreg._data.factors import Factor, FormulaTerm
 
 _PENALTIES = "monotone", "total_variation"
 _SPLINES = "bs", "cr", "cs", "cc"
@@ -48,7 +48,7 @@ def spline_of(factor: Factor) -> Spline | None:
 
 
 def objections_to(
-    terms: Sequence[Term], factors: Sequence[Factor], sources: Mapping[Any, Any]
+    terms: Sequence[FormulaTerm], factors: Sequence[Factor], sources: Mapping[Any, Any]
 ) -> dict[tuple[str, Any], str]:
     """For a penalty on neighbours and a term or a column, why the one cannot act on the other."""
     found = {}

@@ -18,10 +18,6 @@ class HeldOut(NamedTuple):
     def of_targets(self, targets: Any) -> "HeldOut":
         return HeldOut(self.products.of_targets(targets), self.dx, self.dy[targets])
 
-    def in_basis(self, basis: Any) -> "HeldOut":
-        xx, yx, yy = self.products
-        return HeldOut(Products(basis.T @ xx @ basis, yx @ basis, yy), self.dx @ basis, self.dy)
-
     def squared_error(self, coef: Any) -> Any:
         """For ``coef`` of shape (..., targets, features). NaN where too many digits cancel."""
         xx, yx, yy = self.products

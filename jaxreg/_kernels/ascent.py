@@ -19,8 +19,8 @@ class DualPoint(NamedTuple):
 def rescaled(point: DualPoint, old: Dual, new: Dual, growth: float) -> DualPoint:
     """The best multiple of the last solution, for bounds that have grown by ``growth``."""
     a, fitted = point
-    bend = a @ fitted + new.ridge @ a**2
-    factor = np.clip(new.knot @ a / bend, 1, growth) if bend > 0 else growth
+    curvature = a @ fitted + new.ridge @ a**2
+    factor = np.clip(new.knot @ a / curvature, 1, growth) if curvature > 0 else growth
     scaled = np.clip(factor * a, new.lower, new.upper)
     if factor == growth:  # rounding must not take a row off its bound
         scaled = np.where(a == old.lower, new.lower, np.where(a == old.upper, new.upper, scaled))
@@ -49,9 +49,9 @@ def ascend(
         steps += more
         if is_final(point):
             break
-        pull = dual.pull(*tried[-1][0]) + dual.leaning(point.a, matrix.root)
+        gradient = dual.gradient(*tried[-1][0]) + dual.leaning(point.a, matrix.root)
         with matrix.threads():
-            a, steps = improve_face(dual, matrix, point.a, pull, memory), steps + 1
+            a, steps = improve_face(dual, matrix, point.a, gradient, memory), steps + 1
         if is_final(DualPoint(a, matrix.times(a))):
             break
     return *min(tried, key=lambda each: each[1].residual), steps
@@ -101,16 +101,16 @@ def _climb(
                 return DualPoint(a, fitted), steps
             fitted, is_fresh = matrix.times(a), True  # the updates' rounding errors add up
             continue
-        free, pull = (a > dual.lower) & (a < dual.upper), dual.pull(a, fitted)
+        free, gradient = (a > dual.lower) & (a < dual.upper), dual.gradient(a, fitted)
         # A Newton step is due once the free rows have settled, and the pairs have cost as much.
         # Costs are in rough nanoseconds.
         count, unsettled = int(free.sum()), int(np.sum(free != was_free))
         size, cost = working_size(count, memory), count**3 / 500 + 2 * count**2 + 1e5
         with matrix.threads(count):
             if is_unbounded or spent >= cost * min(1 + unsettled, 6):
-                new, spent = improve_face(dual, matrix, a, pull, memory), 0
+                new, spent = improve_face(dual, matrix, a, gradient, memory), 0
             else:
-                new, pairs = improve_pairs(dual, matrix, a, pull, size)
+                new, pairs = improve_pairs(dual, matrix, a, gradient, size)
                 spent += (pairs * size + len(a) * (200 + min(size, pairs))) // 2
             a, fitted, was_free = new, fitted + matrix.times(new - a), free
         steps, is_fresh = steps + 1, False

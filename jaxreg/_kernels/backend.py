@@ -34,7 +34,7 @@ def _strength(penalty: Penalty) -> float:
 class KernelBackend(Backend):
     """One kernel matrix serves all splits, targets and λ. A split is a vector of dual bounds."""
 
-    def __init__(self, job: Job, kernel: Any) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         data = job.data
         refuse_with_kernel(start=job.start, standardize=job.standardize or None)
@@ -47,7 +47,7 @@ class KernelBackend(Backend):
                 f"absolute or quantile, not {data.loss}"
             )
         data.require_finite()
-        kernel = kernel if isinstance(kernel, Kernel) else Kernel(kernel)
+        kernel = job.kernel if isinstance(job.kernel, Kernel) else Kernel(job.kernel)
         X = np.asarray(data.X) if data.is_dense else data.X.tocsr()
         with jax.enable_x64(True):  # for a user's kernel
             self.matrix = KernelMatrix(kernel._for(X, data.weights), X, job.resources.memory)
@@ -57,16 +57,16 @@ class KernelBackend(Backend):
         return grid_of(pieces(range(len(self.job.splits)), 1), pieces(self.job.targets, 1))
 
     def scales(self, point: int) -> tuple[float, float]:
-        job, weights, bends = self.job, self.job.data.weights, []
+        job, weights, curvatures = self.job, self.job.data.weights, []
         spread = weights @ self.matrix.diagonal
         spread -= job.fit_intercept * weights @ self.matrix.times(weights)
         for target in job.targets:
             dual = self._dual(weights, target, 1.0)
             size = weights @ np.abs(dual.knot - job.fit_intercept * weights @ dual.knot)
-            bends.append(1 if dual.ridge.any() or size == 0 else 1 / size)
+            curvatures.append(1 if dual.ridge.any() or size == 0 else 1 / size)
             if dual.ridge.any():  # as it then has for every target
                 break
-        return 0.0, (float(10 * abs(spread) * max(bends)) or 1.0) / self._strengths[point]
+        return 0.0, (float(10 * abs(spread) * max(curvatures)) or 1.0) / self._strengths[point]
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
         return (self._path(task.splits[0], each, point, lams) for each in pieces(task.targets, 1))
@@ -74,7 +74,7 @@ class KernelBackend(Backend):
     def _path(self, index: int, target: range, point: int, lams: np.ndarray) -> Paths:
         job, split = self.job, self.job.splits[index]
         weights, tol, path = split.weights(job.data, target[0]), float(job.tol), []
-        limits = tol, job.max_steps, job.resources.memory, job.workers.check
+        limits = tol, int(job.max_steps), job.resources.memory, job.workers.check
         dtype = job.data.boundary.dtype
         at, last = DualPoint(*np.zeros((2, len(weights)))), None
         for lam in map(float, lams * self._strengths[point]):

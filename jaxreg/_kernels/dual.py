@@ -27,13 +27,13 @@ class Dual(NamedTuple):
     weights: np.ndarray
     has_intercept: bool
 
-    def pull(self, a: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+    def gradient(self, a: np.ndarray, fitted: np.ndarray) -> np.ndarray:
         """The gradient. At a solution, it equals the intercept wherever a is free."""
-        pull: np.ndarray = self.knot - fitted - self.ridge * a
-        return pull
+        gradient: np.ndarray = self.knot - fitted - self.ridge * a
+        return gradient
 
     def noise(self, a: np.ndarray, root: np.ndarray) -> np.ndarray:
-        """How far rounding may have moved each row's pull. At a = 0 nothing is summed."""
+        """How far rounding may have moved each row's gradient. At a = 0 nothing is summed."""
         noise: np.ndarray = 4 * _EPSILON * (a.any() * np.abs(self.knot) + root * (root @ np.abs(a)))
         return noise
 
@@ -70,7 +70,7 @@ class Dual(NamedTuple):
         return float(self._rows(a, self.knot - fitted - intercept)[1].sum() + a @ fitted / 2)
 
     def leaning(self, a: np.ndarray, root: np.ndarray) -> np.ndarray:
-        """A pull that moves free rows clear of a kink, where one side of it is far the steeper."""
+        """A slope that moves free rows clear of a kink, where one side of it is far the steeper."""
         above, below = self.upper - a, a - self.lower
         is_kinked = (above > 0) & (below > 0) & (self.ridge == 0)
         side = 1.0 * (above > 1000 * below) - (below > 1000 * above)
@@ -80,9 +80,9 @@ class Dual(NamedTuple):
 
     def _balance(self, a: np.ndarray, fitted: np.ndarray, noise: np.ndarray) -> tuple[float, float]:
         """The intercept, and the KKT residual beyond ``noise``."""
-        pull = self.pull(a, fitted)
-        highest = np.where(a < self.upper, pull - noise, -np.inf).max()
-        lowest = np.where(a > self.lower, pull + noise, np.inf).min()
+        gradient = self.gradient(a, fitted)
+        highest = np.where(a < self.upper, gradient - noise, -np.inf).max()
+        lowest = np.where(a > self.lower, gradient + noise, np.inf).min()
         ends = [end for end in (highest, lowest) if np.isfinite(end)]
         intercept = sum(ends) / len(ends) if self.has_intercept and ends else 0.0
         violation = max(highest - intercept, intercept - lowest, 0)

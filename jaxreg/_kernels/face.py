@@ -16,32 +16,32 @@ _MOST_PRODUCTS = 500
 
 
 def improve_face(
-    dual: Dual, matrix: KernelMatrix, a: np.ndarray, pull: np.ndarray, memory: float
+    dual: Dual, matrix: KernelMatrix, a: np.ndarray, gradient: np.ndarray, memory: float
 ) -> np.ndarray:
     """a, after an active-set method: a step stops at a bound, and the next has fewer free rows."""
-    a, pull = a.copy(), pull.copy()
+    a, gradient = a.copy(), gradient.copy()
     for _ in range(_MOST_STEPS):
         free = np.flatnonzero((a > dual.lower) & (a < dual.upper))
         if len(free) <= dual.has_intercept:
             break
         is_held = 24 * len(free) ** 2 <= memory
         times, solve = (_factored if is_held else _iterative)(dual, matrix, free)
-        slope = pull[free] - dual.has_intercept * pull[free].mean()
+        slope = gradient[free] - dual.has_intercept * gradient[free].mean()
         direction = solve(slope)
         direction -= dual.has_intercept * direction.mean()
         change = times(direction)
-        rise, bend = direction @ slope, direction @ change
+        rise, curvature = direction @ slope, direction @ change
         if not rise > 0:
             break
         wall = np.where(direction > 0, dual.upper[free], dual.lower[free])
         with np.errstate(divide="ignore", invalid="ignore"):
             reach = np.where(direction == 0, np.inf, (wall - a[free]) / direction)
-        length = min(reach.min(), rise / bend if bend > 0 else np.inf)
+        length = min(reach.min(), rise / curvature if curvature > 0 else np.inf)
         if not np.isfinite(length):
             break
         moved = np.clip(a[free] + length * direction, dual.lower[free], dual.upper[free])
         a[free] = np.where(reach <= length, wall, moved)
-        pull[free] -= length * change
+        gradient[free] -= length * change
         if length < reach.min():
             break
     return a

@@ -24,13 +24,19 @@ def working_size(n_free: int, memory: float) -> int:
 
 
 def improve_pairs(
-    dual: Dual, matrix: KernelMatrix, a: np.ndarray, pull: np.ndarray, size: int
+    dual: Dual, matrix: KernelMatrix, a: np.ndarray, gradient: np.ndarray, size: int
 ) -> tuple[np.ndarray, int]:
     """a, after steps among the ``size`` rows that most want to rise and to fall; their count."""
-    rows = _working_set(dual, a, pull, size - 1)
+    rows = _working_set(dual, a, gradient, size - 1)
     count = len(rows)
     vectors = np.zeros((5, count + 1 if core() else size))
-    vectors[:, :count] = a[rows], pull[rows], dual.lower[rows], dual.upper[rows], dual.ridge[rows]
+    vectors[:, :count] = (
+        a[rows],
+        gradient[rows],
+        dual.lower[rows],
+        dual.upper[rows],
+        dual.ridge[rows],
+    )
     if not dual.has_intercept:  # a partner that takes up any sum at no cost
         vectors[2:4, -1] = -np.inf, np.inf
     if core():
@@ -43,14 +49,14 @@ def improve_pairs(
     return a, int(steps)
 
 
-def _working_set(dual: Dual, a: np.ndarray, pull: np.ndarray, size: int) -> np.ndarray:
+def _working_set(dual: Dual, a: np.ndarray, gradient: np.ndarray, size: int) -> np.ndarray:
     """The free rows, if they leave room, and those of the rest that most want to move."""
     can_rise, can_fall = a < dual.upper, a > dual.lower
     chosen = can_rise & can_fall
     chosen &= np.count_nonzero(chosen) <= size - _SMALLEST // 4
     half = (size - int(chosen.sum())) // 2
-    chosen[_largest(pull, can_rise & ~chosen, half)] = True
-    chosen[_largest(-pull, can_fall & ~chosen, half)] = True
+    chosen[_largest(gradient, can_rise & ~chosen, half)] = True
+    chosen[_largest(-gradient, can_fall & ~chosen, half)] = True
     return np.flatnonzero(chosen)
 
 
@@ -69,26 +75,28 @@ def _near_argmax(values: Array) -> Array:
 
 @jax.jit
 def _ascend(kernel: Array, vectors: Array) -> tuple[Array, Array]:
-    start, pull, lower, upper, ridge = vectors
+    start, gradient, lower, upper, ridge = vectors
     hessian = kernel + jnp.diag(ridge)
     diagonal, slots = jnp.diagonal(hessian), jnp.arange(len(start))
-    least_bend = 1e-14 * jnp.abs(diagonal).max() + 1e-100
-    pull -= jnp.where(start < upper, pull, -jnp.inf).max()  # only differences matter
-    first = -jnp.where(start > lower, pull, jnp.inf).min()
+    least_curvature = 1e-14 * jnp.abs(diagonal).max() + 1e-100
+    gradient -= jnp.where(start < upper, gradient, -jnp.inf).max()  # only differences matter
+    first = -jnp.where(start > lower, gradient, jnp.inf).min()
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        a, pull, _ = state
+        a, gradient, _ = state
         # The row that most wants to rise, and the partner with which it gains most.
-        i = _near_argmax(jnp.where(a < upper, pull, -jnp.inf))
-        slopes = jnp.where(a > lower, jnp.maximum(pull[i] - pull, 0), 0)
-        bends = jnp.maximum(diagonal[i] + diagonal - 2 * hessian[i], least_bend)
-        j = _near_argmax(slopes**2 / bends)
+        i = _near_argmax(jnp.where(a < upper, gradient, -jnp.inf))
+        slopes = jnp.where(a > lower, jnp.maximum(gradient[i] - gradient, 0), 0)
+        curvatures = jnp.maximum(diagonal[i] + diagonal - 2 * hessian[i], least_curvature)
+        j = _near_argmax(slopes**2 / curvatures)
         above, below = upper[i] - a[i], a[j] - lower[j]
-        length = jnp.minimum(slopes[j] / bends[j], jnp.minimum(above, below))
+        length = jnp.minimum(slopes[j] / curvatures[j], jnp.minimum(above, below))
         a = jnp.where(slots == i, jnp.where(length == above, upper, a + length), a)
         a = jnp.where(slots == j, jnp.where(length == below, lower, a - length), a)
-        return a, pull - length * (hessian[i] - hessian[j]), slopes[j]
+        return a, gradient - length * (hessian[i] - hessian[j]), slopes[j]
 
     cap = _SWEEPS * len(start)
-    end, steps = repeat_while(lambda s: s[2] > _REDUCTION * first, step, (start, pull, first), cap)
+    end, steps = repeat_while(
+        lambda s: s[2] > _REDUCTION * first, step, (start, gradient, first), cap
+    )
     return end[0], steps

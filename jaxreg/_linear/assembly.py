@@ -32,11 +32,14 @@ def as_returned(
 
     The coefficients' features are on ``axis``, and their last axis holds ``targets``.
     """
-    coef, level, dtype = cells.coef, cells.level, data.boundary.dtype
+    coef = cells.coef
+    level = cells.level
+    dtype = data.boundary.dtype
     lower: Any = penalty.separable.lower
     upper: Any = penalty.separable.upper
     if len(lower) != coef.shape[axis]:  # a kernel machine, which has no bounds
-        lower, upper = np.array([-np.inf]), np.array([np.inf])
+        lower = np.array([-np.inf])
+        upper = np.array([np.inf])
     if data.outputs:
         lower, upper = (v[:, None] if v.ndim == 1 else v[:, targets] for v in (lower, upper))
     is_on_device = isinstance(coef, jax.Array) and not data.boundary.on_host
@@ -45,7 +48,8 @@ def as_returned(
         coef = coef + jax.lax.stop_gradient(jnp.clip(coef, lower, upper) - coef)
         level = level if centre is None else _intercept(level, centre, coef, axis)
     else:
-        coef, level = np.asarray(coef, dtype), np.asarray(level)
+        coef = np.asarray(coef, dtype)
+        level = np.asarray(level)
         if np.isfinite(lower).any() or np.isfinite(upper).any():
             coef = np.clip(coef, np.asarray(lower), np.asarray(upper))
         if centre is not None:  # in float64, since large column means cancel here
@@ -60,7 +64,8 @@ def as_returned(
         is_free = (form.l1 == 0) & (form.l2 == 0) & (form.upper - form.lower == np.inf)
         if penalty.is_elementwise and (is_traced(is_free) or is_free.any()):
             coef = coef - is_free.all(axis=-1, keepdims=True) * coef.mean(axis=-1, keepdims=True)
-    value, residual = cells.value.astype(dtype), cells.residual.astype(dtype)
+    value = cells.value.astype(dtype)
+    residual = cells.residual.astype(dtype)
     return cells._replace(coef=coef, level=level.astype(dtype), value=value, residual=residual)
 
 
@@ -72,12 +77,15 @@ def _intercept(level: Any, centre: Any, coef: Any, axis: int) -> Any:
 
 def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> dict[str, Any]:
     """The fields that `Fit` and `Path` share, from cells whose level is the intercept."""
-    fields = cells._asdict()
-    level = fields.pop("level")
     is_cox = data.loss._couples_rows
     return {
-        "intercept": _centring(data, cells.coef) if is_cox else level,
-        **fields,
+        "intercept": _centring(data, cells.coef) if is_cox else cells.level,
+        "coef": cells.coef,
+        "value": cells.value,
+        "residual": cells.residual,
+        "status": cells.status,
+        "steps": cells.steps,
+        "multiplier": cells.multiplier,
         "loss": data.loss,
         "feature_names": data.feature_names,
         "target_names": data.target_names,
@@ -95,7 +103,8 @@ def _centring(data: Dataset, coef: Any) -> Any:
 
     Hazards are then relative to that of the mean row, and not to that of a row of zeros.
     """
-    X, weights = data.X, data.weights
+    X = data.X
+    weights = data.weights
     if scipy.sparse.issparse(X) and is_traced(weights):
         X = BCOO.from_scipy_sparse(X)
     if data.is_dense and namespace(weights, X) is np:

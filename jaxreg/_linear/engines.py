@@ -3,94 +3,133 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
+
+import jax
+import numpy as np
 
 from jaxreg import losses
-from jaxreg._backend import Backend, Job
+from jaxreg._backend import Backend, Cells, Job, Task
+from jaxreg._core.arrays import Numbers
+from jaxreg._core.workers import Workers
+from jaxreg._data.dataset import Dataset
 from jaxreg._kernels.backend import KernelBackend
-from jaxreg._linear.closed_form.backend import RidgeBackend
+from jaxreg._kernels.matrix import Basis
+from jaxreg._linear.assembly import as_returned
+from jaxreg._linear.called import CalledBackend
+from jaxreg._linear.closed_form.backend import RidgeBackend, solve_each_at
 from jaxreg._linear.closed_form.dual import DualRidgeBackend, KernelRidgeBackend
 from jaxreg._linear.closed_form.gram import GramRidgeBackend
-from jaxreg._linear.cox import CoxBackend
+from jaxreg._linear.closed_form.traced import TracedRidgeBackend
+from jaxreg._linear.problem import Settings, is_least_squares, make_job
 from jaxreg._native.adapter import has_loss
 from jaxreg._native.backend import GramBackend, RowsBackend
 from jaxreg._native.library import core
 from jaxreg._native.structure import has_structure, is_form
-from jaxreg._newton.backend import NewtonBackend
+from jaxreg._newton.backend import LanesBackend
 from jaxreg._newton.gram_backend import BatchedGramBackend
-from jaxreg._newton.splitting.backend import SplitBackend
+from jaxreg._newton.traced import TracedBackend
 from jaxreg._penalties.elementwise import is_plain_ridge
+from jaxreg._penalties.penalty import Penalty
 
-_LARGEST_GRAM = 2048
+_LARGEST_GRAM = 2048  # features
 _LARGEST_SPECTRUM = 4096
 
 
-def choose_backend(job: Job, kernel: Any = None, is_closed_form: bool = False) -> Backend:
-    """The backend for a job. ``is_closed_form`` asks for ridge on the rows, whatever their size."""
-    if kernel is not None:
-        backend = KernelBackend(job, kernel)
-        return KernelRidgeBackend(backend) if KernelRidgeBackend.serves(job) else backend
-    data, (rows, features) = job.data, job.data.X.shape
-    is_held = not (data.is_shared or data.streams(job.resources.memory))
-    on_core = is_native(job)
-    if data.loss._couples_rows and not (is_held and on_core):
-        return CoxBackend(job, choose_backend)
-    if any(each.splits for each in job.resolved) and not (is_held and on_core):
-        if data.streams(job.resources.memory):
-            raise ValueError(
-                f"a penalty with no exact prox needs all {data.X.nbytes:,} bytes of X in memory; "
-                "raise memory to that"
-            )
-        with data.boundary.computing():
-            return SplitBackend(job)
-    is_quadratic = type(data.loss) is losses.Squared and data.is_dense
-    is_quadratic &= data.target_weights is None  # or no two targets would share a decomposition
+def choose_backend(job: Job) -> Backend:
+    """The backend for a job. Nothing else chooses an engine."""
+    if job.kernel is not None:
+        by_pairs = KernelBackend(job)
+        return KernelRidgeBackend(by_pairs) if KernelRidgeBackend.serves(job) else by_pairs
+
+    data = job.data
+    rows, features = data.X.shape
     is_tall = features <= max(rows, 64)
-    problems = len(job.splits) * len(job.targets) * len(job.penalties) * job.n_lams
-
-    def on_rows() -> Backend:
-        if is_held and on_core:
-            return RowsBackend(job)
-        with data.boundary.computing():
-            return NewtonBackend(job)
-
-    has_spectrum = min(rows, features) <= _LARGEST_SPECTRUM and (is_tall or is_held)
-    is_ridge = is_quadratic and has_spectrum and all(map(is_plain_ridge, job.penalties))
-    if is_closed_form:
-        return RidgeBackend(job, _once(on_rows))
-    if is_ridge:
-        fallback = _once(
-            functools.partial(RidgeBackend, job, _once(on_rows)) if is_held else on_rows
-        )
-        if is_tall:
-            return GramRidgeBackend(job, fallback, is_held)
-        return DualRidgeBackend(job, fallback)
-    has_gram = is_quadratic and is_tall and features <= _LARGEST_GRAM and job.start is None
+    is_quadratic = is_least_squares(data) and job.solver is None
+    is_ridge = is_quadratic and all(map(is_plain_ridge, job.penalties))
     is_elementwise = all(each.is_elementwise for each in job.resolved)
-    if has_gram and on_core and (is_elementwise or not data.outputs):
-        if problems > 1 or not is_held:
-            return GramBackend(job, _once(on_rows))
-    elif has_gram and is_elementwise and (job.n_lams > 1 or len(job.splits) > 1 or not is_held):
-        return BatchedGramBackend(job, _once(on_rows))
+    has_gram = is_quadratic and is_tall and features <= _LARGEST_GRAM and job.start is None
+    is_sweep = job.n_lams * len(job.splits) > 1
+    is_native = _suits_the_core(job)
+
+    if data.boundary.traced:
+        if job.keeps_all_digits or (is_ridge and (job.n_targets or not data.outputs)):
+            return TracedRidgeBackend(job)
+        if job.resources.by_coordinates and is_native:
+            return CalledBackend(job, solve_lone)
+        by_gram = has_gram and is_elementwise and is_sweep and job.resolved[0].is_convex
+        return TracedBackend(job, by_gram)
+
+    on_rows = _once(RowsBackend if is_native and job.is_held else LanesBackend, job)
+    if job.keeps_all_digits:
+        return RidgeBackend(job, on_rows)
+    if is_ridge and min(rows, features) <= _LARGEST_SPECTRUM and (is_tall or job.is_held):
+        fallback = _once(lambda job: RidgeBackend(job, on_rows), job) if job.is_held else on_rows
+        return (GramRidgeBackend if is_tall else DualRidgeBackend)(job, fallback)
+    if has_gram and is_native and (is_elementwise or not data.outputs):
+        if is_sweep or len(job.targets) * len(job.penalties) > 1 or not job.is_held:
+            return GramBackend(job, on_rows)
+    elif has_gram and is_elementwise and (is_sweep or not job.is_held):
+        return BatchedGramBackend(job, on_rows)
     return on_rows()
 
 
-def is_native(job: Job) -> bool:
-    """Whether the native engine is wanted for a job's device, has its penalties, and was built."""
-    is_here = not job.resources.by_products and len(job.resources.devices) <= 1
-    is_here |= job.data.loss._couples_rows  # for which JAX has only first-order steps
-    # A callback cannot call JAX in turn, and it gives no multipliers for the derivatives.
-    has_penalty = is_form if job.data.boundary.traced else has_structure
-    is_served = has_loss(job.data.loss) and all(map(has_penalty, job.resolved))
-    return is_here and is_served and core() is not None
+def _suits_the_core(job: Job) -> bool:
+    """Whether the native engine is wanted on the job's devices, can solve it, and was built."""
+    data = job.data
+    if job.solver is not None or job.resources.by_products or len(job.resources.devices) > 1:
+        return False
+    if data.boundary.traced:  # a callback cannot call JAX in turn, and gives no multipliers
+        is_plain = (
+            data.is_dense and data.loss._is_built_in and not isinstance(data.loss, losses.Cox)
+        )
+        is_served = is_plain and len(job.splits) == 1 and is_form(job.resolved[0])
+    else:
+        is_served = has_loss(data.loss) and all(map(has_structure, job.resolved))
+    return is_served and core() is not None
 
 
-def _once(make: Callable[[], Backend]) -> Callable[[], Backend]:
+def _once(make: Callable[[Job], Backend], job: Job) -> Callable[[], Backend]:
     """A fallback copies X, so it is made only when a thread first needs it."""
-    lock, cached = threading.Lock(), functools.cache(make)
+    lock = threading.Lock()
+    cached = functools.cache(lambda: make(job))
 
     def get() -> Backend:
         with lock:
             return cached()
 
     return get
+
+
+class LonePath(NamedTuple):
+    cells: Cells  # as they are returned, with λ first
+    basis: Basis | None
+    tol: Numbers
+
+
+def solve_lone(
+    data: Dataset,
+    penalty: Penalty,
+    settings: Settings,
+    lams: Numbers | None = None,
+    start: Numbers | None = None,
+) -> LonePath:
+    """One penalty's path on all the rows, by default at λ = 1.
+
+    ``lams`` may have a column for each independent target.
+    """
+    lams = np.ones(1) if lams is None else lams
+    with Workers() as workers:
+        job = make_job(data, [penalty], settings, workers, n_lams=len(lams), start=start)
+        backend = choose_backend(job)
+
+        def work(task: Task) -> list[Cells]:
+            return [
+                as_returned(data, paths.cells, paths.centre, job.resolved[0], 1, paths.columns(job))
+                for paths in solve_each_at(backend, task, 0, lams)
+            ]
+
+        parts = [cells for each in backend.run(work, backend.tasks()) for cells in each]
+    if len(parts) > 1:
+        parts = [jax.tree.map(lambda *each: np.concatenate(each, axis=-1), *parts)]
+    return LonePath(parts[0], backend.basis, job.tol)

@@ -2,45 +2,26 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import losses
-from jaxreg._backend import Cells, Job
 from jaxreg._core import checks
-from jaxreg._core.arrays import namespace
-from jaxreg._core.exporting import unless_exported
+from jaxreg._core.arrays import Numbers
 from jaxreg._core.labels import axis_names, by_name
-from jaxreg._core.resources import Resources, require_room
-from jaxreg._core.workers import Workers
+from jaxreg._core.resources import Resources
 from jaxreg._data.class_weights import weigh_classes
 from jaxreg._data.dataset import Dataset, read_dataset
-from jaxreg._data.folds import everything
 from jaxreg._data.frames import encode
 from jaxreg._kernels.backend import refuse_with_kernel
-from jaxreg._linear.assembly import as_returned, result_fields
-from jaxreg._linear.closed_form.backend import is_least_squares, solve_each_at
-from jaxreg._linear.cox import solve_cox
-from jaxreg._linear.engines import choose_backend, is_native
-from jaxreg._linear.problem import (
-    TOLERANCES,
-    check_penalty,
-    independent_targets,
-    match_columns,
-    step_limit,
-)
+from jaxreg._linear.assembly import result_fields
+from jaxreg._linear.engines import solve_lone
+from jaxreg._linear.problem import Settings, is_least_squares, match_columns
 from jaxreg._linear.results import Fit
-from jaxreg._linear.traced import called_back, ridge_start
-from jaxreg._newton.lane_problem import differentiable
-from jaxreg._newton.lanes import Model, build_lanes
-from jaxreg._newton.single import Method, solve_lanes, solve_traced, start_of
 from jaxreg._penalties.elementwise import is_plain_ridge
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._penalties.per_target import factor_out
-from jaxreg._solvers.loop import History
 from jaxreg._solvers.sgd import SGD
-from jaxreg._solvers.solver import Solver, checked_solver, step_budget
+from jaxreg._solvers.solver import Solver
 
 
 def fit(
@@ -112,7 +93,6 @@ def fit(
     data = read_dataset(X, y, loss, sample_weight, offset, resources.holds(X))
     data = weigh_classes(data, class_weight)
     penalty = match_columns(data, as_penalty(penalty))
-    boundary = data.boundary
     if solver is not None and data.streams(resources.memory):
         raise ValueError(
             f"a solver needs all {data.X.nbytes:,} bytes of X in memory; raise memory to that, "
@@ -124,141 +104,43 @@ def fit(
         raise ValueError(f"{data.loss} has a kink: use the default solver, or jr.SGD")
     if kernel is not None:
         refuse_with_kernel(solver=solver)
-        if boundary.traced:
+        if data.boundary.traced:
             raise TypeError("a fit with a kernel cannot run under jit, grad or vmap")
-    if solver is None:
-        budget, log_length = step_limit(max_steps, data.loss, kernel), 0
-    else:
-        budget, log_length = step_budget(checked_solver(solver, penalty), max_steps, history)
-        require_room("the history", 2 * log_length, boundary.dtype, "lower max_steps")
+    settings = Settings(
+        fit_intercept=fit_intercept,
+        standardize=standardize,
+        tol=tol,
+        max_steps=max_steps,
+        resources=resources,
+        kernel=kernel,
+        solver=solver,
+        history=history,
+    )
     start = None if start is None else _read_start(start, data)
-    in_jax, lams = boundary.traced or solver is not None, np.ones(1)
-    if not in_jax and (kernel is not None or is_least_squares(data)):
-        ridge, each = _as_ridge(data, penalty)
-        penalty, lams = (penalty, lams) if each is None else (ridge, boundary.cast(each)[None])
-    with Workers() as workers:
-        flags = fit_intercept, standardize
-        job = lone_job(data, penalty, *flags, tol, budget, resources, workers, start)
-        if in_jax:
-            with job.computing():
-                (cells, log), basis = _solve_in_jax(job, solver, log_length), None
-        else:
-            (cells, basis), log = solve_path(job, lams, kernel), None
-            cells = Cells(*(values if values is None else values[0] for values in cells))
-    boundary.report("fit", cells.status, cells.residual, job.tol)
-    return boundary.export(Fit(**result_fields(data, cells, basis), history=log))
+    lams = None
+    if solver is None and (kernel is not None or is_least_squares(data)):
+        penalty, lams = _as_ridge(data, penalty)
+    cells, basis, tol = solve_lone(data, penalty, settings, lams, start)
+    cells = cells.at(0)
+    log = cells.history
+    if log is not None and not data.boundary.traced:
+        log = log._first(cells.steps.max())
+    data.boundary.report("fit", cells.status, cells.residual, tol)
+    return data.boundary.export(Fit(**result_fields(data, cells, basis), history=log))
 
 
-def _as_ridge(data: Dataset, penalty: Penalty) -> tuple[Penalty, Any]:
-    """Plain ridge and each target's λ, where those make up ``penalty``; else itself and None."""
+def _as_ridge(data: Dataset, penalty: Penalty) -> tuple[Penalty, Numbers | None]:
+    """Plain ridge and a row of the targets' λ, where those make up ``penalty``; else itself."""
     terms, lams = factor_out(penalty._terms)
     is_ridge = lams is not None and lams.shape == data.outputs and is_plain_ridge(Penalty(terms))
-    return (Penalty(terms), lams) if is_ridge else (penalty, None)
+    return (Penalty(terms), data.boundary.cast(lams)[None]) if is_ridge else (penalty, None)
 
 
 def _read_start(start: Any, data: Dataset) -> Any:
-    coef, shape = checks.numeric("start", start), (data.X.shape[1], *data.outputs)
+    coef = checks.numeric("start", start)
+    shape = (data.X.shape[1], *data.outputs)
     coef = by_name("start", coef, axis_names(start), data.coef_names)
     if coef.shape != shape:
         raise ValueError(f"start must have the shape of coef, {shape}, not {coef.shape}")
     checks.finite("start", coef)
     return data.boundary.as_floats(coef if checks.is_traced(coef) else np.asarray(coef))
-
-
-def lone_job(
-    data: Dataset,
-    penalty: Penalty,
-    fit_intercept: bool,
-    standardize: bool,
-    tol: Any,
-    max_steps: int,
-    resources: Resources,
-    workers: Workers,
-    start: Any = None,
-) -> Job:
-    """One penalty, on all the rows."""
-    penalty, tol = data.boundary.cast(penalty), data.boundary.tolerance(tol, *TOLERANCES)
-    resolved, n_targets = (
-        check_penalty(data, penalty, standardize),
-        independent_targets(data, penalty),
-    )
-    settings = fit_intercept, standardize, tol, max_steps, resources, workers
-    return Job(data, [everything(data)], [penalty], [resolved], n_targets, *settings, start=start)
-
-
-def solve_path(
-    job: Job, lams: np.ndarray, kernel: Any = None, is_closed_form: bool = False
-) -> tuple[Cells, Any]:
-    """The cells of a `lone_job` as they are returned, with λ first; and a kernel's basis."""
-    backend = choose_backend(job, kernel, is_closed_form)
-
-    def work(task: Any) -> list[Cells]:
-        return [
-            as_returned(job.data, paths.cells, paths.centre, job.resolved[0], 1, paths.columns(job))
-            for paths in solve_each_at(backend, task, 0, lams)
-        ]
-
-    parts = [cells for each in backend.run(work, backend.tasks()) for cells in each]
-    if len(parts) == 1:
-        return parts[0], backend.basis
-    return jax.tree.map(lambda *each: np.concatenate(each, axis=-1), *parts), backend.basis
-
-
-def _solve_in_jax(job: Job, solver: Solver | None, log_length: int) -> tuple[Cells, History | None]:
-    """As a pure program with implicit derivatives, or by one of `minimize`'s solvers."""
-    if job.data.loss._couples_rows:
-        return solve_cox(job, solver, bool(log_length))
-    data, boundary, penalty, n_targets = (
-        job.data,
-        job.data.boundary,
-        job.penalties[0],
-        job.n_targets,
-    )
-    model = Model.of(data, job.fit_intercept, job.standardize, job.resources)
-    weights = data.entry_weights
-    shape = n_targets, len(weights)
-    weights = namespace(weights).broadcast_to(weights.T, shape) if n_targets else weights[None]
-    lanes = build_lanes(model, data, penalty, weights, np.arange(n_targets) if n_targets else None)
-    is_plain = solver is None and data.is_dense and data.loss._is_built_in
-    start, (ridge, each) = job.start, _as_ridge(data, penalty)
-    is_ridge = is_plain and is_least_squares(data) and is_plain_ridge(ridge)
-    if is_ridge:
-        lam = sum((term.strength for term in ridge._terms), jnp.zeros((), boundary.dtype))
-        lam = lam if each is None else lam * each
-        arrays = boundary.as_floats((data.X, data.y - data.offset, data.weights, lam))
-        start = ridge_start(*arrays, model.fit_intercept, model.standardize)
-    method = boundary.cast(Method.of(penalty, job.max_steps, solver, log_length))
-    problem = model, lanes, method, job.tol, start_of(model, lanes, start, bool(n_targets))
-    if is_plain and not is_ridge and job.resources.by_coordinates and is_native(job):
-        native = called_back(_on_host(job), job, model.centre)
-        cells = unless_exported(native, jax.tree_util.Partial(_cells_in_jax, *problem))
-        cells, log = differentiable(model, lanes, cells, job.tol), None
-    else:
-        cells, log = (solve_traced if boundary.traced else solve_lanes)(*problem)
-    if not boundary.traced:
-        cells, log = jax.tree.map(np.array, (cells, log))
-    cells, log = jax.tree.map(lambda v: v.T if n_targets else v[0], (cells, log))
-    if log is not None and not boundary.traced:
-        log = log._first(cells.steps.max())
-    return as_returned(data, cells, model.centre, job.resolved[0], 0), log
-
-
-def _cells_in_jax(*problem: Any) -> Cells:
-    with jax.default_matmul_precision("highest"):  # an exported program may run on any device
-        return solve_lanes(*problem)[0]
-
-
-def _on_host(job: Job) -> Any:
-    """A function that solves ``job`` once its numbers are known. It keeps none of its tracers."""
-    flags, limits = (job.fit_intercept, job.standardize), (job.max_steps, job.resources)
-
-    def solve(data: Dataset, penalty: Penalty, tol: Any, start: Any) -> Cells:
-        with Workers() as workers:
-            own = lone_job(data, penalty, *flags, tol, *limits, workers, start)
-            numbers = jax.tree.leaves((own.resolved, data.weights, data.loss))
-            if any(np.isnan(each).any() for each in numbers):
-                raise ValueError("a strength or a weight is negative or NaN")
-            cells, _ = solve_path(own, np.ones(1))
-        return Cells(*(values[0] for values in cells[:-1]))
-
-    return solve

@@ -1,5 +1,6 @@
 """What `fit`, `ridge` and the sweeps check and settle before any engine is chosen."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,23 +8,102 @@ import jax
 import numpy as np
 
 from jaxreg import losses
+from jaxreg._backend import Job
 from jaxreg._core import checks
-from jaxreg._core.resources import require_room
+from jaxreg._core.arrays import Numbers
+from jaxreg._core.resources import Resources, require_room
+from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
+from jaxreg._data.folds import Split, everything
 from jaxreg._penalties.atom import Elementwise
 from jaxreg._penalties.composite import Composite, resolve
 from jaxreg._penalties.custom import CustomSet
 from jaxreg._penalties.names import match
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._penalties.simplex import Simplex
+from jaxreg._solvers.solver import Solver, checked_solver, step_budget
 
 TOLERANCES = 1e-9, 1e-5  # the defaults in float64 and float32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments that `fit` and the sweeps share, as the user gave them."""
+
+    fit_intercept: bool = True
+    standardize: bool = False
+    tol: Any = None
+    max_steps: int | None = None
+    resources: Resources = dataclasses.field(default_factory=Resources.of)
+    kernel: Any = None
+    solver: Solver | None = None
+    history: bool = False
+    keeps_all_digits: bool = False
+
+
+def make_job(
+    data: Dataset,
+    penalties: list[Penalty],
+    settings: Settings,
+    workers: Workers,
+    *,
+    splits: list[Split] | None = None,
+    n_lams: int = 1,
+    start: Numbers | None = None,
+    sweeps_bound: bool = False,
+) -> Job:
+    """Check the penalties, and settle the defaults. With no ``splits``, it has all the rows."""
+    boundary = data.boundary
+    penalties = boundary.cast(penalties)
+    if settings.solver is None:
+        max_steps = np.int32(min(step_limit(settings.max_steps, data.loss, settings.kernel), 2**29))
+        history_length = 0
+    else:
+        solver = checked_solver(settings.solver, penalties[0])
+        max_steps, history_length = step_budget(solver, settings.max_steps, settings.history)
+        require_room("the history", 2 * history_length, boundary.dtype, "lower max_steps")
+    return Job(
+        data=data,
+        splits=splits or [everything(data)],
+        penalties=penalties,
+        resolved=[check_penalty(data, each, settings.standardize) for each in penalties],
+        n_targets=independent_targets(data, penalties[0]),
+        fit_intercept=settings.fit_intercept,
+        standardize=settings.standardize,
+        tol=boundary.tolerance(settings.tol, *TOLERANCES),
+        max_steps=max_steps,
+        resources=settings.resources,
+        workers=workers,
+        n_lams=n_lams,
+        kernel=settings.kernel,
+        solver=settings.solver,
+        history_length=history_length,
+        keeps_all_digits=settings.keeps_all_digits,
+        start=start,
+        sweeps_bound=sweeps_bound,
+    )
+
+
+def settings_of(job: Job) -> Settings:
+    """For another job like this one, which has no kernel or solver."""
+    return Settings(
+        fit_intercept=job.fit_intercept,
+        standardize=job.standardize,
+        tol=job.tol,
+        max_steps=job.max_steps,
+        resources=job.resources,
+    )
 
 
 def step_limit(max_steps: int | None, loss: losses.Loss, kernel: Any = None) -> int:
     if max_steps is not None:
         return checks.count("max_steps", max_steps)
     return 100_000 if kernel is not None else 2000 if isinstance(loss, losses._Kinked) else 200
+
+
+def is_least_squares(data: Dataset) -> bool:
+    """Whether the targets' problems are quadratic, and can share a factorization of dense X."""
+    return type(data.loss) is losses.Squared and data.is_dense and data.target_weights is None
 
 
 def read_lams(name: str, lams: Any) -> Any:

@@ -12,7 +12,7 @@ from jax.experimental.sparse import JAXSparse
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.arrays import divide, namespace
-from jaxreg._core.boundary import Boundary
+from jaxreg._core.boundary import Boundary, under_transformation
 from jaxreg._core.labels import Names, compare_indexes, index_of
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified, Table
@@ -23,10 +23,11 @@ from jaxreg._data.frames import new_rows
 from jaxreg._data.precision import precision_of
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
+from jaxreg._linear.assess import assess, read_scored
 from jaxreg._linear.tables import coefficient_table, data_frame, feature_labels
-from jaxreg._solvers.loop import History
-from jaxreg.losses._base import special
+from jaxreg._solvers.watch import History
 from jaxreg.losses._classification import Classifier
+from jaxreg.losses._links import log_odds, predicted_mean
 
 _SHOWN = 8  # values of λ in a printed path
 
@@ -94,7 +95,8 @@ class LinearResult(Certified):
         was fitted with an offset needs one here too; ``offset=0`` leaves it out on purpose.
         """
         matrix = new_rows(X, self.feature_names, self._encoding)
-        X, names = matrix.values, matrix.names
+        X = matrix.values
+        names = matrix.names
         compare_indexes({"X": matrix.index, "offset": index_of(offset)})
         if self._has_offset and offset is None:
             raise ValueError(
@@ -103,7 +105,8 @@ class LinearResult(Certified):
             )
         # The product is the last to leave NumPy, whose float64 JAX may not have.
         xp: Any = jnp if _arrays(self.coef, self.intercept, X) else np
-        X, coef = read_features(X, xp is jnp and not self._basis), xp.asarray(self.coef)
+        X = read_features(X, xp is jnp and not self._basis)
+        coef = xp.asarray(self.coef)
         require_finite(X, names)
         axis = coef.ndim - 1 - self._has_outputs
         width = self._basis.shape[1] if self._basis else coef.shape[axis]
@@ -131,7 +134,8 @@ class LinearResult(Certified):
         z = self.linear_predictor(X, offset)
         if not (isinstance(self.loss, Classifier) and self.loss._predicts_labels):
             return predicted_mean(self.loss, z)
-        classes, index = np.array(self._classes), self.loss._decide(log_odds(self.loss, z))
+        classes = np.array(self._classes)
+        index = self.loss._decide(log_odds(self.loss, z))
         is_numeric = isinstance(z, jax.Array) and classes.dtype.kind in "biuf"
         return jnp.asarray(classes)[index] if is_numeric else classes[index]
 
@@ -161,9 +165,17 @@ class LinearResult(Certified):
         >>> print(fit.score(X[300:], y[300:]).round(2))
         0.51
         """
-        from jaxreg._linear.assess import assess  # which needs this module
-
-        return assess(self, X, y, score, sample_weight, offset)
+        if under_transformation():
+            raise TypeError("score cannot run under jit, grad or vmap; use linear_predictor there")
+        rows = new_rows(X, self.feature_names, self._encoding, sample_weight)
+        z = np.asarray(self.linear_predictor(rows, offset), float)
+        given = {"X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
+        compare_indexes({name: index_of(values) for name, values in given.items()})
+        shape = z.shape[-1 - self._has_outputs :]
+        data = read_scored(
+            self.loss, self._output_names, shape, y, sample_weight, offset, self._classes
+        )
+        return assess(data, z, score)
 
     def to_frame(self, intercept: bool = False) -> Any:
         """A pandas frame with a row for each coefficient, and its value in the column ``coef``.
@@ -182,17 +194,21 @@ class LinearResult(Certified):
         x0         301.0
         x1          17.0
         """
-        axes, coef = self._axis_labels(), np.asarray(self.coef)
+        axes = self._axis_labels()
+        coef = np.asarray(self.coef)
         axis = len(axes)
         if coef.ndim != axis + 1 + self._has_outputs:
             raise ValueError("to_frame needs one result, not a batch of them from vmap")
-        count, last = coef.shape[axis], self._has_outputs * (1,)
+        count = coef.shape[axis]
+        last = self._has_outputs * (1,)
         labels = [*range(count)] if self._basis else feature_labels(self.feature_names, count)
-        terms, columns = list(self.terms or ()), {"coef": coef, **self._by_coefficient()}
+        terms = list(self.terms or ())
+        columns = {"coef": coef, **self._by_coefficient()}
         if intercept:
             firsts = dict.fromkeys(columns, np.nan) | {"coef": self.intercept}
             columns = {k: np.insert(v, 0, firsts[k], axis) for k, v in columns.items()}
-            labels, terms = ["intercept", *labels], ["intercept", *terms]
+            labels = ["intercept", *labels]
+            terms = ["intercept", *terms]
         if self._encoding and not self._basis:
             columns["term"] = np.fromiter(terms, object).reshape(-1, *last)
         axes["row" if self._basis else "feature"] = labels
@@ -212,27 +228,6 @@ class LinearResult(Certified):
     def _by_coefficient(self) -> dict[str, Any]:
         """More arrays that are shaped like ``coef``."""
         return {}
-
-
-def predicted_mean(loss: losses.Loss, z: Any) -> Any:
-    """The loss's inverse link at ``z``, in the type and the precision of ``z``."""
-    if isinstance(z, np.ndarray) and not loss._overrides("mean"):
-        with np.errstate(over="ignore"):
-            return loss.mean(z)
-    if checks.is_traced(z):
-        return loss._means(z)
-    boundary = Boundary.of(z)
-    with boundary.computing():  # a user's own link is written in JAX
-        return boundary.export(loss._means(z))
-
-
-def log_odds(loss: losses.Loss, z: Any) -> Any:
-    """What a classifier decides by: z itself, unless a subclass has a link of its own."""
-    if not (isinstance(loss, Classifier) and loss._has_probabilities and loss._overrides("mean")):
-        return z
-    chances = predicted_mean(loss, z)
-    with np.errstate(divide="ignore"):
-        return namespace(z).log(chances) if loss._is_joint else special(z).logit(chances)
 
 
 def _are_plain(labels: tuple[Any, ...]) -> bool:
@@ -318,7 +313,8 @@ def _between(lams: np.ndarray, lam: np.ndarray) -> tuple[Any, Any, np.ndarray]:
     """The places in ``lams`` of the nearest values below and above, and how far between it lies."""
     gaps = lams - lam[..., None]
     gaps = np.where(np.abs(gaps) <= 4 * np.finfo(lams.dtype).eps * lams, 0, gaps)
-    under, over = np.where(gaps <= 0, -gaps, np.inf), np.where(gaps >= 0, gaps, np.inf)
+    under = np.where(gaps <= 0, -gaps, np.inf)
+    over = np.where(gaps >= 0, gaps, np.inf)
     span = under.min(axis=-1) + over.min(axis=-1)
     rule = f"within the path's range, {lams.min():.6g} to {lams.max():.6g}"
     checks.require("lam", lam, span < np.inf, rule, "target")
@@ -411,7 +407,8 @@ class Path(LinearResult):
         """All of the path as an ``xarray.Dataset``. It needs the ``xarray`` extra."""
         import xarray
 
-        outputs, entry = tuple(self._output_labels()), "row" if self._basis else "feature"
+        outputs = tuple(self._output_labels())
+        entry = "row" if self._basis else "feature"
         variables = {"coef": ((*self.axes, entry, *outputs), self.coef)}
         for name in ("intercept", "value", "multiplier", "converged", "status", "residual"):
             if (values := getattr(self, name)) is not None:
@@ -436,7 +433,8 @@ class Path(LinearResult):
         return xarray.Dataset({k: (d, np.asarray(v)) for k, (d, v) in variables.items()}, coords)
 
     def _summary(self) -> dict[str, Any]:
-        lams, coef = np.asarray(self.lams), np.asarray(self.coef)
+        lams = np.asarray(self.lams)
+        coef = np.asarray(self.coef)
         counts = np.count_nonzero(coef, axis=coef.ndim - 1 - self._has_outputs)
         extent: Any = f"shape {coef.shape}, {counts.min()} to {counts.max()} non-zero"
         if counts.ndim == 1:

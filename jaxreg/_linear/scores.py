@@ -12,15 +12,15 @@ import numpy as np
 from jax import Array
 
 from jaxreg import losses
-from jaxreg._backend import Job, Paths, pieces
+from jaxreg._backend import Job, Paths, PureScore, pieces
 from jaxreg._core.arrays import divide, lead, namespace, sqrt
 from jaxreg._core.checks import is_traced
 from jaxreg._core.processes import over_rows
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split
-from jaxreg._linear.results import log_odds, predicted_mean
 from jaxreg._native.survival import concordances, held_out_deviance
 from jaxreg.losses._cox import given_survival
+from jaxreg.losses._links import log_odds, predicted_mean
 from jaxreg.losses._own import on_rows
 
 _MOST_ROWS = 4096  # read at once
@@ -64,7 +64,8 @@ def _r2(y: Any, predicted: Any, shares: Any) -> Any:
 
 def _correlation(y: Any, predicted: Any, shares: Any) -> Any:
     """Pearson's, and 0 where either side is constant."""
-    y, predicted = _centred(y[None], shares), _centred(predicted, shares)
+    y = _centred(y[None], shares)
+    predicted = _centred(predicted, shares)
     spreads = [sqrt(_mean(values**2, shares)) for values in (y, predicted)]
     return divide(_mean(y * predicted, shares), spreads[0] * spreads[1])
 
@@ -91,22 +92,28 @@ class Score:
 
     def of(self, job: Job, paths: Paths) -> np.ndarray:
         """The held-out score of each cell of ``paths``."""
+        if paths.score is not None:
+            return paths.score
         if paths.squared_error is not None and self.name != "r2":
             return paths.squared_error
-        data, test = job.data, job.splits[paths.split].test
+        data = job.data
+        test = job.splits[paths.split].test
         assert test is not None
         used = data.weights[test] > 0
-        test, count = test[used], len(paths.cells.residual)
+        test = test[used]
+        count = len(paths.cells.residual)
         if not len(test):
             return np.full(paths.cells.residual.shape, np.nan)
         if isinstance(data.loss, losses.Cox) and self == Score("deviance"):
             return _cox_deviance(job, paths)
-        columns = (paths.columns(job),) if job.n_targets else ()
-        y, weights = data.y[test, *columns], data.entry_weights[test]
+        columns = paths.target_index(job)
+        y = data.y[test, *columns]
+        weights = data.entry_weights[test]
         weights = weights if weights.ndim == 1 else weights[:, *columns]
         if paths.squared_error is not None:
             return np.asarray(_explained(paths.squared_error, y, weights / weights.sum()))
-        offset, (coef, level) = data.offset[test, *columns], paths.cells[:2]
+        offset = data.offset[test, *columns]
+        coef, level = paths.cells[:2]
         parts = []
         most = min(count, _CACHED // offset.size + 1) if paths.predictor is not None else count
         for lams in pieces(range(count), job.fitting(6 * offset.size, most)):
@@ -119,9 +126,25 @@ class Score:
             job.workers.check()
         return np.concatenate(parts)
 
+    def as_pure(self, loss: losses.Loss) -> PureScore | None:
+        """For a program's padded rows; None if it needs exactly a fold's."""
+        if self.function is not None or self.name == "auc" or loss._couples_rows:
+            return None
+        return jax.tree_util.Partial(_named(self.name), loss)
+
+    def of_split(self, data: Dataset, by_target: bool, split: Split, z: Any) -> Any:
+        """From the predictors of the split's `scored_rows`, (λ, rows, ...), less their offset."""
+        z = z + data.offset[split.scored_rows(data)]
+        if isinstance(data.loss, losses.Cox) and self == Score("deviance"):
+            train = data.weights * split.repeats
+            return held_out_deviance(data.loss, data.y, train, data.weights * split.test_repeats, z)
+        z = z[:, split.test] if data.loss._couples_rows else z
+        return self.of_rows(data, by_target, data.y[split.test], z, data.entry_weights[split.test])
+
     def of_arrays(self, loss: losses.Loss, by_target: bool, y: Any, z: Any, weights: Any) -> Any:
         """`of_rows` for the scores that are means. It traces, and skips entries of weight 0."""
-        xp, totals = namespace(y, z, weights), weights.sum(axis=0)
+        xp = namespace(y, z, weights)
+        totals = weights.sum(axis=0)
         if xp is not np or not weights.all():
             z = xp.where(lead(weights, z[0]) > 0, z, 0)
         if self.name in _OF_COLUMNS:
@@ -162,6 +185,11 @@ class Score:
             return np.array([of_lam(y, each, weights) for each in z], float)
 
 
+@functools.cache  # a program is cached by the identity of its function
+def _named(name: str) -> Callable[[losses.Loss, Array, Array, Array], Array]:
+    return lambda loss, y, z, weights: Score(name).of_arrays(loss, False, y, z[None], weights)[0]
+
+
 def fold_weights(data: Dataset, folds: list[Split], by_target: bool) -> Any:
     """The weight that each fold holds out: (folds,), or (folds, targets) where that differs."""
     weights = data.entry_weights if by_target else data.weights
@@ -173,7 +201,8 @@ def read_score(score: Any, data: Dataset, folds: list[Split]) -> Score:
     if callable(score):
         function = given_survival(score) if isinstance(data.loss, losses.Cox) else score
         return Score(getattr(score, "__name__", "score"), function)
-    name, loss = "deviance" if score is None else score, data.loss
+    name = "deviance" if score is None else score
+    loss = data.loss
     is_cox = isinstance(loss, losses.Cox)
     known = ["deviance", "concordance"] if is_cox else [*_OF_ROWS, *_OF_COLUMNS, "accuracy", "auc"]
     if name not in known:
@@ -216,23 +245,22 @@ def _lack(name: str, data: Dataset, test: Any) -> tuple[str, str] | None:
 
 
 def _cox_deviance(job: Job, paths: Paths) -> np.ndarray:
-    data, split, coef = job.data, job.splits[paths.split], paths.cells.coef
-    assert isinstance(data.loss, losses.Cox)
-    weights, parts = [data.weights * v for v in (split.repeats, split.test_repeats)], []
-    for lams in pieces(range(len(coef)), job.fitting(3 * len(data.y), len(coef))):
-        z = product(job, np.arange(len(data.y)), paths.centre, coef[lams.start : lams.stop])
-        parts.append(held_out_deviance(data.loss, data.y, weights[0], weights[1], z + data.offset))
+    split = job.splits[paths.split]
+    coef = paths.cells.coef
+    parts = []
+    for lams in pieces(range(len(coef)), job.fitting(3 * len(job.data.y), len(coef))):
+        z = product(job, split.scored_rows(job.data), paths.centre, coef[lams.start : lams.stop])
+        parts.append(Score("deviance").of_split(job.data, False, split, z))
     return np.concatenate(parts)
 
 
 def product(job: Job, rows: np.ndarray, centre: Any, coef: np.ndarray) -> np.ndarray:
     """(X[rows] − centre)·coef, of shape (λ, rows, ...)."""
-    X, columns = job.data.X, np.moveaxis(coef, 1, 0)
+    X = job.data.X
+    columns = np.moveaxis(coef, 1, 0)
     used = np.flatnonzero(coef.any(axis=(0, *range(2, coef.ndim))))
-    flat, centre = (
-        columns[used].reshape(len(used), columns[0].size),
-        np.zeros(len(used)) if centre is None else centre[used],
-    )
+    flat = columns[used].reshape(len(used), columns[0].size)
+    centre = np.zeros(len(used)) if centre is None else centre[used]
 
     def dense(X: np.ndarray, rows: np.ndarray) -> np.ndarray:
         z = np.empty((len(rows), flat.shape[1]), coef.dtype)
@@ -286,14 +314,16 @@ def _auc(loss: Any, y: Any, z: Any, weights: Any) -> Any:
     xp = namespace(z)
     if y.ndim == 2:
         return xp.nanmean(_by_column(functools.partial(_auc, loss), y, loss._ranking(z), weights))
-    order, positive = xp.argsort(z), weights * y
+    order = xp.argsort(z)
+    positive = weights * y
     below = xp.concatenate([xp.zeros(1), xp.cumsum(xp.asarray(weights * (1 - y))[order])])
     beaten = sum(below[xp.searchsorted(z[order], z, side)] for side in ("left", "right"))
     return positive @ beaten / (2 * positive.sum() * below[-1])  # a tie counts half
 
 
 def _by_user(function: Callable[..., Any], y: Any, z: Any, weights: Any) -> Any:
-    xp, is_weighted = namespace(z), is_traced(weights) or np.ptp(weights) > 0
+    xp = namespace(z)
+    is_weighted = is_traced(weights) or np.ptp(weights) > 0
     if is_weighted and "sample_weight" in inspect.signature(function).parameters:
         return xp.reshape(xp.asarray(function(y, z, sample_weight=weights)), ())
     values = xp.asarray(function(y, z))

@@ -8,7 +8,8 @@ import numpy as np
 from jaxreg._core.labels import Names
 from jaxreg._core.result import Table
 
-_ROWS, _COLUMNS = 12, 5  # of coefficients in a summary
+_ROWS = 12
+_COLUMNS = 5  # of coefficients in a summary
 
 
 def feature_labels(names: Names, count: int) -> list[Any]:
@@ -26,7 +27,8 @@ def data_frame(axes: Mapping[str, Any], columns: Mapping[str, Any]) -> Any:
 
     labels = [_as_array(values) for values in axes.values()]
     shape = tuple(values.shape[-1] for values in labels)
-    levels, codes = [], []
+    levels = []
+    codes = []
     for axis, values in enumerate(labels):
         places, distinct = pandas.factorize(values.ravel(), use_na_sentinel=False)
         places = places.reshape(values.shape + (1,) * (len(shape) - axis - 1))

@@ -21,7 +21,8 @@ def design_of(data: Dataset, centred: bool, threads: int, by_means: bool = False
     A rough centre ties every column to the intercept, which slows steps of first order. To centre
     ``by_means`` takes one more pass.
     """
-    X, weights = data.X, data.weights if centred else None
+    X = data.X
+    weights = data.weights if centred else None
     if scipy.sparse.issparse(X):
         X = X.tocsc()
         design = core().Sparse(X.shape[0], X.indptr, X.indices, X.data, weights)
@@ -71,10 +72,12 @@ def loss_of(loss: losses.Loss, y: np.ndarray) -> Any:
 
 def derivatives(loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A smooth loss's gradient and Hessian in each row's z: (rows, k) and (rows, k, k)."""
-    rows, k = len(z), z[0].size
+    rows = len(z)
+    k = z[0].size
     if loss._is_built_in and core():
         arrays = np.zeros((4, k, core().padded(rows)))
-        arrays[0, :, :rows], arrays[1, :, :rows] = y.T, z.T
+        arrays[0, :, :rows] = y.T
+        arrays[1, :, :rows] = z.T
         loss_of(loss, y).expand(*arrays)
         slope, curvature = arrays[2:, :, :rows].swapaxes(1, 2)
     elif loss._is_joint:
@@ -93,7 +96,8 @@ def _expand(loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> np.ndarray:
 
 
 def _expand_joint(loss: losses.Loss, ndim: int, y: np.ndarray, z: np.ndarray) -> np.ndarray:
-    found, k = derivatives_on_host(loss, y if ndim == 2 else y[0], z), len(z)
+    found = derivatives_on_host(loss, y if ndim == 2 else y[0], z)
+    k = len(z)
     values = np.zeros_like(z)
     values[0] = found[0]
     return np.stack([values, found[1 : 1 + k], found[1 + k :: k + 1]])
@@ -108,7 +112,8 @@ def _couple(loss: losses.Loss, ndim: int, y: np.ndarray, z: np.ndarray) -> np.nd
 
 def intercepts_of(data: Dataset, weights: np.ndarray, fit_intercept: bool) -> np.ndarray | None:
     """Where to start a loss whose link the core cannot guess."""
-    loss, used = data.loss, weights > 0
+    loss = data.loss
+    used = weights > 0
     if loss.outputs is None or not fit_intercept:
         return np.zeros(data.n_outputs) if loss.outputs or loss._couples_rows else None
     y, offset, weights = (np.asarray(v[used], float) for v in (data.y, data.offset, weights))

@@ -37,12 +37,12 @@ class _CoreBackend(Backend):
 
     def _request(self, point: int, lams: np.ndarray, targets: Any) -> tuple[Any, list[Any]]:
         """What the core is asked at a grid point, and the penalty's form for each target."""
-        job, penalty = self.job, self.job.resolved[point]
+        job = self.job
+        penalty = self.job.resolved[point]
         structure = self._structure(point) if needs_structure(job, penalty, lams) else None
         is_single = job.data.boundary.dtype == np.float32
-        max_steps = min(job.max_steps, 2**62)
         request = core().Request(
-            lams, float(job.tol), max_steps, is_single, structure, job.workers.advance
+            lams, float(job.tol), int(job.max_steps), is_single, structure, job.workers.advance
         )
         return request, [form_of(penalty, target, structure is None) for target in targets]
 
@@ -60,7 +60,8 @@ class RowsBackend(_CoreBackend):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        data, (rows, features) = job.data, job.data.X.shape
+        data = job.data
+        rows, features = job.data.X.shape
         self._outputs = data.n_outputs // len(job.targets)
         size = features * self._outputs
         self._work = f"solving for {size:,} coefficients"
@@ -108,7 +109,8 @@ class RowsBackend(_CoreBackend):
         return tuple(np.max(self.run(of_target, self.job.targets), axis=0))
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
-        job, features = self.job, self.job.data.X.shape[1]
+        job = self.job
+        features = self.job.data.X.shape[1]
         outputs = (self._outputs,) * bool(job.data.outputs)
         for target in task.targets:
             arrays = [self._allocate(job.splits[split].test, len(lams)) for split in task.splits]
@@ -124,7 +126,8 @@ class RowsBackend(_CoreBackend):
 
     def _allocate(self, test: np.ndarray | None, count: int) -> tuple[Any, ...]:
         """A summary, and the coefficients or else the held-out rows and their predictions."""
-        summary, features = np.empty((count, _NUMBERS + self._outputs)), self.job.data.X.shape[1]
+        summary = np.empty((count, _NUMBERS + self._outputs))
+        features = self.job.data.X.shape[1]
         if test is not None and not self.job.data.loss._couples_rows:
             size = count * len(test) * self._outputs * self._together
             if len(test) <= features or self.job.fitting(size, 2) == 2:
@@ -132,7 +135,8 @@ class RowsBackend(_CoreBackend):
         return summary, np.zeros((count, features * self._outputs)), None, None
 
     def _call(self, splits: range, target: int, point: int, lams: np.ndarray, results: Any) -> Any:
-        job, data = self.job, self.job.data
+        job = self.job
+        data = self.job.data
         own = (slice(None), target) if job.n_targets else ...
         y, offset = (np.array(v[own].T, float, order="C", ndmin=2) for v in (data.y, data.offset))
         if data.loss._is_of_residual:
@@ -142,23 +146,21 @@ class RowsBackend(_CoreBackend):
         weights = np.array([np.atleast_2d(job.splits[s].weights(data, column).T) for s in splits])
         start = job.start if job.starts is None else job.starts[point]
         request, (form,) = self._request(point, lams, [column])
+        rows = core().RowData(
+            X=self._design,
+            loss=self._loss,
+            outputs=self._outputs,
+            y=y,
+            offset=offset if offset.any() and not data.loss._is_of_residual else None,
+            least=None if least is None else np.ascontiguousarray(least.T),
+            weights=weights,
+            start=None if start is None else np.ravel(start[own]),
+            intercepts=intercepts_of(data, weights[0, 0], self._has_intercept),
+            fit_intercept=self._has_intercept,
+            standardize=bool(job.standardize),
+        )
         with explaining_memory(self._work, _FEWER):
-            return core().solve_rows(
-                self._design,
-                self._loss,
-                self._outputs,
-                y,
-                offset if offset.any() and not data.loss._is_of_residual else None,
-                None if least is None else np.ascontiguousarray(least.T),
-                weights,
-                form,
-                None if start is None else np.ravel(start[own]),
-                intercepts_of(data, weights[0, 0], self._has_intercept),
-                self._has_intercept,
-                bool(job.standardize),
-                request,
-                results,
-            )
+            return core().solve_rows(rows, form, request, results)
 
 
 class GramBackend(_CoreBackend):
@@ -169,7 +171,8 @@ class GramBackend(_CoreBackend):
 
     def __init__(self, job: Job, fallback: Callable[[], Backend]) -> None:
         super().__init__(job)
-        self._moments, self._fallback = FoldMoments(job), fallback
+        self._moments = FoldMoments(job)
+        self._fallback = fallback
         self._width = job.fitting(3 * job.n_lams * job.data.X.shape[1], _MOST_TARGETS)
         self._whole = functools.cache(lambda: self._moments.system(0))
 
@@ -185,7 +188,8 @@ class GramBackend(_CoreBackend):
         return self._call(self._whole(), self.job.targets, point, _NO_LAMS, results)
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
-        job, split = self.job, task.splits[0]
+        job = self.job
+        split = task.splits[0]
         system = self._moments.system(split) if split else self._whole()
         for targets in pieces(task.targets, self._width):
             summary = np.empty((len(targets), len(lams), _NUMBERS + 1))

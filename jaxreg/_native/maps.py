@@ -11,7 +11,7 @@ from jax import Array
 from jaxreg._core.arrays import flat
 from jaxreg._core.boundary import EXACT
 from jaxreg._penalties.atom import Mapped
-from jaxreg._penalties.composite import Placed, Ridge, on_image
+from jaxreg._penalties.composite import Placed, SmoothRidge, on_image
 from jaxreg._penalties.maps import Composed, DenseMatrix, Function, LinearMap, Pick, SparseMatrix
 from jaxreg._penalties.tikhonov import Tikhonov
 
@@ -39,7 +39,8 @@ def each_output(matrix: Any, shape: tuple[int, ...]) -> Any:
 
 def affine_of(mapped: Mapped | None, shape: tuple[int, ...]) -> Affine:
     """The image of coefficients of this ``shape``. Only a function of the user's needs XLA."""
-    affine, atom = Affine.identity(math.prod(shape)), mapped
+    affine = Affine.identity(math.prod(shape))
+    atom = mapped
     while isinstance(atom, Composed):
         if isinstance(atom.map, Function):
             assert mapped is not None
@@ -53,16 +54,19 @@ def affine_of(mapped: Mapped | None, shape: tuple[int, ...]) -> Affine:
 
 def quadratic_of(placed: Placed, shape: tuple[int, ...]) -> tuple[Affine, Any] | None:
     """For a term ½·uᵀPu of an image u, that map and a sparse P; for any other, None."""
-    atom, affine = placed.atom, Affine.identity(math.prod(shape))
-    if isinstance(atom, Ridge):
+    atom = placed.atom
+    affine = Affine.identity(math.prod(shape))
+    if isinstance(atom, SmoothRidge):
         return affine, scipy.sparse.diags_array(np.ravel(atom.weights))
     if isinstance(atom, Mapped) and atom.is_quadratic:
-        inner, affine = on_image(atom, np.ones(()), np.zeros(shape)), affine_of(atom, shape)
+        inner = on_image(atom, np.ones(()), np.zeros(shape))
+        affine = affine_of(atom, shape)
         if not inner.smooth:
             return affine, scipy.sparse.diags_array(np.ravel(inner.separable.l2))
         if len(inner.smooth[0].layout.shapes) > 1:
             return None
-        atom, (shape,) = inner.smooth[0].atom, inner.smooth[0].layout.shapes
+        atom = inner.smooth[0].atom
+        (shape,) = inner.smooth[0].layout.shapes
     if not isinstance(atom, Tikhonov):
         return None
     atom.require(shape)
@@ -94,7 +98,8 @@ def _probed(mapped: Mapped, shape: tuple[int, ...]) -> Affine:
     holds for all the rows.
     """
     size = math.prod(shape)
-    numbers, trial = np.arange(size), np.random.default_rng(0).normal(size=size)
+    numbers = np.arange(size)
+    trial = np.random.default_rng(0).normal(size=size)
 
     def times(move: np.ndarray) -> list[np.ndarray]:
         found = _image_and_change(exact, move.reshape(shape))
@@ -108,7 +113,8 @@ def _probed(mapped: Mapped, shape: tuple[int, ...]) -> Affine:
         return sums[rows], rows, np.nan_to_num(np.rint(ratios)).clip(0, size - 1).astype(int)
 
     with EXACT.computing():
-        exact, period = EXACT.cast(mapped), _FIRST_PERIOD
+        exact = EXACT.cast(mapped)
+        period = _FIRST_PERIOD
         constant, wanted = times(trial)
         while True:
             parts = (entries(first, period) for first in range(min(period, size)))

@@ -16,7 +16,7 @@ from jaxreg._backend import Job
 from jaxreg._native.callbacks import host_block, host_smooth
 from jaxreg._native.library import core
 from jaxreg._native.maps import Affine, affine_of, quadratic_of
-from jaxreg._penalties.composite import Composite, Placed, Ridge, Split
+from jaxreg._penalties.composite import Composite, Placed, SmoothRidge, SplitTerm
 from jaxreg._penalties.custom import Custom
 from jaxreg._penalties.groups import Groups
 from jaxreg._penalties.ordered import Ordered
@@ -50,7 +50,9 @@ def has_structure(penalty: Composite) -> bool:
 def form_of(penalty: Composite, target: int | None, has_groups: bool = True) -> tuple[Any, ...]:
     """Each entry's terms as the rows of one array; then its group, and the groups' weights."""
     form = penalty.separable
-    ridges = [(each.strength, each.atom) for each in penalty.smooth if isinstance(each.atom, Ridge)]
+    ridges = [
+        (each.strength, each.atom) for each in penalty.smooth if isinstance(each.atom, SmoothRidge)
+    ]
     l2 = sum((np.float64(strength) * ridge.weights for strength, ridge in ridges), form.l2)
     rows = [form.l1, l2, form.lower, form.upper]
     rows += [] if form.taper is None else [form.taper.start, form.taper.stop, form.taper.rate]
@@ -68,7 +70,9 @@ def structure_of(penalty: Composite, sweeps_bound: bool) -> Any:
     """All of ``penalty`` that is not in its `form_of` with no groups."""
     shape = penalty.separable.l1.shape
     terms = [_split(split, shape, sweeps_bound) for split in penalty.splits]
-    terms += [_smooth(each, shape) for each in penalty.smooth if not isinstance(each.atom, Ridge)]
+    terms += [
+        _smooth(each, shape) for each in penalty.smooth if not isinstance(each.atom, SmoothRidge)
+    ]
     block, weight = _block(penalty, sweeps_bound)
     return core().Structure(block, weight, [term for term in terms if term], sweeps_bound)
 
@@ -77,7 +81,8 @@ def _block(penalty: Composite, sweeps_bound: bool) -> tuple[Any, float]:
     """The block that it may have, and its strength."""
     if not penalty.blocks:
         return None, 1.0
-    (placed,), shapes = penalty.blocks, penalty.blocks[0].layout.shapes
+    (placed,) = penalty.blocks
+    shapes = penalty.blocks[0].layout.shapes
     twin = placed.atom.on_core(core(), shapes[0], sweeps_bound) if len(shapes) == 1 else None
     if twin is None:
         shape = penalty.separable.l1.shape
@@ -86,9 +91,11 @@ def _block(penalty: Composite, sweeps_bound: bool) -> tuple[Any, float]:
     return twin, float(placed.strength)
 
 
-def _split(split: Split, shape: tuple[int, ...], sweeps_bound: bool) -> Any:
-    affine, inner = affine_of(split.map, shape), split.penalty
-    form, size = inner.separable, affine.matrix.shape[0]
+def _split(split: SplitTerm, shape: tuple[int, ...], sweeps_bound: bool) -> Any:
+    affine = affine_of(split.map, shape)
+    inner = split.penalty
+    form = inner.separable
+    size = affine.matrix.shape[0]
     rows = [np.ravel(each) for each in (form.l1, form.lower, form.upper)]
     first = inner.blocks[0] if inner.blocks else None
     if first and isinstance(first.atom, Ordered) and len(first.layout.shapes) == 1:
@@ -138,8 +145,10 @@ def _composed(
 
 def _bandwidth(D: Any, K: Any) -> int:
     """Of DᵀKD."""
-    D, K = D.tocoo(), K.tocoo()
-    first, last = np.full(D.shape[0], D.shape[1]), np.zeros(D.shape[0], int)
+    D = D.tocoo()
+    K = K.tocoo()
+    first = np.full(D.shape[0], D.shape[1])
+    last = np.zeros(D.shape[0], int)
     np.minimum.at(first, D.row, D.col)
     np.maximum.at(last, D.row, D.col)
     return int(np.max(last[K.row] - first[K.col], initial=0))

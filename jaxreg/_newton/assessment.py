@@ -11,7 +11,6 @@ from jaxreg._newton.certificate import Magnitudes, optimality
 from jaxreg._newton.envelope import Envelope
 from jaxreg._newton.hessian import RowCurvature
 from jaxreg._newton.lanes import Lane, Model
-from jaxreg._penalties.composite import Composite
 
 
 class Assessment(NamedTuple):
@@ -29,7 +28,7 @@ class Assessment(NamedTuple):
     violation: Array
 
 
-class Survey(NamedTuple):
+class PassSums(NamedTuple):
     """What a pass over a file found at a point: Xᵀ times three weighted vectors along the rows."""
 
     slopes: Array
@@ -41,7 +40,7 @@ class Survey(NamedTuple):
         """What damping has added to each row's curvature."""
         return jnp.maximum(rows.diagonal.sum() - self.total, 0)
 
-    def tilt(self, rows: RowCurvature) -> Array:
+    def weighted_columns(self, rows: RowCurvature) -> Array:
         """Xᵀ·rows.diagonal."""
         return self.curvatures + self.floor(rows) * self.weights
 
@@ -49,23 +48,26 @@ class Survey(NamedTuple):
 def assess(
     model: Model,
     lane: Lane,
-    penalty: Composite,
     w: Array,
     intercept: Array,
     z: Array,
     damping: Array,
-    survey: Survey | None = None,
+    sums: PassSums | None = None,
 ) -> Assessment:
     """Expand the loss at ``z``, the linear predictor of ``w`` and ``intercept``.
 
     ``damping`` times a typical curvature is added to every row's, which may be 0 or negative.
     """
-    weights, eps = lead(lane.weights, z), epsilon(z)
+    penalty = lane.penalty
+    weights = lead(lane.weights, z)
+    eps = epsilon(z)
     *plain, coupling = model.loss._expand(lane.y, z)
     value, slope, curvature = (jnp.where(weights == 0, 0, rows) for rows in plain)
     coupling = coupling and coupling.weighted(lane.weights)
     curvature = jnp.where(jnp.isfinite(curvature), jnp.maximum(curvature, 0), 0)
-    loss, loss_size, outputs = lane.mean(value), lane.mean(jnp.abs(value)), z[0].size
+    loss = lane.mean(value)
+    loss_size = lane.mean(jnp.abs(value))
+    outputs = z[0].size
     slope_size = jnp.sqrt(lane.mean(slope**2))
     own = curvature
     if coupling is not None:
@@ -80,12 +82,12 @@ def assess(
         floor = damping / model.loss.width
     rows = RowCurvature.of(weights * (curvature + floor * units**2), coupling, model.fit_intercept)
     slopes = weights * slope
-    smooth, pull = jax.value_and_grad(penalty.smooth_value)(w)
-    if survey is None:
+    smooth, smooth_gradient = jax.value_and_grad(penalty.smooth_value)(w)
+    if sums is None:
         gradient = model.design.tdot(rows.balance(slopes))
     else:
-        gradient = survey.slopes + survey.tilt(rows) * rows.intercept_step(slopes)
-    gradient = gradient / lead(lane.scale, w) + pull
+        gradient = sums.slopes + sums.weighted_columns(rows) * rows.intercept_step(slopes)
+    gradient = gradient / lead(lane.scale, w) + smooth_gradient
 
     # Rounding in z, which is a sum of terms this large, reaches the slopes through the curvature.
     terms = jnp.sum(lane.norms * jnp.abs(w), axis=0) + jnp.abs(intercept) + jnp.abs(lane.offset)
@@ -108,16 +110,16 @@ def assess(
     finite = jnp.isfinite(objective) & jnp.isfinite(slope_size)
     residual = jnp.where(finite, jnp.maximum(verdict.residual, imbalance), jnp.nan)
     return Assessment(
-        w,
-        intercept,
-        z,
-        objective,
-        loss_size + jnp.abs(penalty_value),
-        slopes,
-        rows,
-        gradient,
-        sizes,
-        residual,
-        jnp.maximum(verdict.kkt, imbalance),
-        verdict.violation,
+        w=w,
+        intercept=intercept,
+        z=z,
+        value=objective,
+        size=loss_size + jnp.abs(penalty_value),
+        slopes=slopes,
+        rows=rows,
+        gradient=gradient,
+        sizes=sizes,
+        residual=residual,
+        kkt=jnp.maximum(verdict.kkt, imbalance),
+        violation=verdict.violation,
     )

@@ -38,7 +38,8 @@ def optimality(penalty: Composite, w: Array, gradient: Array, sizes: Magnitudes)
     which the gap holds fixed. No step can beat rounding, so a violation within it counts as none.
     """
     eps = epsilon(w)
-    noise, steps = sizes.rounding * sizes.norms, jnp.ones_like(w)
+    noise = sizes.rounding * sizes.norms
+    steps = jnp.ones_like(w)
     if penalty.blocks:
         steps = inverse_curvature(sizes.curvature * sizes.norms**2)
         noise += 8 * eps * jnp.abs(w) / penalty.safe_steps(steps)
@@ -61,7 +62,8 @@ def first_order_gap(
 
     Each entry of the ``gradient`` may be off by ``error``, which is counted against it.
     """
-    form, worst = penalty.separable, gradient + jnp.where(gradient < 0, -error, error)
+    form = penalty.separable
+    worst = gradient + jnp.where(gradient < 0, -error, error)
     violation = form.violation(w, worst)
     gap = _scaled_gap(penalty, w, -worst, violation, sizes)
     if penalty.is_elementwise:  # no shrinking makes up for a slope that nothing holds back
@@ -108,6 +110,8 @@ def _block_gap(penalty: Composite, w: Array, dual: Array, sizes: Magnitudes) -> 
     known = block and block.atom.conjugate(dual, block.strength)
     if not (block and known):
         return jnp.full((), jnp.nan, w.dtype)
-    s, conjugate, value = jnp.asarray(known[0], w.dtype), known[1], block.value(w)
+    s = jnp.asarray(known[0], w.dtype)
+    conjugate = known[1]
+    value = block.value(w)
     gap = _loss_share(s, sizes) + value + conjugate - s * jnp.sum(dual * w)
     return jnp.where((s > 0) & ~jnp.isinf(conjugate), divide(gap, sizes.excess + value), jnp.nan)

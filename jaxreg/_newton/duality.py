@@ -10,14 +10,14 @@ and the gap there is at most 2·dᵀHd + Σ [hᵢ(Dᵢx) + hᵢ*(yᵢ) − yᵢ�
 equation for d, with v moving by D·d.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxreg._core.arrays import divide, epsilon, inverse_curvature, repeat_while, scatter, select
-from jaxreg._penalties.composite import Piece
+from jaxreg._penalties.composite import Composite, Piece
 from jaxreg._solvers.implicit import Linear
 from jaxreg._solvers.splitting.krylov import conjugate_gradients
 from jaxreg._solvers.splitting.lagrangian import Duals, Lagrangian, probes, times
@@ -28,15 +28,7 @@ _ROUNDING_MARGIN = 16  # the equation is met within this many rounding errors
 _LAST_REDUCTION = 1e-2
 
 
-class Terms(Protocol):
-    """A penalty, as the gap reads it."""
-
-    def pieces(self) -> tuple[Piece, ...]: ...
-
-    def smooth_value(self, x: Array) -> Array: ...
-
-
-class Expansion(NamedTuple):
+class SecondOrder(NamedTuple):
     """The loss and the smooth penalties, to second order."""
 
     x: Array
@@ -53,7 +45,7 @@ class Gap(NamedTuple):
     step: Array
 
 
-class _Search(NamedTuple):
+class _DualPoint(NamedTuple):
     step: Array  # d
     change: Array  # H·d
     share: Array  # the penalties' part of the gap
@@ -63,14 +55,17 @@ class _Search(NamedTuple):
     is_met: Array
 
 
-def duality_gap(penalty: Terms, at: Expansion, multipliers: Duals | None = None) -> Gap:
+def duality_gap(penalty: Composite, at: SecondOrder, multipliers: Duals | None = None) -> Gap:
     """``multipliers`` are a guess at the yᵢ. A penalty that has an exact prox needs none."""
-    x, eps, pieces = at.x, epsilon(at.x), penalty.pieces()
+    x = at.x
+    eps = epsilon(at.x)
+    pieces = penalty.pieces()
     lagrangian = Lagrangian.over(pieces, penalty.smooth_value, x)
     images = lagrangian.images(x)
     multipliers = (-at.gradient,) * len(pieces) if multipliers is None else multipliers
     steps = _prox_steps(lagrangian, at, multipliers)
-    offsets, least = times(steps, multipliers), eps / at.steps
+    offsets = times(steps, multipliers)
+    least = eps / at.steps
 
     def squared(slope: Array) -> Array:
         return jnp.sum(at.steps * slope**2)
@@ -84,7 +79,7 @@ def duality_gap(penalty: Terms, at: Expansion, multipliers: Duals | None = None)
         found = lagrangian.respond(images, moved, steps)
         return lagrangian.backward(found[0]), found
 
-    def improve(old: _Search) -> _Search:
+    def improve(old: _DualPoint) -> _DualPoint:
         slope, stiffness, (duals, points) = jax.linearize(respond, old.step, has_aux=True)
         miss = at.gradient + old.change + slope
         is_met = squared(miss) <= allowed
@@ -96,13 +91,14 @@ def duality_gap(penalty: Terms, at: Expansion, multipliers: Duals | None = None)
 
         move, _ = conjugate_gradients(curvature, at.steps.__mul__, -miss, goal, _MOST_PRODUCTS)
         change = at.hessian(move)
-        bend = jnp.sum(move * (change + stiffness(move)))
+        second_order = jnp.sum(move * (change + stiffness(move)))
         step, change = select(is_met, old[:2], (old.step + move, old.change + change))
         share = _fenchel_young(pieces, images, points, duals, x)
-        return _Search(step, change, share, miss, move, bend, is_met)
+        return _DualPoint(step, change, share, miss, move, second_order, is_met)
 
-    zeros, zero = jnp.zeros_like(x), jnp.zeros((), x.dtype)
-    start = _Search(zeros, zeros, zero, zeros, zeros, zero, jnp.array(False))
+    zeros = jnp.zeros_like(x)
+    zero = jnp.zeros((), x.dtype)
+    start = _DualPoint(zeros, zeros, zero, zeros, zeros, zero, jnp.array(False))
     end, _ = repeat_while(lambda search: ~search.is_met, improve, start, _MOST_STEPS)
     # After a long step along a flat direction, dᵀHd is all rounding, and may even be negative.
     energy = jnp.abs(jnp.sum(end.step * end.change)) + eps * jnp.sum(end.step**2 / at.steps)
@@ -110,12 +106,13 @@ def duality_gap(penalty: Terms, at: Expansion, multipliers: Duals | None = None)
     return Gap(jnp.where(end.is_met & (size < jnp.inf), size, jnp.inf), end.step + end.last)
 
 
-def _unmet(at: Expansion, end: _Search) -> Array:
+def _unmet(at: SecondOrder, end: _DualPoint) -> Array:
     """What the last slope may be worth. It is as small as rounding, but a valley can be long.
 
     Where columns repeat each other the valley is flat, and is taken to be as long as x.
     """
-    eps, move = epsilon(at.x), end.last
+    eps = epsilon(at.x)
+    move = end.last
     is_flat = end.last_curvature <= eps**1.4 * jnp.sum(move**2 / at.steps)
     along_flat = eps * jnp.sum(jnp.abs(move * at.x) / at.steps)
     along_curved = divide(jnp.sum(end.miss * move), end.last_curvature) * jnp.sum(end.miss * move)
@@ -134,7 +131,7 @@ def _fenchel_young(
     return total
 
 
-def _prox_steps(lagrangian: Lagrangian, at: Expansion, multipliers: Duals) -> Duals:
+def _prox_steps(lagrangian: Lagrangian, at: SecondOrder, multipliers: Duals) -> Duals:
     """The steps t. Any would give a bound, but v = image + t·y must hold the digits of both terms.
 
     A prox that couples entries may have one step for all. That of the column in the largest units

@@ -18,6 +18,7 @@ from jaxreg._designs.system import System
 from jaxreg._newton.certificate import Magnitudes, first_order_gap
 from jaxreg._newton.hessian import Unfactored
 from jaxreg._newton.lanes import scaled_penalty
+from jaxreg._newton.method import Control, along_path
 from jaxreg._newton.quadratic import Minimum, Quadratic, minimize_quadratic, minimize_steadily
 from jaxreg._newton.steps import on_line
 from jaxreg._penalties.composite import Composite
@@ -45,29 +46,27 @@ def count_segments(job: Job, n_paths: int, spare: int) -> int:
 
 @functools.partial(jax.jit, static_argnames="segments")
 def solve_systems(
-    systems: System,
-    penalty: Penalty,
-    targets: Array,
-    lams: Array,
-    tol: Array,
-    max_steps: Array,
-    segments: int,
+    systems: System, penalty: Penalty, control: Control, targets: Array, lams: Array, segments: int
 ) -> Cells:
     """Cells of shape (split, λ, [features,] target), from systems with a leading axis of splits."""
     length = -(-len(lams) // segments)
     cut = lams[padded(range(len(lams)), -(-len(lams) // length) * length)].reshape(-1, length)
     is_steady = systems.train.yx.size * len(cut) >= _STEADY
-    cap = jnp.minimum(max_steps, _ROUNDS * (1 + is_steady))
+    tol = control.tol
+    cap = jnp.minimum(control.max_steps, _ROUNDS * (1 + is_steady))
 
     def of_split(system: System) -> Cells:
         xx, yx, yy = system.scaled()
-        hessian, flattest = Unfactored(jnp.maximum(xx.diagonal(), 0), xx), least_curvature(xx)
+        hessian = Unfactored(jnp.maximum(xx.diagonal(), 0), xx)
+        flattest = least_curvature(xx)
         limits = tol, cap, 1 / _largest_eigenvalue(_correlations(xx)) if is_steady else None
 
         def of_target(target: Array, yx: Array, yy: Array) -> tuple[Minimum, Array]:
             own = scaled_penalty(penalty, target, system.scale, yx)
-            slope, one = sqrt(yy), jnp.ones_like(yy)
-            rounding, norms = 4 * epsilon(one) * slope, sqrt(hessian.diagonal)
+            slope = sqrt(yy)
+            one = jnp.ones_like(yy)
+            rounding = 4 * epsilon(one) * slope
+            norms = sqrt(hessian.diagonal)
             sizes = Magnitudes(norms, slope, rounding, one, yy / 2, jnp.int32(2))
             quadratic = Quadratic(hessian, jnp.zeros_like(yx), -yx, sizes)
             segments = jax.vmap(lambda lams: _along(quadratic, own, flattest, lams, *limits))(cut)
@@ -78,9 +77,11 @@ def solve_systems(
 
         best, value = jax.vmap(of_target, out_axes=1)(targets, yx, yy)
         coef = best.w / system.scale
-        level, coef = system.level - coef @ system.rest, coef.swapaxes(1, 2)
+        level = system.level - coef @ system.rest
+        coef = coef.swapaxes(1, 2)
         # The intercept that is returned is rounded, which matters where the means are large.
-        size, eps = rounded_size(level - system.centre @ coef, system.centre, coef), epsilon(coef)
+        size = rounded_size(level - system.centre @ coef, system.centre, coef)
+        eps = epsilon(coef)
         residual = best.residual + divide((eps * size) ** 2 / 8, jnp.maximum(value, eps * yy / 2))
         residual = jnp.minimum(residual, 1)
         return Cells(coef, level, value, residual, status_of(residual, tol), best.rounds)
@@ -110,21 +111,24 @@ def _along(
 
     before = jnp.concatenate([lams[:1], lams[:1], lams])
     threes = jnp.stack([before[:-2], before[1:-1], lams], axis=1)
-    return lax.scan(at, (quadratic.anchor, quadratic.anchor), threes)[1]
+    return along_path(at, (quadratic.anchor, quadratic.anchor), threes)
 
 
 def _proved_gap(
     quadratic: Quadratic, penalty: Composite, w: Array, value: Array, flattest: Array
 ) -> Array:
     """It forgives no rounding: it is the duality gap as it stands, or by strong convexity."""
-    gradient, form, eps = quadratic.gradient_at(w), penalty.separable, epsilon(w)
-    sizes, norms = quadratic.sizes_at(w, gradient), quadratic.sizes.norms
+    gradient = quadratic.gradient_at(w)
+    form = penalty.separable
+    eps = epsilon(w)
+    sizes = quadratic.sizes_at(w, gradient)
+    norms = quadratic.sizes.norms
     noise = eps * (quadratic.sizes.slope + jnp.sqrt(jnp.sum((norms * w) ** 2))) * norms
-    bend = jnp.maximum(flattest - 8 * eps, 0) * norms**2 + form.l2
+    curvature = jnp.maximum(flattest - 8 * eps, 0) * norms**2 + form.l2
     slopes = jnp.abs(form.violation(w, gradient)) + noise
-    by_bend = jnp.sum(jnp.where(norms > 0, slopes**2 / bend, 0))
+    by_convexity = jnp.sum(jnp.where(norms > 0, slopes**2 / curvature, 0))
     by_gap = first_order_gap(penalty, w, gradient, noise, sizes)
-    return jnp.minimum(jnp.fmin(divide(by_bend, 2 * value), by_gap), 1)
+    return jnp.minimum(jnp.fmin(divide(by_convexity, 2 * value), by_gap), 1)
 
 
 def least_curvature(xx: Array) -> Array:
@@ -148,5 +152,6 @@ def _largest_eigenvalue(matrix: Array) -> Array:
     bound = jnp.ones((), matrix.dtype)
     for k in range(_SQUARINGS + 1):
         size = jnp.linalg.norm(matrix)
-        bound, matrix = bound * size ** (0.5**k), (matrix / size) @ (matrix / size)
+        bound = bound * size ** (0.5**k)
+        matrix = (matrix / size) @ (matrix / size)
     return bound

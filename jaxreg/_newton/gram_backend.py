@@ -17,6 +17,7 @@ from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.system import System
 from jaxreg._newton.gram import count_segments, entries_of_gram, solve_systems
 from jaxreg._newton.lanes import scaled_penalty
+from jaxreg._newton.method import Control
 from jaxreg._newton.scales import scales_of
 from jaxreg._penalties.penalty import Penalty
 
@@ -28,8 +29,10 @@ class BatchedGramBackend(Backend):
 
     def __init__(self, job: Job, fallback: Callable[[], Backend]) -> None:
         super().__init__(job)
-        self._moments, self._fallback = FoldMoments(job), fallback
-        features, n_splits = job.data.X.shape[1], len(job.splits)
+        self._moments = FoldMoments(job)
+        self._fallback = fallback
+        features = job.data.X.shape[1]
+        n_splits = len(job.splits)
         fair = -(-n_splits * len(job.targets) // job.shares)
         per_split, per_path = entries_of_gram(features, job.n_lams)
         room = job.room
@@ -47,10 +50,11 @@ class BatchedGramBackend(Backend):
         if not np.all(((form.l1 > 0) | (form.l2 > 0)) & (form.lower <= 0) & (form.upper >= 0)):
             return self._fallback().scales(point)  # the null model is not 0
         system = self.job.data.boundary.cast(self._moments.system(0))
-        return tuple(np.asarray(_scales(system, self.job.penalties[point]))[:2])
+        return tuple(np.asarray(_scales(system, self.job.penalties[point])))
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
-        job, size = self.job, len(self._splits[0])
+        job = self.job
+        size = len(self._splits[0])
         solved: Any = None
         if job.resolved[point].is_convex:
             index = padded(task.targets, self._width)
@@ -74,14 +78,18 @@ class BatchedGramBackend(Backend):
 
     def _solve(self, systems: System, point: int, targets: np.ndarray, lams: np.ndarray) -> Cells:
         job = self.job
-        arguments = job.data.boundary.cast((systems, job.penalties[point], targets, lams))
-        cells: Cells = solve_systems(*arguments, job.tol, np.int32(job.max_steps), self._segments)
+        systems, lams = job.data.boundary.cast((systems, lams))
+        control = Control.of(job, point)
+        cells: Cells = solve_systems(
+            systems, job.penalties[point], control, targets, lams, self._segments
+        )
         return cells
 
 
 def _dealt_out(solve: Callable[[np.ndarray], Cells], lams: np.ndarray, job: Job) -> Cells:
     """solve(lams), by the devices of all the processes, among which the λ are dealt out."""
-    devices, own = job.resources.devices, []
+    devices = job.resources.devices
+    own = []
     hands = padded(lams, -(-len(lams) // len(devices)) * len(devices)).reshape(-1, len(devices)).T
     for device, hand in zip(devices, hands, strict=True):
         if device in job.resources.own_devices:

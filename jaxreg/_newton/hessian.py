@@ -6,11 +6,13 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxreg._core.arrays import divide, epsilon, lead, repeat_while
+from jaxreg._core.arrays import divide, epsilon, lead
 from jaxreg._core.module import Module
 from jaxreg._designs.design import Design
 from jaxreg._penalties.composite import Composite
+from jaxreg._solvers.splitting.krylov import conjugate_gradients
 from jaxreg.losses._coupling import Coupling
 
 MOST_PROBED = 2**20  # entries of z at once, where a matrix is formed by products
@@ -26,9 +28,9 @@ class RowCurvature(Module):
     inverse: Array  # of the intercept's Hessian; 0 without an intercept
 
     @classmethod
-    def of(cls, diagonal: Array, coupling: Coupling | None, has_intercept: Array) -> Self:
+    def of(cls, diagonal: Array, coupling: Coupling | None, has_intercept: ArrayLike) -> Self:
         total = diagonal.sum(axis=0)
-        if coupling is None:
+        if coupling is None or diagonal.ndim == 1:
             inverse = divide(1, total)
         else:  # scaled, since the outputs may differ in their units
             block = coupling.intercept_hessian(total)
@@ -45,7 +47,7 @@ class RowCurvature(Module):
     def intercept_step(self, slopes: Array) -> Array:
         """The Newton step of the intercept alone, given the rows' weighted slopes."""
         total = slopes.sum(axis=0)
-        return -(self.inverse * total if self.coupling is None else self.inverse @ total)
+        return -(self.inverse * total if self.inverse.ndim < 2 else self.inverse @ total)
 
     def balance(self, slopes: Array) -> Array:
         """The slopes after that step. With an intercept they sum to 0: implicit centring."""
@@ -65,26 +67,14 @@ class Hessian(Module):
 
         By default roughly: the free set may well change afterwards.
         """
-        size = jnp.sum(jnp.where(free, divide(rhs**2, self.diagonal + ridge), 0))
-        return self.iterate(free, ridge, rhs, _CG_REDUCTION**2 * size, _MAX_CG_STEPS)
-
-    def iterate(self, free: Array, ridge: Array, rhs: Array, goal: Array, cap: int) -> Array:
-        """`solve` by conjugate gradients, until Σ residual²/diagonal is within ``goal``."""
         scaling = jnp.where(free, divide(1, self.diagonal + ridge), 0)
 
-        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            x, residual, direction, size = state
-            image = self.dot(direction) + ridge * direction
-            length = jnp.maximum(divide(size, jnp.sum(direction * image)), 0)
-            residual -= length * image
-            new_size = jnp.where(length > 0, jnp.sum(scaling * residual**2), 0)
-            following = scaling * residual + new_size / size * direction
-            return x + length * direction, residual, following, new_size
+        def times(v: Array) -> Array:
+            return self.dot(v) + ridge * v
 
-        size = jnp.sum(scaling * rhs**2)
-        start: tuple[Array, ...] = (jnp.zeros_like(rhs), rhs, scaling * rhs, size)
-        end, _ = repeat_while(lambda s: s[3] > goal, step, start, cap)
-        return end[0]
+        return conjugate_gradients(
+            times, scaling.__mul__, free * rhs, _CG_REDUCTION, _MAX_CG_STEPS
+        )[0]
 
 
 class Unfactored(Hessian):
@@ -136,7 +126,8 @@ class Operator(Hessian):
         cls, design: Design, rows: RowCurvature, factors: Array, penalty: Composite, anchor: Array
     ) -> Self:
         own = rows.diagonal if rows.coupling is None else rows.diagonal + rows.coupling.diagonal()
-        squares, sums = design.squared_tdot(own), design.tdot(own)
+        squares = design.squared_tdot(own)
+        sums = design.tdot(own)
         centring = jnp.where(jnp.any(rows.inverse != 0), divide(sums**2, own.sum(0)), 0)
         spread = jnp.maximum(squares - centring, epsilon(squares) ** 0.5 * squares)
         diagonal = spread * lead(factors, spread) ** 2
@@ -152,7 +143,8 @@ class Operator(Hessian):
 
     def as_gram(self) -> Gram:
         shape = self.anchor.shape
-        own = self.design.gram(self.rows.diagonal, self.rows.inverse) if len(shape) == 1 else None
+        is_plain = len(shape) == 1 and self.rows.coupling is None
+        own = self.design.gram(self.rows.diagonal, self.rows.inverse) if is_plain else None
         if own is not None:
             gram = Gram.of(own, shape).rescale(self.factors)
             if self.penalty is None:

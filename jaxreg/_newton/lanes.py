@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxreg import losses
-from jaxreg._core.arrays import epsilon, lead, sqrt
+from jaxreg._backend import Job
+from jaxreg._core.arrays import Numbers, epsilon, lead, sqrt
 from jaxreg._core.module import Module, static
-from jaxreg._core.resources import Resources
 from jaxreg._data.dataset import Dataset
 from jaxreg._designs.centring import build_design, centre_on_host
 from jaxreg._designs.design import Design
@@ -19,6 +19,7 @@ from jaxreg._designs.moments import Mean
 from jaxreg._designs.sharded import Shards
 from jaxreg._designs.streamed import Streamed
 from jaxreg._designs.system import column_scale
+from jaxreg._newton.cox import RiskSetLoss
 from jaxreg._penalties.bounded import with_bound_times
 from jaxreg._penalties.composite import Composite, resolve
 from jaxreg._penalties.penalty import Penalty
@@ -29,33 +30,44 @@ class Model(Module):
     """What all lanes share."""
 
     design: Design  # X − centre
-    centre: Any
+    centre: Numbers
     loss: losses.Loss
-    fit_intercept: Any
-    standardize: Any
+    fit_intercept: Array | np.bool_
+    standardize: Array | np.bool_
     by_products: bool = static(default=False)  # whether to solve as on an accelerator
 
     @classmethod
-    def of(
-        cls,
-        data: Dataset,
-        fit_intercept: bool,
-        standardize: bool,
-        resources: Resources | None = None,
-        shards: Shards | None = None,
-    ) -> "Model":
-        streams = resources is not None and data.streams(resources.memory)
-        resources = resources or Resources.of()
-        design: Design
-        if shards or streams:
-            centre = centre_on_host(data, fit_intercept)
+    def of(cls, job: Job, shards: Shards | None = None) -> "Model":
+        data = job.data
+        loss = data.boundary.cast(data.loss)
+        is_cox = isinstance(loss, losses.Cox)
+        if is_cox and not job.is_held:
+            raise ValueError(
+                "a Cox model needs all of X in the memory of one process; for a memory-mapped X, "
+                "raise memory to its size"
+            )
+        if data.streams(job.resources.memory) and any(each.splits for each in job.resolved):
+            raise ValueError(
+                f"a penalty with no exact prox needs all {data.X.nbytes:,} bytes of X in memory; "
+                "raise memory to that"
+            )
+        if shards or not job.is_held:
+            centre = centre_on_host(data, job.fit_intercept)
             design = (
-                shards.design(data, centre) if shards else Streamed.of(data.X, centre, resources)
+                shards.design(data, centre)
+                if shards
+                else Streamed.of(data.X, centre, job.resources)
             )
         else:
-            design, centre = build_design(data, fit_intercept)
-        flags = np.bool_(fit_intercept), np.bool_(standardize)
-        return cls(design, centre, data.boundary.cast(data.loss), *flags, resources.by_products)
+            design, centre = build_design(data, job.fit_intercept or is_cox)
+        return cls(
+            design=design,
+            centre=centre,
+            loss=RiskSetLoss(loss._likelihood(data.y)) if isinstance(loss, losses.Cox) else loss,
+            fit_intercept=np.bool_(job.fit_intercept and not is_cox),
+            standardize=np.bool_(job.standardize),
+            by_products=job.resources.by_products,
+        )
 
     @property
     def is_quadratic(self) -> bool:
@@ -68,11 +80,6 @@ class Model(Module):
     @property
     def is_streamed(self) -> bool:
         return isinstance(self.design, Streamed)
-
-    @property
-    def stays_on_device(self) -> bool:
-        """Whether a whole path is one program. Beside a pass over a file, a trip costs nothing."""
-        return self.by_products and not self.is_streamed
 
     def seen_through(self, envelope: losses.Loss | None) -> "Model":
         """The model with a lane's envelope, if it has one, as its loss."""
@@ -89,19 +96,19 @@ class Lane(Module):
     norms: Array  # the root mean square of each scaled column
     penalty: Composite
     level: Array  # already taken off y, and owed to the intercept
-    start: Array  # a good intercept for w = 0
-    start_size: Array  # the mean |loss| there
-    least: Array | None  # the mean loss's infimum, where it is known
     sweeps_bound: bool = static()  # whether λ scales a set's bound rather than the strengths
+    start: Any = None  # a good intercept for w = 0
+    start_size: Any = None  # the mean |loss| there
+    least: Array | None = None  # the mean loss's infimum, where it is known
 
     @property
     def row_weights(self) -> Array:
         return _pooled(self.weights)
 
-    def penalty_at(self, lam: Array) -> Composite:
-        if not self.sweeps_bound:
-            return self.penalty.times(lam)
-        return with_bound_times(self.penalty, lam)
+    def origin(self, coef: Array | None = None) -> Array:
+        """The w of ``coef``, or 0, with a good intercept as one more row."""
+        w = jnp.zeros_like(self.norms) if coef is None else coef * lead(self.scale, coef)
+        return jnp.concatenate([w, self.start[None]])
 
     def mean(self, values: Array) -> Array:
         """The weighted mean over rows, summed over outputs. Rows of weight 0 may hold anything."""
@@ -117,6 +124,14 @@ class Lane(Module):
 
     def loss(self, model: Model, z: Array) -> Array:
         return self.mean(model.loss._rows(self.y, z))
+
+
+@jax.jit
+@jax.vmap
+def at_lams(lane: Lane, lam: Array) -> Lane:
+    """The lanes, each with its penalty at its own λ."""
+    penalty = with_bound_times(lane.penalty, lam) if lane.sweeps_bound else lane.penalty.times(lam)
+    return lane._replace(penalty=penalty)
 
 
 def _pooled(weights: Array) -> Array:
@@ -165,39 +180,32 @@ def lanes_of(
 
     def one(y: Array, offset: Array, weights: Array, target: Array | None) -> Lane:
         pooled = _pooled(weights)
-        mean, square = model.design.tdot(pooled), model.design.squared_tdot(pooled)
+        mean = model.design.tdot(pooled)
+        square = model.design.squared_tdot(pooled)
         variance = square - mean**2
-        varies = variance > epsilon(y) ** 0.75 * square
+        varies = variance > epsilon(square) ** 0.75 * square
         scale = column_scale(variance, varies, model.standardize)
-        like = jnp.zeros((len(scale), *offset.shape[1:]), y.dtype)
+        like = jnp.zeros((len(scale), *offset.shape[1:]), offset.dtype)
         composite = scaled_penalty(penalty, target, scale, like)
+        y = weights if model.loss._couples_rows else y
         if composite.is_elementwise:  # pin the columns that only repeat the intercept
             form = composite.separable
-            pinned, rest = lead(~varies & model.fit_intercept, like), composite.project(like)
-            lower, upper = jnp.where(pinned, rest, form.lower), jnp.where(pinned, rest, form.upper)
+            pinned = lead(~varies & (model.fit_intercept | model.loss._couples_rows), like)
+            lower, upper = jnp.where(
+                pinned, composite.project(like), jnp.stack([form.lower, form.upper])
+            )
             composite = composite._replace(separable=form._replace(lower=lower, upper=upper))
         level = jnp.zeros(offset.shape[1:], y.dtype)
         if model.loss._is_of_residual:  # a large mean of y would round the residuals
-            y, offset = y - offset, jnp.zeros_like(offset)
+            y = y - offset
+            offset = jnp.zeros_like(offset)
             means = jax.vmap(Mean.of, 1)(y, weights) if weights.ndim == 2 else Mean.of(y, weights)
             level = jax.lax.stop_gradient(model.fit_intercept * jnp.add(*means))
             y -= level
         if weights.ndim == 2:
             square = model.design.squared_tdot(weights)
         norms = jnp.broadcast_to(lead(sqrt(square) / lead(scale, square), like), like.shape)
-        lane = Lane(
-            y,
-            offset,
-            weights,
-            scale,
-            norms,
-            composite,
-            level,
-            level,
-            level,
-            None,
-            sweeps_bound,
-        )
+        lane = Lane(y, offset, weights, scale, norms, composite, level, sweeps_bound=sweeps_bound)
         start = jax.lax.stop_gradient(_first_intercept(model, lane))
         size = lane.mean(jnp.abs(model.loss._rows(lane.y, start + offset)))
         least = model.loss._least(lane.y)
@@ -210,7 +218,7 @@ def lanes_of(
 
 def _first_intercept(model: Model, lane: Lane) -> Array:
     """The best of the intercepts that the usual links would give, whatever the loss is."""
-    if model.is_quadratic:  # y is centred already
+    if model.is_quadratic or model.loss._couples_rows:  # y is centred, or a shift does nothing
         return jnp.zeros_like(lane.level)
     weights = lead(lane.weights, lane.offset)
     shift = jnp.sum(weights * lane.offset, axis=0)

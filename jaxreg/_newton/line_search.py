@@ -19,12 +19,11 @@ def between(penalty: Composite, w: Array, target: Array, length: Array) -> Array
     return jnp.where(length == 1, target, jnp.where(length == 0, w, partway))
 
 
-def sufficient_length(
-    model: Model, lane: Lane, penalty: Composite, old: Assessment, target: Array, dz: Array
-) -> Array:
+def sufficient_length(model: Model, lane: Lane, old: Assessment, target: Array, dz: Array) -> Array:
     """Armijo backtracking. A step that overflows is halved like any other; 0 if none will do."""
-    pull = jnp.sum(jax.grad(penalty.smooth_value)(old.w) * (target - old.w))
-    promised = jnp.sum(old.slopes * dz) + pull + penalty.value(target) - penalty.value(old.w)
+    penalty = lane.penalty
+    smooth = jnp.sum(jax.grad(penalty.smooth_value)(old.w) * (target - old.w))
+    promised = jnp.sum(old.slopes * dz) + smooth + penalty.value(target) - penalty.value(old.w)
     # Rounding in the rows' losses, and in z, must not veto the last steps.
     slack = 64 * epsilon(dz) * old.size + jnp.sum(jnp.abs(old.slopes * old.z)) * 8 * epsilon(dz)
 
@@ -41,13 +40,12 @@ def sufficient_length(
     return jnp.where(accepted, length, 0)
 
 
-def exact_length(
-    model: Model, lane: Lane, penalty: Composite, old: Assessment, target: Array, dz: Array
-) -> Array:
+def exact_length(model: Model, lane: Lane, old: Assessment, target: Array, dz: Array) -> Array:
     """The best length up to 1, by bisection on the slope.
 
     Under an envelope that is where a row enters its curved part, which halving would skip.
     """
+    penalty = lane.penalty
     move = target - old.w
 
     def slope(length: Array) -> Array:
@@ -65,5 +63,5 @@ def exact_length(
     one = jnp.ones((), dz.dtype)
     _, length = lax.fori_loop(0, _BISECTIONS, halve, (epsilon(dz) * one, one))
     # Near the end, the slope is rounding noise, and the whole step is right.
-    whole = sufficient_length(model, lane, penalty, old, target, dz) == 1
+    whole = sufficient_length(model, lane, old, target, dz) == 1
     return jnp.where(whole, 1, length)

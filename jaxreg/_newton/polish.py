@@ -12,7 +12,7 @@ from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.separable import Separable
 
 
-class _Search(NamedTuple):
+class _FaceState(NamedTuple):
     w: Array
     gradient: Array
     damping: Array
@@ -26,9 +26,10 @@ def polish_face(hessian: Hessian, form: Separable, w: Array, gradient: Array, ca
     On a singular face the step runs along the null space, until the face is small enough.
     """
 
-    def step(state: _Search) -> _Search:
+    def step(state: _FaceState) -> _FaceState:
         w = state.w
-        (lower, upper), curvature = form.face(w), form.curvature(w)
+        lower, upper = form.face(w)
+        curvature = form.curvature(w)
         free = (lower < upper) & (hessian.diagonal + curvature > 0)
         slope = jnp.where(free, form.violation(w, state.gradient), 0)
         direction = hessian.solve(free, curvature + state.damping * hessian.diagonal, -slope)
@@ -49,7 +50,7 @@ def polish_face(hessian: Hessian, form: Separable, w: Array, gradient: Array, ca
         gains, points, changes = lax.map(attempt, jnp.minimum(lengths, 1))
         best = jnp.argmin(gains)
         better = gains[best] <= 0
-        return _Search(
+        return _FaceState(
             jnp.where(better, points[best], w),
             jnp.where(better, state.gradient + changes[best], state.gradient),
             jnp.where(failed | ~better, 100 * state.damping, state.damping),
@@ -57,7 +58,7 @@ def polish_face(hessian: Hessian, form: Separable, w: Array, gradient: Array, ca
         )
 
     damping = jnp.asarray(4 * epsilon(w), w.dtype)
-    start = _Search(w, gradient, damping, jnp.array(True))
+    start = _FaceState(w, gradient, damping, jnp.array(True))
     return repeat_while(lambda state: state.blocked, step, start, cap)[0].w
 
 

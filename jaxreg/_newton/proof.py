@@ -9,16 +9,17 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreg._backend import Cells
 from jaxreg._core.arrays import apply_if, divide, epsilon, inverse_curvature, lead
 from jaxreg._core.precise import rounded_size
 from jaxreg._core.status import Status
 from jaxreg._newton.assessment import Assessment, assess
 from jaxreg._newton.certificate import first_order_gap
-from jaxreg._newton.duality import Expansion, duality_gap
+from jaxreg._newton.duality import SecondOrder, duality_gap
 from jaxreg._newton.envelope import Envelope
 from jaxreg._newton.hessian import Operator
 from jaxreg._newton.lanes import Lane, Model
-from jaxreg._penalties.composite import Composite
+from jaxreg._penalties.bounded import multiplier
 from jaxreg._solvers.splitting.lagrangian import Duals
 
 
@@ -35,10 +36,26 @@ def judged(status: Array, residual: Array, gap: Array, tol: Array) -> tuple[Arra
     return jnp.where(has_ended & ~(residual <= tol), jnp.int32(Status.STALLED), status), residual
 
 
+def cells_at(
+    model: Model, lane: Lane, point: Assessment, status: Array, steps: Array, tol: Array
+) -> Cells:
+    """One lane's result, in the data's units. It has converged only if that can be proved."""
+    gap = proved_gap(model, lane, point, tol, status == Status.CONVERGED).share
+    status, residual = judged(status, point.residual, gap, tol)
+    return Cells(
+        coef=point.w / lead(lane.scale, point.w),
+        level=point.intercept + lane.level,
+        value=point.value,
+        residual=residual,
+        status=status,
+        steps=steps,
+        multiplier=multiplier(lane.penalty, point.w, point.gradient),
+    )
+
+
 def proved_gap(
     model: Model,
     lane: Lane,
-    penalty: Composite,
     point: Assessment,
     tol: Array,
     is_wanted: Array,
@@ -48,13 +65,16 @@ def proved_gap(
 
     A loss with a kink comes as its `Envelope`. A penalty that splits needs its ``multipliers``.
     """
-    w, sizes, eps = point.w, point.sizes, epsilon(point.w)
+    penalty = lane.penalty
+    w = point.w
+    sizes = point.sizes
+    eps = epsilon(point.w)
     objective = sizes.excess + penalty.cost(w) + penalty.smooth_value(w)
     objective = jnp.maximum(objective, eps * lane.start_size)
     fixed = divide(_rows_gap(model, lane, point, objective), objective)
 
     def by_newton(quick: Proof) -> Proof:
-        gap, step, shift = _second_order(model, lane, penalty, point, objective, multipliers)
+        gap, step, shift = _second_order(model, lane, point, objective, multipliers)
         return Proof(jnp.fmin(quick.share, divide(gap, objective)), step, shift)
 
     share = first_order_gap(penalty, w, point.gradient, eps * sizes.slope * sizes.norms, sizes)
@@ -63,9 +83,17 @@ def proved_gap(
     return proof._replace(share=jnp.minimum(proof.share + fixed, 1))
 
 
+def assess_exactly(model: Model, lane: Lane, w: Array, intercept: Array, z: Array) -> Assessment:
+    """With no damping, and none of the residual's work on blocks."""
+    bare = lane._replace(penalty=lane.penalty.without_blocks())
+    return assess(model, bare, w, intercept, z, damping=jnp.zeros((), z.dtype))
+
+
 def _rows_gap(model: Model, lane: Lane, point: Assessment, objective: Array) -> Array:
     """What the rounding of z and of the returned intercept costs, and an envelope's own gap."""
-    w, sizes, eps = point.w, point.sizes, epsilon(point.w)
+    w = point.w
+    sizes = point.sizes
+    eps = epsilon(point.w)
     coef = w / lead(lane.scale, w)
     intercept = rounded_size(point.intercept + lane.level - model.centre @ coef, model.centre, coef)
     units = 1 if model.loss.outputs is None else divide(sizes.norms.sum(0), lane.norms.sum(0))
@@ -81,16 +109,16 @@ def _rows_gap(model: Model, lane: Lane, point: Assessment, objective: Array) -> 
 def _second_order(
     model: Model,
     lane: Lane,
-    penalty: Composite,
     point: Assessment,
     objective: Array,
     multipliers: Duals | None,
 ) -> tuple[Array, Array, Array]:
     """The `duality_gap`, and its step in w and in z. The intercept follows w to its best."""
-    w, undamped = point.w, jnp.zeros_like(objective)
-    point = assess(model, lane, penalty.without_blocks(), w, point.intercept, point.z, undamped)
+    penalty = lane.penalty
+    w = point.w
+    point = assess_exactly(model, lane, w, point.intercept, point.z)
     hessian = Operator.of(model.design, point.rows, 1 / lane.scale, penalty, w)
-    at = Expansion(w, point.gradient, hessian.dot, inverse_curvature(hessian.diagonal), objective)
+    at = SecondOrder(w, point.gradient, hessian.dot, inverse_curvature(hessian.diagonal), objective)
     convex = penalty._replace(separable=penalty.separable.tangent(w))
     if penalty.is_elementwise:  # even with no term, it pins the columns that are constant
         convex = convex._replace(has_prox_part=True)
@@ -103,7 +131,11 @@ def _second_order(
 
 def _model_error(model: Model, lane: Lane, point: Assessment, shift: Array) -> Array:
     """What it costs that the loss is not quadratic as far as ``shift``."""
-    loss, z = model.loss, point.z
+    loss = model.loss
+    z = point.z
+    if loss._couples_rows:  # each share of a risk set is multiplied by 1 + shift − its mean there
+        shifts = jnp.where(lane.weights > 0, shift, shift[lane.weights.argmax()])
+        return jnp.where(jnp.ptp(shifts) < 1, 0, jnp.inf).astype(z.dtype)
     here = loss._expand(lane.y, z)
     pieces = (loss.exact if isinstance(loss, Envelope) else loss)._pieces(lane.y)
     if pieces is not None:  # slopes beyond their range are clipped, which tilts the gradient

@@ -33,7 +33,9 @@ class Quadratic(Module):
         return self.gradient + self.hessian.dot(w - self.anchor)
 
     def sizes_at(self, w: Array, gradient: Array) -> Magnitudes:
-        move, sizes, eps = w - self.anchor, self.sizes, epsilon(w)
+        move = w - self.anchor
+        sizes = self.sizes
+        eps = epsilon(w)
         change = jnp.sum(move * (self.gradient + gradient)) / 2
         reach = jnp.sum(sizes.norms * jnp.abs(move))
         is_exact = sizes.order == 2  # the loss is this quadratic
@@ -52,7 +54,7 @@ class Minimum(NamedTuple):
     rounds: Array
 
 
-class _State(NamedTuple):
+class _Round(NamedTuple):
     w: Array
     gradient: Array
     residual: Array
@@ -69,7 +71,8 @@ def minimize_quadratic(
     start: Array | None = None,
 ) -> Minimum:
     """From ``start`` or the anchor, alternate FISTA with Newton steps until it is certified."""
-    hessian, form = quadratic.hessian, penalty.separable
+    hessian = quadratic.hessian
+    form = penalty.separable
     is_stored = isinstance(hessian, Gram)
 
     def polish(w: Array, gradient: Array, stiffness: Array) -> tuple[Array, Array]:
@@ -79,7 +82,7 @@ def minimize_quadratic(
             w = polish_fixed_point(hessian, penalty, w, quadratic.gradient_at(w), stiffness)
         return w, quadratic.gradient_at(w)
 
-    def advance(state: _State) -> _State:
+    def advance(state: _Round) -> _Round:
         count = 4 << jnp.minimum(state.rounds, 7 if penalty.blocks else 2)
         w, gradient, stiffness = _accelerated_descent(
             hessian, penalty, state.w, state.gradient, state.stiffness, count
@@ -88,7 +91,7 @@ def minimize_quadratic(
         w, gradient = apply_if(is_due, lambda at: polish(*at, stiffness), (w, gradient))
         sizes = quadratic.sizes_at(w, gradient)
         residual = optimality(penalty, w, gradient, sizes).residual
-        return _State(w, gradient, residual, sizes.excess, stiffness, state.rounds + 1)
+        return _Round(w, gradient, residual, sizes.excess, stiffness, state.rounds + 1)
 
     one = jnp.ones((), quadratic.anchor.dtype)
     at = (
@@ -96,7 +99,7 @@ def minimize_quadratic(
         if start is None
         else (start, quadratic.gradient_at(start))
     )
-    first = _State(*at, one * jnp.inf, one, one, jnp.int32(0))
+    first = _Round(*at, one * jnp.inf, one, one, jnp.int32(0))
     end, _ = repeat_while(lambda state: unfinished(state.residual, tol), advance, first, max_rounds)
     return Minimum(end.w, end.residual, end.excess, end.rounds)
 

@@ -111,9 +111,9 @@ def multiplier(penalty: Composite, x: Array, gradient: Array) -> Array | None:
     """The λ equivalent to the penalty's ball: a vector for several. None if it is not known."""
     if not has_multiplier(penalty):
         return None
-    pull = penalty.separable.violation(x, gradient)
+    slopes = penalty.separable.violation(x, gradient)
     found = [
-        block.atom.multiplier(block.part(x), block.part(pull))
+        block.atom.multiplier(block.part(x), block.part(slopes))
         for block in penalty.blocks
         if isinstance(block.atom, Ball)
     ]

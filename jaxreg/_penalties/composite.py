@@ -42,7 +42,7 @@ class Placed(Module):
         return self.put(self.atom.metric(self.part(steps)), steps)
 
 
-class Ridge(Block):
+class SmoothRidge(Block):
     """An L2 term that joined the loss because it has no exact prox together with a block."""
 
     name = "l2"
@@ -54,7 +54,7 @@ class Ridge(Block):
         return 0.5 * strength * jnp.sum(jnp.stack(jax.tree.leaves(terms)))
 
 
-class Split(Module):
+class SplitTerm(Module):
     """penalty(D·x), for a term that has no exact prox together with the rest of a sum."""
 
     penalty: "Composite"  # over the packed image
@@ -112,7 +112,7 @@ class Composite(Module):
     separable: Separable
     blocks: tuple[Placed, ...]
     smooth: tuple[Placed, ...]
-    splits: tuple[Split, ...]
+    splits: tuple[SplitTerm, ...]
     is_lone_block: bool = static()  # one block over all leaves, and nothing else
     has_prox_part: bool = static()  # whether any term went to ``separable`` or ``blocks``
     has_set: bool = static()  # whether any of those is a constraint
@@ -276,13 +276,13 @@ def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> C
         part = jax.tree.map(xp.ones_like, part) if numbers is None else numbers.over(part)
         return layout.pack(merge(part, layout.unpack(xp.full_like(x, filler)), chosen))
 
-    def split_off(term: Term, chosen: tuple[bool, ...]) -> Split:
+    def split_off(term: Term, chosen: tuple[bool, ...]) -> SplitTerm:
         atom, part = term.atom, keep(params, chosen)
         if isinstance(atom, Mapped):
-            return Split(
+            return SplitTerm(
                 on_image(atom, term.strength, part), atom, layout, chosen, atom.keeps_units
             )
-        return Split(
+        return SplitTerm(
             resolve([Term(term.strength, atom)], part), None, layout, chosen, atom.keeps_units
         )
 
@@ -302,7 +302,7 @@ def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> C
             split or not all(_chains(atom, chosen, each.atom, each.chosen) for each in blocks)
         ):
             weights = keep(layout.unpack(add(Separable.zero(x), xp.ones((), x.dtype)).l2), chosen)
-            smooth.append(Placed(Ridge(weights), strength_of(term), layout, chosen))
+            smooth.append(Placed(SmoothRidge(weights), strength_of(term), layout, chosen))
         else:
             form = add(form, strength_of(term))
             merged.append(atom)

@@ -143,14 +143,6 @@ def nonnegative() -> Penalty:
     return single(Nonnegative(PerEntry.of("lower", 0.0), PerEntry.of("upper", np.inf)))
 
 
-def is_plain_net(penalty: Penalty) -> bool:
-    """Whether the penalty is an elastic net that treats every entry alike."""
-    return all(
-        isinstance(term.atom, L1 | L2) and term.atom.weights is None and not term.masks
-        for term in penalty._terms
-    )
-
-
 def is_plain_ridge(penalty: Penalty) -> bool:
     """Whether the penalty is λ·½‖w‖² for some λ ≥ 0, terms of strength 0 aside."""
     return all(

@@ -123,8 +123,8 @@ def _sample(
         def both(v: Array, step: Array) -> tuple[Array, Array]:
             return penalty(unpack(v)), flat(penalty.prox(unpack(v), step)).ravel()
 
-        (value, x), pull = jax.vjp(both, v, step)
-        slopes = flat(pull((jnp.ones_like(value), direction)))
+        (value, x), pullback = jax.vjp(both, v, step)
+        slopes = flat(pullback((jnp.ones_like(value), direction)))
         change = jax.jvp(lambda v: both(v, step)[1], (v,), (direction,))[1]
         return _Sample(value, x, change, jnp.isfinite(slopes).all() | jnp.isinf(value))
 

@@ -81,8 +81,10 @@ class Separable(Module):
         if taper is None:
             return clip(near, self.lower, self.upper)
         far = shrink(x, steps * self.sparse_slope(taper.stop)) / damping
-        bend, sign = damping - steps * taper.rate, jnp.sign(x)
-        between = near + sign * divide(steps * taper.rate * (sign * near - taper.start), bend)
+        second_order, sign = damping - steps * taper.rate, jnp.sign(x)
+        between = near + sign * divide(
+            steps * taper.rate * (sign * near - taper.start), second_order
+        )
         is_near, is_far = sign * near <= taper.start, sign * far >= taper.stop
         if_convex = jnp.where(is_near, near, jnp.where(is_far, far, between))
         # After a long step the taper is concave, so the minimum lies on one side of it.
@@ -94,7 +96,7 @@ class Separable(Module):
         gain = (near - far) * ((near + far) / 2 - x) + steps * (
             self.entries(near) - self.entries(far)
         )
-        return jnp.where(bend > 0, if_convex, jnp.where(gain > 0, far, near))
+        return jnp.where(second_order > 0, if_convex, jnp.where(gain > 0, far, near))
 
     def safe_steps(self, steps: Array) -> Array:
         """Steps at which every stationary point is a fixed point of `prox`."""
@@ -103,8 +105,8 @@ class Separable(Module):
     def violation(self, x: Array, gradient: Array) -> Array:
         """The smallest element of ``gradient`` + the subdifferential at x; 0 at a solution."""
         slope = gradient + self.l2 * x
-        pull = self.sparse_slope(jnp.abs(x)) * jnp.sign(x)
-        slope = jnp.where(x == 0, shrink(slope, self.l1), slope + pull)
+        excess = self.sparse_slope(jnp.abs(x)) * jnp.sign(x)
+        slope = jnp.where(x == 0, shrink(slope, self.l1), slope + excess)
         blocked = ((x <= self.lower) & (slope > 0)) | ((x >= self.upper) & (slope < 0))
         return jnp.where(blocked, 0, slope)
 
@@ -133,8 +135,8 @@ class Separable(Module):
 
         An entry that nothing holds back has no finite conjugate, and counts 0.
         """
-        pull = shrink(dual, self.l1)
-        best = jnp.clip(jnp.where(pull == 0, 0, pull / self.l2), self.lower, self.upper)
+        excess = shrink(dual, self.l1)
+        best = jnp.clip(jnp.where(excess == 0, 0, excess / self.l2), self.lower, self.upper)
         rest = jnp.where(self.l1 == 0, x, jnp.clip(0, self.lower, self.upper))
         best = jnp.where(jnp.isinf(best), rest, best)
         return self.entries(x) - self.entries(best) - dual * (x - best)

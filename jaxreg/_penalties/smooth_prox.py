@@ -23,8 +23,10 @@ def smooth_prox(penalty: Composite, point: Array, step: Array) -> Array:
     start, eps = point.ravel(), epsilon(point)
 
     def miss(x: Array) -> Array:
-        pull = jax.grad(lambda x: penalty.smooth_value(x) + penalty.cost(x))(x.reshape(point.shape))
-        return x - start + step * jnp.ravel(pull)
+        gradient = jax.grad(lambda x: penalty.smooth_value(x) + penalty.cost(x))(
+            x.reshape(point.shape)
+        )
+        return x - start + step * jnp.ravel(gradient)
 
     def improve(state: tuple[Array, Array]) -> tuple[Array, Array]:
         x = state[0]

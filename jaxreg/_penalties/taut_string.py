@@ -19,7 +19,7 @@ from jaxreg._core.arrays import epsilon, repeat_while
 
 class _String(NamedTuple):
     sides: Array  # after each entry: 1 or −1 at a knot on the upper or the lower bound, else 0
-    rest: Array  # v − x, with the knots' pull; centring it anew each round removes its rounding
+    rest: Array  # v − x, with the knots' terms; centring it anew each round removes its rounding
     quiet_rounds: Array
 
 
@@ -30,7 +30,7 @@ def taut_string(values: Array, lower: ArrayLike, upper: ArrayLike, axis: int) ->
         return values
     bounds = jnp.asarray(lower, values.dtype), jnp.asarray(upper, values.dtype)
     sides = _knots(*lax.stop_gradient((lines, *bounds)))
-    levels = _means(lines + _pull(sides, *bounds), _pieces(sides))
+    levels = _means(lines + _knot_terms(sides, *bounds), _pieces(sides))
     return jnp.moveaxis(jnp.where(bounds[0] <= bounds[1], levels, jnp.nan), -1, axis)
 
 
@@ -50,17 +50,17 @@ def _knots(lines: Array, lower: Array, upper: Array) -> Array:
         touches = (beyond == furthest[pieces]) & (beyond > rounding[..., None])
         new = touches[..., 0].astype(jnp.int8) - touches[..., 1]
         quiet_rounds = jnp.where(touches.any(), 0, string.quiet_rounds + 1)
-        return _String(string.sides + new, rest + _pull(new, lower, upper), quiet_rounds)
+        return _String(string.sides + new, rest + _knot_terms(new, lower, upper), quiet_rounds)
 
     # No entry moves by more than the width between the bounds, so a larger jump stays one.
     jumps = jnp.roll(lines, -1, axis=-1) - lines
     is_sure = is_inner & (jnp.abs(jumps) >= 2 * (upper - lower))
     sides = jnp.where(is_sure, jnp.where(jumps < 0, -1, 1), 0).astype(jnp.int8)
-    start = _String(sides, lines + _pull(sides, lower, upper), jnp.int32(0))
+    start = _String(sides, lines + _knot_terms(sides, lower, upper), jnp.int32(0))
     return repeat_while(lambda string: string.quiet_rounds < 2, split, start, 2 * length)[0].sides
 
 
-def _pull(sides: Array, lower: Array, upper: Array) -> Array:
+def _knot_terms(sides: Array, lower: Array, upper: Array) -> Array:
     """What the knots add to the entries on either side of them."""
     sums = jnp.where(sides > 0, upper, jnp.where(sides < 0, lower, 0))
     return sums - jnp.roll(sums, 1, axis=-1)

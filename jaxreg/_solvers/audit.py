@@ -110,7 +110,7 @@ def _face(measure: Stationarity, point: Point, scale: Array) -> _Face:
         is_free = jnp.less(*form.face(x)) | (violation != 0)
         return _Face(violation, False, no_gap, is_free.__mul__, form.l2, 0)
 
-    # A step that suits the stiffest entry would round the penalty's pull on the others away.
+    # A step that suits the stiffest entry would round the penalty's slope on the others away.
     force = jnp.minimum(scale.max(), _STRIDE * jnp.abs(gradient).max())
     force = jnp.maximum(force, epsilon(x) * scale.max()) if penalty.is_convex else scale.max()
     steps = penalty.safe_steps(jnp.full_like(x, step_for(x, force)))
@@ -121,11 +121,14 @@ def _face(measure: Stationarity, point: Point, scale: Array) -> _Face:
         z = penalty.prox(ahead, steps)
         along = (z != 0).__mul__
     is_held = sum(measure.held(x), jnp.zeros_like(x)) > 0
-    pull, z = (ahead - z) / steps, jnp.where(is_held, z, x)  # a subgradient, and where it is one
-    gap = penalty.cost(x) - penalty.cost(z) - jnp.sum(pull * (x - z))
-    gap -= 16 * epsilon(x) * jnp.sum(is_held * jnp.abs(pull * x))
+    subgradient, z = (
+        (ahead - z) / steps,
+        jnp.where(is_held, z, x),
+    )  # a subgradient, and where it is one
+    gap = penalty.cost(x) - penalty.cost(z) - jnp.sum(subgradient * (x - z))
+    gap -= 16 * epsilon(x) * jnp.sum(is_held * jnp.abs(subgradient * x))
     return _Face(
-        jnp.where(is_held, gradient + pull, violation),
+        jnp.where(is_held, gradient + subgradient, violation),
         is_held,
         jnp.where(jnp.isfinite(gap), jnp.maximum(gap, 0), 0),
         along,
@@ -180,7 +183,7 @@ def _gain(problem: PackedProblem, point: Point, slope: Array, move: Array, least
     return gain
 
 
-class _Search(NamedTuple):
+class _AuditState(NamedTuple):
     move: Array
     slope: Array
     direction: Array
@@ -190,16 +193,18 @@ class _Search(NamedTuple):
 def _newton_move(hessian: Linear, slope: Array, steps: Array, goal: Array) -> Array:
     """Conjugate gradients, preconditioned by ``steps``, until the Hessian stops curving upward."""
 
-    def step(s: _Search) -> _Search:
+    def step(s: _AuditState) -> _AuditState:
         image = hessian(s.direction)
         length = s.size / jnp.sum(s.direction * image)
         is_curved = (length > 0) & (length < jnp.inf)
         slope = s.slope + length * image
         size = jnp.where(is_curved, jnp.sum(steps * slope * slope), 0)
         move = jnp.where(is_curved, s.move + length * s.direction, s.move)
-        return _Search(move, slope, size / s.size * s.direction - steps * slope, size)
+        return _AuditState(move, slope, size / s.size * s.direction - steps * slope, size)
 
-    start = _Search(jnp.zeros_like(slope), slope, -steps * slope, jnp.sum(steps * slope * slope))
+    start = _AuditState(
+        jnp.zeros_like(slope), slope, -steps * slope, jnp.sum(steps * slope * slope)
+    )
     end, _ = repeat_while(
         lambda s: s.size > goal, step, start, min(20 + 4 * slope.size, _MAX_PRODUCTS)
     )

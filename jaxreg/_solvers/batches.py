@@ -16,7 +16,7 @@ from jaxreg._solvers.audit import shortfall
 from jaxreg._solvers.entry import Solution, enter, require_finite
 from jaxreg._solvers.loop import Outcome, Progress, answer_of, ascent, ending
 from jaxreg._solvers.problem import Point
-from jaxreg._solvers.solve import Task, first_progress, solution_of
+from jaxreg._solvers.solve import Minimization, first_progress, solution_of
 from jaxreg._solvers.solver import update
 from jaxreg._solvers.stationarity import Stationarity
 from jaxreg._solvers.watch import History
@@ -55,7 +55,9 @@ class Stream:
             yield batch
 
 
-def descend_on_batches(task: Task, stream: Stream, earlier: tuple[Any, ...] | None) -> Solution:
+def descend_on_batches(
+    task: Minimization, stream: Stream, earlier: tuple[Any, ...] | None
+) -> Solution:
     """The loop of `run`, where judging a point takes a pass of its own."""
     size, key = task.solver.minibatches() or (0, None)
     if size not in (1, None) or key is not None:
@@ -102,19 +104,19 @@ def descend_on_batches(task: Task, stream: Stream, earlier: tuple[Any, ...] | No
 
 
 @jax.jit
-def _first_progress(task: Task, earlier: tuple[Any, ...] | None) -> Progress:
+def _first_progress(task: Minimization, earlier: tuple[Any, ...] | None) -> Progress:
     return first_progress(task, task.problem(), earlier)
 
 
 @jax.jit
-def _update(task: Task, progress: Progress, count: Array) -> Progress:
+def _update(task: Minimization, progress: Progress, count: Array) -> Progress:
     problem = task.problem().drawn(progress.steps, None).drawn(count, progress.state)
     moved = update(task.solver, problem, problem.at(progress.x), progress.memory)
     return Progress(*moved, progress.steps, progress.best)
 
 
 @jax.jit
-def _add_batch(task: Task, progress: Progress, sums: Any) -> Any:
+def _add_batch(task: Minimization, progress: Progress, sums: Any) -> Any:
     """Sums over the rows: of 1, of f and its gradient at x and at its probes, and of aux."""
     problem, x = task.problem().drawn(progress.steps, progress.state), progress.x
     measure = task.measure(problem)
@@ -126,7 +128,7 @@ def _add_batch(task: Task, progress: Progress, sums: Any) -> Any:
 
 
 @jax.jit
-def _verdict(task: Task, progress: Progress, sums: Any) -> tuple[Point, History, PyTree]:
+def _verdict(task: Minimization, progress: Progress, sums: Any) -> tuple[Point, History, PyTree]:
     """The point on all the rows, its entry in the history, and the mean of aux."""
     problem, x = task.problem(), progress.x
     measure, unknown = task.measure(problem), jnp.asarray(jnp.nan, x.dtype)

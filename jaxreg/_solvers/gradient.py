@@ -21,7 +21,7 @@ _MAX_TRIALS = 100
 _BLEND, _LEAD, _DESCEND, _DONE = range(4)  # the phases of a step
 
 
-class _Memory(NamedTuple):
+class _GradientState(NamedTuple):
     taken: Array  # steps
     previous: Array
     momentum: Array
@@ -31,7 +31,7 @@ class _Memory(NamedTuple):
     evaluation: tuple[Array, Array]
 
 
-class _Search(NamedTuple):
+class _Backtracking(NamedTuple):
     phase: Array
     origin: Point  # from which the step is taken
     new: Point
@@ -63,7 +63,7 @@ class ProximalGradient(Solver):
         if self.step_size is not None:
             object.__setattr__(self, "step_size", checked_step_size(self.step_size))
 
-    def init(self, problem: Problem, params: Array) -> _Memory:
+    def init(self, problem: Problem, params: Array) -> _GradientState:
         value, gradient = problem.value_and_grad(params)
         # The step that would take a linear loss to 0 has the right units; backtracking mends it.
         guess = divide(jnp.abs(value), jnp.sum(gradient**2))
@@ -72,9 +72,11 @@ class ProximalGradient(Solver):
             first = anderson.record(problem, params, gradient, step)
             records = jnp.broadcast_to(first, (self.anderson, *first.shape))
         ceiling, one = value + problem.penalty_value(params), jnp.ones_like(step)
-        return _Memory(jnp.int32(0), params, one, step, records, ceiling, (value, gradient))
+        return _GradientState(jnp.int32(0), params, one, step, records, ceiling, (value, gradient))
 
-    def step(self, problem: Problem, params: Array, state: _Memory) -> tuple[Array, _Memory]:
+    def step(
+        self, problem: Problem, params: Array, state: _GradientState
+    ) -> tuple[Array, _GradientState]:
         point = Point(params, *problem.value_and_grad(params))
         momentum = (
             (1 + jnp.sqrt(1 + 4 * state.momentum**2)) / 2 if self.accelerate else state.momentum
@@ -92,16 +94,16 @@ class ProximalGradient(Solver):
             latest = anderson.record(problem, new.x, new.gradient, end.step)
             records = jnp.concatenate([records[1:], latest[None]])
         evaluation = new.value, new.gradient
-        return new.x, _Memory(
+        return new.x, _GradientState(
             state.taken + 1, params, momentum, end.step, records, state.ceiling, evaluation
         )
 
-    def last_evaluation(self, state: _Memory) -> tuple[Array, Array]:
+    def last_evaluation(self, state: _GradientState) -> tuple[Array, Array]:
         return state.evaluation
 
     def _search(
-        self, problem: Problem, point: Point, ahead: Array, state: _Memory
-    ) -> tuple[_Search, Array]:
+        self, problem: Problem, point: Point, ahead: Array, state: _GradientState
+    ) -> tuple[_Backtracking, Array]:
         """Try the blend; else evaluate ``ahead``, and step from there. Also say if the blend held.
 
         One loop runs all the phases, so that the loss and the prox are compiled once.
@@ -117,7 +119,7 @@ class ProximalGradient(Solver):
         if self.step_size is not None:
             step = step_size_at(self.step_size, state.taken, point.x)
 
-        def attempt(s: _Search) -> _Search:
+        def attempt(s: _Backtracking) -> _Backtracking:
             is_blend, is_lead = s.phase == _BLEND, s.phase == _LEAD
             x = jnp.where(
                 is_lead, ahead, problem.prox(s.origin.x - s.step * s.origin.gradient, s.step)
@@ -133,9 +135,9 @@ class ProximalGradient(Solver):
             # Momentum may leave the domain.
             origin = select(is_lead, select(is_finite, new, point), s.origin)
             phase = jnp.where(holds, _DONE, jnp.minimum(s.phase + 1, _DESCEND))
-            return _Search(phase, origin, new, objective, step)
+            return _Backtracking(phase, origin, new, objective, step)
 
-        start = _Search(jnp.int32(phase), origin, point, before, step)
+        start = _Backtracking(jnp.int32(phase), origin, point, before, step)
         end, trials = repeat_while(lambda s: s.phase != _DONE, attempt, start, _MAX_TRIALS)
         return end, (trials == 1) & (phase == _BLEND)
 
@@ -184,14 +186,16 @@ def _curvature(new: Point, origin: Point, ceiling: Array, by_gradients: Array) -
     turn, slope, length, extent = sums(
         (new.gradient - origin.gradient) * move, origin.gradient * move, move**2, origin.x**2
     )
-    bend = 2 * (new.value - origin.value - slope)
+    second_order = 2 * (new.value - origin.value - slope)
     # Near the optimum the values differ only by rounding, but the gradients still tell.
     eps, size = epsilon(move), jnp.abs(origin.value)
-    nearby = jnp.where(jnp.abs(bend) <= eps**0.5 * size, turn, jnp.minimum(bend, 2 * turn))
+    nearby = jnp.where(
+        jnp.abs(second_order) <= eps**0.5 * size, turn, jnp.minimum(second_order, 2 * turn)
+    )
     # A long move may cross a hill, which the gradients at its two ends do not show.
-    is_hill = (length > eps * extent) & (bend > 16 * eps * (size + jnp.abs(ceiling)))
+    is_hill = (length > eps * extent) & (second_order > 16 * eps * (size + jnp.abs(ceiling)))
     curvature: Array = divide(
-        jnp.where(by_gradients, turn, jnp.where(is_hill, bend, nearby)), length
+        jnp.where(by_gradients, turn, jnp.where(is_hill, second_order, nearby)), length
     )
     return curvature
 

@@ -77,14 +77,14 @@ def as_minimizer(problem: PackedProblem, x: Array, solved: Array, tol: Array) ->
 
     def solver(is_transposed: bool) -> Solve:
         def solve(jacobian: Linear, b: Array) -> Array:
-            slope, bend = jax.linearize(gradient, x)
+            slope, hessian = jax.linearize(gradient, x)
             _, follow = jax.linearize(lambda u: problem.shrink(u, steps), x - steps * slope)
             scale = divide(1, unit) if is_transposed else unit
             size = jnp.max(jnp.abs(b / scale))  # so that a tiny cotangent does not underflow
             b = divide(b / scale, size)
             v = _invert(
                 lambda v: follow(unit * v) / unit,
-                lambda v: unit * bend(unit * v),
+                lambda v: unit * hessian(unit * v),
                 b,
                 is_transposed,
                 goal,
@@ -128,7 +128,7 @@ def _invert(D: Linear, H: Linear, b: Array, is_transposed: bool, goal: Array) ->
     return b + (relax(inner) if is_transposed else inner)
 
 
-class _Search(NamedTuple):
+class _BestIterate(NamedTuple):
     y: Array
     residual: Array
     direction: Array
@@ -141,18 +141,23 @@ class _Search(NamedTuple):
 def _conjugate_gradients(K: Linear, rhs: Array, goal: Array) -> Array:
     """The iterate of least residual. K may be singular, so the search ends where K is flat."""
 
-    def step(s: _Search) -> _Search:
+    def step(s: _BestIterate) -> _BestIterate:
         image = K(s.direction)
-        bend = jnp.sum(s.direction * image)
-        is_flat = ~(jnp.abs(bend) > epsilon(rhs) / 16 * jnp.sum(s.direction**2))
-        y, residual = s.y + s.size / bend * s.direction, s.residual - s.size / bend * image
+        curvature = jnp.sum(s.direction * image)
+        is_flat = ~(jnp.abs(curvature) > epsilon(rhs) / 16 * jnp.sum(s.direction**2))
+        y, residual = (
+            s.y + s.size / curvature * s.direction,
+            s.residual - s.size / curvature * image,
+        )
         size = jnp.sum(residual**2)
         better = (size < s.best_size) & ~is_flat
         best = jnp.where(better, y, s.best), jnp.where(better, size, s.best_size)
-        return _Search(y, residual, residual + size / s.size * s.direction, size, *best, is_flat)
+        return _BestIterate(
+            y, residual, residual + size / s.size * s.direction, size, *best, is_flat
+        )
 
     size, zeros = jnp.sum(rhs**2), jnp.zeros_like(rhs)
-    start = _Search(zeros, rhs, rhs, size, zeros, size, jnp.array(False))
+    start = _BestIterate(zeros, rhs, rhs, size, zeros, size, jnp.array(False))
     cap = min(1000 + 200 * rhs.size, _MAX_CG_STEPS)
     end, _ = repeat_while(lambda s: (s.size > goal**2 * size) & ~s.is_flat, step, start, cap)
     return end.best

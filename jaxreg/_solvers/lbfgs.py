@@ -13,7 +13,7 @@ from jaxreg._solvers.problem import Problem
 from jaxreg._solvers.solver import Solver
 
 
-class _Memory(NamedTuple):
+class _LbfgsState(NamedTuple):
     optimizer: Any
     evaluation: tuple[Array, Array]
     ceiling: Array  # the value at the start
@@ -42,11 +42,13 @@ class LBFGS(Solver):
         )
         return optax.lbfgs(memory_size=self.memory, linesearch=search)
 
-    def init(self, problem: Problem, params: Array) -> _Memory:
+    def init(self, problem: Problem, params: Array) -> _LbfgsState:
         value, gradient = problem.value_and_grad(params)
-        return _Memory(self._optimizer().init(params), (value, gradient), value)
+        return _LbfgsState(self._optimizer().init(params), (value, gradient), value)
 
-    def step(self, problem: Problem, params: Array, state: _Memory) -> tuple[Array, _Memory]:
+    def step(
+        self, problem: Problem, params: Array, state: _LbfgsState
+    ) -> tuple[Array, _LbfgsState]:
         value, gradient = problem.value_and_grad(params)
         move, following = self._optimizer().update(
             gradient,
@@ -68,5 +70,5 @@ class LBFGS(Solver):
         fresh = self.init(problem, params)._replace(ceiling=state.ceiling)
         return select(climbed, (params, optax.tree.cast_like(fresh, new)), (params + move, new))
 
-    def last_evaluation(self, state: _Memory) -> tuple[Array, Array]:
+    def last_evaluation(self, state: _LbfgsState) -> tuple[Array, Array]:
         return state.evaluation

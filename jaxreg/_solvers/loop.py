@@ -14,8 +14,7 @@ from jaxreg._core.status import Status, status_of, unfinished
 from jaxreg._solvers.implicit import as_minimizer
 from jaxreg._solvers.problem import PackedProblem, Point
 from jaxreg._solvers.solver import Solver, begin, epoch, is_stochastic, update
-from jaxreg._solvers.watch import Best, Watch
-from jaxreg._solvers.watch import History as History  # released pickles look for it here
+from jaxreg._solvers.watch import Best, History, Watch
 
 Value = TypeVar("Value")
 
@@ -70,7 +69,7 @@ class Outcome(NamedTuple):
     progress: Progress
 
 
-class _State(NamedTuple):
+class _LoopState(NamedTuple):
     progress: Progress
     point: Point
     residual: Array
@@ -78,7 +77,7 @@ class _State(NamedTuple):
 
 
 class _Stage(NamedTuple):
-    state: _State
+    state: _LoopState
     calibration: Array
     until: Array  # the step count at which the next stage ends
     goal: Array  # or the residual
@@ -122,24 +121,24 @@ def run(
         value, gradient = conform(name, (both[0], flat(both[1])), (x.sum(), x))
         return Point(x, value, gradient, solver.multipliers(progress.memory))
 
-    def judge(state: _State, calibration: Array) -> _State:
+    def judge(state: _LoopState, calibration: Array) -> _LoopState:
         point = state.point
         finite = jnp.isfinite(point.value + jnp.sum(0 * point.x + 0 * point.gradient))
         residual = measure_at(state.progress).residual(point, calibration)
         return state._replace(residual=jnp.where(finite, residual, jnp.nan))
 
-    def note(state: _State, entry: History) -> _State:
+    def note(state: _LoopState, entry: History) -> _LoopState:
         def write(series: Array, value: Array) -> Array:
             return series.at[state.progress.steps - start.steps].set(value)
 
         return state._replace(log=jax.tree.map(write, state.log, entry))
 
-    def entry_of(state: _State) -> History:
+    def entry_of(state: _LoopState) -> History:
         point = state.point
         seen = watch.observe(problem, point.x, state.progress.state)
         return History(problem.objective(point), norm(point.x), state.residual, seen)
 
-    def step(state: _State, calibration: Array) -> _State:
+    def step(state: _LoopState, calibration: Array) -> _LoopState:
         old = state.progress
         current = measure_at(old).problem
         moved = (
@@ -157,7 +156,7 @@ def run(
         best = watch.better(new.best, entry.monitor, new.steps, new.x, new.state)
         return note(state._replace(progress=new._replace(best=best)), entry)
 
-    def is_going(state: _State, goal: Any, until: Array) -> Any:
+    def is_going(state: _LoopState, goal: Any, until: Array) -> Any:
         is_patient = watch.is_patient(state.progress.best, state.progress.steps)
         return unfinished(state.residual, goal) & (state.progress.steps < until) & is_patient
 
@@ -194,7 +193,7 @@ def run(
     # A start outside the constraints may be far below the optimum.
     before = jnp.where(measure.is_feasible(first), problem.objective(first), jnp.inf)
     size = jnp.abs(first.value) + jnp.abs(before)
-    state = _State(start, first, first.value, None)
+    state = _LoopState(start, first, first.value, None)
     if watch.log_length:
         entry = entry_of(state)
         blank = jax.tree.map(
@@ -206,9 +205,11 @@ def run(
     state, *_, verdict = lax.while_loop(needs_a_stage, stage, opening)
     is_stuck, answer = state.residual <= epsilon(start.x), answer_of(end := state.progress)
 
-    def conclude(state: _State) -> _State:
+    def conclude(state: _LoopState) -> _LoopState:
         point = evaluate(answer)
-        return judge(_State(answer, point, verdict, state.log), measure_at(answer).calibrate(point))
+        return judge(
+            _LoopState(answer, point, verdict, state.log), measure_at(answer).calibrate(point)
+        )
 
     state = state._replace(residual=verdict)
     if unwatched is not False or end.best is not None:

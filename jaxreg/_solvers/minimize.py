@@ -14,7 +14,7 @@ from jaxreg._penalties.penalty import Penalty, as_penalty, restore
 from jaxreg._solvers.audit import Audited
 from jaxreg._solvers.batches import Stream, descend_on_batches, is_stream
 from jaxreg._solvers.entry import LossFunction, Solution, enter
-from jaxreg._solvers.problem import Model, PackedProblem
+from jaxreg._solvers.problem import PackedProblem, UserLoss
 from jaxreg._solvers.solve import read_task, solve
 from jaxreg._solvers.solver import Solver
 from jaxreg._solvers.watch import History, progress_bar
@@ -165,7 +165,7 @@ def optimality_residual(
 
 @jax.jit
 def _residual(loss: LossFunction, params: PyTree, data: PyTree, penalty: Penalty) -> Array:
-    problem, x = PackedProblem.of(Model(loss), params, data, penalty), flat(params)
+    problem, x = PackedProblem.of(UserLoss(loss), params, data, penalty), flat(params)
     if problem.composite.splits:
         raise ValueError(
             "optimality_residual cannot judge a sum with no exact prox from params alone, since "

@@ -17,7 +17,7 @@ from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._solvers.entry import Solution
 from jaxreg._solvers.loop import Progress, set_out
 from jaxreg._solvers.problem import PackedProblem, call_with, scalar
-from jaxreg._solvers.solve import Task, solve_from
+from jaxreg._solvers.solve import Minimization, solve_from
 
 
 class Scaled(Module):
@@ -56,7 +56,7 @@ class Warm(NamedTuple):
 
 
 class Sweep(Module):
-    task: Task
+    task: Minimization
     penalty_at: Callable[[Any], Penalty]
     score: Callable[..., Any] | None = None  # of held-out rows; None for the loss
     sharding: Any = static(default=None)  # of the rows
@@ -64,7 +64,7 @@ class Sweep(Module):
     def cold(self) -> Warm:
         """The start of a path. It computes nothing."""
 
-        def memory(task: Task) -> PyTree:
+        def memory(task: Minimization) -> PyTree:
             return set_out(task.solver, task.problem(), flat(task.params), task.watch).memory
 
         def zeros(like: Any) -> Any:  # NumPy has no keys, and JAX compiles for each shape

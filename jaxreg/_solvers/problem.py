@@ -106,11 +106,11 @@ class Problem(Module):
         boundary, params, data = enter(params, self.data)
         with boundary.computing():
             params, data = jax.tree.map(jnp.asarray, (params, data))
-            loss, penalty = boundary.cast((Model(self.loss), self.penalty))
+            loss, penalty = boundary.cast((UserLoss(self.loss), self.penalty))
             return boundary.export(function(PackedProblem.of(loss, params, data, penalty), params))
 
 
-class Model(Module):
+class UserLoss(Module):
     """A user's loss, called with a key and a state if there are any."""
 
     function: Callable[..., Any]
@@ -163,7 +163,7 @@ class PackedProblem(Problem):
     Its public methods take the parameters as a tree or packed, and the others only packed.
     """
 
-    loss: Model
+    loss: UserLoss
     composite: Any = None  # a `Composite`, or what acts like one
     layout: Any = None
     key: Any = None
@@ -177,7 +177,7 @@ class PackedProblem(Problem):
     @classmethod
     def of(
         cls,
-        loss: Model,
+        loss: UserLoss,
         params: PyTree,
         data: PyTree,
         penalty: Penalty,

@@ -11,7 +11,7 @@ from jaxreg._solvers.problem import Problem
 from jaxreg._solvers.solver import Solver, as_key, checked_count, checked_step_size, step_size_at
 
 
-class _Memory(NamedTuple):
+class _SgdState(NamedTuple):
     updates: Array
     iterate: Array | None  # where the parameters are the mean of the iterates
 
@@ -59,15 +59,15 @@ class SGD(Solver):
     def minibatches(self) -> tuple[int, Any]:
         return self.batch_size, self.key
 
-    def init(self, problem: Problem, params: Array) -> _Memory:
-        return _Memory(jnp.int32(0), params if self.average else None)
+    def init(self, problem: Problem, params: Array) -> _SgdState:
+        return _SgdState(jnp.int32(0), params if self.average else None)
 
-    def step(self, problem: Problem, params: Array, state: _Memory) -> tuple[Array, _Memory]:
+    def step(self, problem: Problem, params: Array, state: _SgdState) -> tuple[Array, _SgdState]:
         x = params if state.iterate is None else state.iterate
         size, updates = step_size_at(self.step_size, state.updates, x), state.updates + 1
         x = problem.prox(x - size * problem.grad(x), size)
         if not self.average:
-            return x, _Memory(updates, None)
+            return x, _SgdState(updates, None)
         seen = (updates - self.burn_in).astype(x.dtype)
         mean = jnp.where(seen > 1, params + (x - params) / jnp.maximum(seen, 1), x)
-        return mean, _Memory(updates, x)
+        return mean, _SgdState(updates, x)

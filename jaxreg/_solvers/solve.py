@@ -19,7 +19,7 @@ from jaxreg._solvers.entry import LossFunction, Solution, enter, require_finite
 from jaxreg._solvers.gradient import ProximalGradient
 from jaxreg._solvers.implicit import frozen, is_solution, with_derivative
 from jaxreg._solvers.loop import Measure, Outcome, Progress, run, set_out
-from jaxreg._solvers.problem import Model, PackedProblem, Problem
+from jaxreg._solvers.problem import PackedProblem, Problem, UserLoss
 from jaxreg._solvers.solver import Solver, as_key, checked_count, checked_solver, step_budget
 from jaxreg._solvers.splitting.certificate import Saddle
 from jaxreg._solvers.splitting.primal_dual import PrimalDual
@@ -27,8 +27,8 @@ from jaxreg._solvers.stationarity import Stationarity
 from jaxreg._solvers.watch import Watch
 
 
-class Task(Module):
-    loss: Model
+class Minimization(Module):
+    loss: UserLoss
     params: PyTree
     data: PyTree
     penalty: Penalty
@@ -68,7 +68,7 @@ def read_task(
     state: PyTree,
     monitor: Callable[..., Any] | None,
     patience: Any,
-) -> tuple[Boundary, Task]:
+) -> tuple[Boundary, Minimization]:
     """Check the arguments of `minimize`, and give them one precision."""
     problem = Problem(loss, None, penalty)
     boundary, params, data = enter(params, data)
@@ -89,19 +89,21 @@ def read_task(
     # Nothing passes tol=0, so the caller's own program need not hold the audit.
     is_audited = not boundary.traced or checks.is_traced(tol) or bool(np.asarray(tol) > 0)
     state = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, int | float) else v, state)
-    model = Model(problem.loss, bool(has_aux))
+    model = UserLoss(problem.loss, bool(has_aux))
     numbers = model, params, data, problem.penalty, as_key(key), state, solver, tol, max_steps
     with boundary.computing():
-        return boundary, boundary.cast(Task(*numbers, watch, boundary.traced, is_audited))
+        return boundary, boundary.cast(Minimization(*numbers, watch, boundary.traced, is_audited))
 
 
 @jax.jit
-def solve(task: Task, earlier: tuple[Any, ...] | None) -> Solution:
+def solve(task: Minimization, earlier: tuple[Any, ...] | None) -> Solution:
     """Solve from ``task.params``, or go on from the leaves of an ``earlier`` `Progress`."""
     return solve_from(task, lambda problem: first_progress(task, problem, earlier))[0]
 
 
-def solve_from(task: Task, start: Callable[[PackedProblem], Progress]) -> tuple[Solution, Progress]:
+def solve_from(
+    task: Minimization, start: Callable[[PackedProblem], Progress]
+) -> tuple[Solution, Progress]:
     problem = task.problem()
     measure = task.measure(problem)
 
@@ -122,7 +124,9 @@ def solve_from(task: Task, start: Callable[[PackedProblem], Progress]) -> tuple[
     return solution_of(task, problem, outcome._replace(point=point), aux), outcome.progress
 
 
-def first_progress(task: Task, problem: PackedProblem, earlier: tuple[Any, ...] | None) -> Progress:
+def first_progress(
+    task: Minimization, problem: PackedProblem, earlier: tuple[Any, ...] | None
+) -> Progress:
     fresh = set_out(task.solver, problem, flat(task.params), task.watch)
     if earlier is None:
         return fresh
@@ -137,7 +141,9 @@ def first_progress(task: Task, problem: PackedProblem, earlier: tuple[Any, ...] 
     return resumed
 
 
-def solution_of(task: Task, problem: PackedProblem, outcome: Outcome, aux: PyTree) -> Solution:
+def solution_of(
+    task: Minimization, problem: PackedProblem, outcome: Outcome, aux: PyTree
+) -> Solution:
     point = outcome.point
     return Solution(
         status=outcome.status,

@@ -37,7 +37,7 @@ class Stationarity(Measure):
         return jnp.max(jnp.where(jnp.isfinite(changes), changes, 0), axis=0) / _nudge(point.x)
 
     def scale(self, point: Point, calibration: Array, least: ArrayLike = 0) -> Array:
-        """Each entry's local scale. A block adds its mean pull, of no less work than ``least``.
+        """Each entry's local scale. A block adds its mean slope, of no less work than ``least``.
 
         The loss may ignore an entry that a block holds, such as a missing one of a matrix.
         """

@@ -20,7 +20,7 @@ _STABLE = 0.5  # the longest step, times the smoothness
 _REACH = 5  # an epoch's steps together, times the curvature along its move
 
 
-class _Memory(NamedTuple):
+class _SvrgState(NamedTuple):
     epoch: Array
     ceiling: Array  # on the step
     evaluation: tuple[Array, Array]
@@ -67,11 +67,11 @@ class SVRG(Solver):
     def default_steps(self) -> Any:
         return self.epochs
 
-    def init(self, problem: Problem, params: Array) -> _Memory:
+    def init(self, problem: Problem, params: Array) -> _SvrgState:
         ceiling = jnp.asarray(jnp.inf, params.dtype)
-        return _Memory(jnp.int32(0), ceiling, problem.value_and_grad(params))
+        return _SvrgState(jnp.int32(0), ceiling, problem.value_and_grad(params))
 
-    def step(self, problem: Problem, params: Array, state: _Memory) -> tuple[Array, _Memory]:
+    def step(self, problem: Problem, params: Array, state: _SvrgState) -> tuple[Array, _SvrgState]:
         value, gradient = problem.value_and_grad(params)
         key = jax.random.fold_in(as_key(0 if self.key is None else self.key), state.epoch)
         shape = -(-problem.n_rows // self.batch_size), self.batch_size
@@ -86,22 +86,22 @@ class SVRG(Solver):
             return problem.prox(x - size * estimate, size), None
 
         x, _ = lax.scan(update, params, batches)
-        new = _Memory(state.epoch + 1, state.ceiling, problem.value_and_grad(x))
+        new = _SvrgState(state.epoch + 1, state.ceiling, problem.value_and_grad(x))
         if self.step_size is not None:
             return x, new
         # With many rows an epoch gets there on shorter steps, which are less noisy.
         move = x - params
-        bend = jnp.sum(move * (new.evaluation[1] - gradient))
+        curvature = jnp.sum(move * (new.evaluation[1] - gradient))
         enough = jnp.where(
-            bend > 0, _REACH * divide(jnp.sum(move**2), bend) / len(batches), jnp.inf
+            curvature > 0, _REACH * divide(jnp.sum(move**2), curvature) / len(batches), jnp.inf
         )
         before = value + problem.penalty_value(params)
         rounding = 8 * epsilon(x) * (jnp.abs(value) + jnp.abs(before))
         fell = new.evaluation[0] + problem.penalty_value(x) <= before + rounding
         kept = x, new._replace(ceiling=jnp.minimum(enough, 2 * size))
-        return select(fell, kept, (params, _Memory(new.epoch, size / 3, (value, gradient))))
+        return select(fell, kept, (params, _SvrgState(new.epoch, size / 3, (value, gradient))))
 
-    def last_evaluation(self, state: _Memory) -> tuple[Array, Array]:
+    def last_evaluation(self, state: _SvrgState) -> tuple[Array, Array]:
         return state.evaluation
 
 
@@ -125,6 +125,6 @@ def _smoothness(problem: Problem, x: Array, batches: Array) -> Array:
         d = _change(problem, x, x + move, rows)
         return jnp.stack([jnp.sum(d * d), jnp.abs(jnp.sum(d * move))])
 
-    squares, bends = lax.map(change, batches).sum(axis=0)
-    smoothness: Array = jnp.where(squares > 0, divide(squares, bends), length / reach)
+    squares, curvatures = lax.map(change, batches).sum(axis=0)
+    smoothness: Array = jnp.where(squares > 0, divide(squares, curvatures), length / reach)
     return smoothness

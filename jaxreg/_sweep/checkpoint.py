@@ -18,10 +18,12 @@ from jaxreg._core.module import PyTree
 from jaxreg._core.processes import from_each
 from jaxreg._data.folds import Split
 from jaxreg._kernels.kernel import Kernel
+from jaxreg._linear.problem import step_limit
 from jaxreg._linear.scores import Score
+from jaxreg._migrations import is_first_checkpoint
 from jaxreg._penalties.custom import Custom, CustomProx, CustomSet
 from jaxreg._penalties.penalty import Penalty
-from jaxreg._sweep.plan import Options
+from jaxreg._sweep.plan import Options, Plan
 from jaxreg._sweep.tables import Tables
 
 Marks = Callable[[bool], dict[str, str]]
@@ -39,7 +41,8 @@ class Checkpoint:
         self._everyone(functools.partial(self._claim, marks))
 
     def _claim(self, marks_of: Marks) -> None:
-        marks_of, folder = functools.cache(marks_of), self._folder
+        marks_of = functools.cache(marks_of)
+        folder = self._folder
         file = folder / "sweep.npz"
         # In this order: another sweep may claim the folder between the two looks.
         is_used = folder.is_file() or any(folder.glob("[!.]*"))
@@ -49,7 +52,7 @@ class Checkpoint:
             folder.mkdir(parents=True, exist_ok=True)
             claim_archive(file, {"checkpoint": {**marks_of(False), "probes": "own code"}}, {})
         found, _ = read_archive(file, "checkpoint")
-        self.is_of_first_release = "probes" not in found
+        self.is_of_first_release = is_first_checkpoint(found)
         marks = marks_of(self.is_of_first_release)
         names = [name for name in found | marks if name != "probes"]
         if changed := [name for name in names if found.get(name) != marks.get(name)]:
@@ -126,7 +129,7 @@ class Checkpoint:
 
 
 def fingerprints(
-    job: Job, lams: Any, max_steps: int, score: Score | None, options: Options, probes_all: bool
+    job: Job, plan: Plan, score: Score | None, options: Options, probes_all: bool
 ) -> dict[str, str]:
     """A digest of each argument that bears on the answer.
 
@@ -134,12 +137,16 @@ def fingerprints(
     first release probed built-in penalties too, as ``probes_all`` does. Digests take in the names
     of classes and their fields, so tests/released holds folders that must still resume.
     """
-    data, X, penalties = job.data, job.data.own_rows[0], job.penalties
-    kernel = options.kernel
+    data = job.data
+    X = job.data.own_rows[0]
+    penalties = job.penalties
+    kernel = job.kernel
     X = X if data.is_dense else X.tocsr()
     rows = np.linspace(0, len(data.y) - 1, _PROBED_ROWS).astype(int)
-    y, coef = data.y[rows], np.empty((X.shape[1], *data.outputs), data.offset.dtype)
-    losses, probes = [], _probes(data.offset[rows])
+    y = data.y[rows]
+    coef = np.empty((X.shape[1], *data.outputs), data.offset.dtype)
+    losses = []
+    probes = _probes(data.offset[rows])
     if probes_all or not data.loss._is_built_in:
         with data.boundary.computing():
             losses = [np.asarray(data.loss._rows(jnp.asarray(y), jnp.asarray(z))) for z in probes]
@@ -159,12 +166,12 @@ def fingerprints(
         "sample_weight": data.entry_weights,
         "loss": (data.loss, rounded(losses)),
         "penalty or grid": (penalties, rounded(values)),
-        "lams": lams,
+        "lams": (plan.n_lams, plan.ratio) if plan.given is None else plan.given,
         "folds or resamples": [(split, split.test) for split in job.splits],
         "score": rounded(score),
         "kernel": (kernel, gram),
         "fit_intercept or standardize": (bool(job.fit_intercept), bool(job.standardize)),
-        "tol or max_steps": (job.tol, max_steps),
+        "tol or max_steps": (job.tol, step_limit(options.settings.max_steps, data.loss)),
     }
     # These came later, so they are left out where they are not used.
     arguments_by_name |= {"keep": True} if options.keep else {}

@@ -35,17 +35,21 @@ def choose(scores: Any, weights: Any, overlap: Any, strengths: Any, sign: int = 
         strengths: (grid axes..., λ), larger for the more regularized. It also breaks ties.
         sign: what makes the score one to minimize.
     """
-    xp, mean = namespace(scores, weights, strengths), fold_mean(scores, weights)
+    xp = namespace(scores, weights, strengths)
+    mean = fold_mean(scores, weights)
     freedom = (weights > 0).sum(axis=0) / overlap - 1
     freedom = xp.where(freedom > _ROUNDING, freedom, np.nan)  # else they all hold out the same
     with np.errstate(invalid="ignore", over="ignore"):
         deviations = xp.where(xp.isnan(scores) & ~xp.isnan(mean), 0, scores - mean)
         se = sqrt(fold_mean(deviations**2, weights) / freedom)
-    mean, se = mean.astype(scores.dtype), se.astype(scores.dtype)
+    mean = mean.astype(scores.dtype)
+    se = se.astype(scores.dtype)
 
-    shape, by_point = strengths.shape[:-1], xp.asarray(strengths).reshape(-1, strengths.shape[-1])
+    shape = strengths.shape[:-1]
+    by_point = xp.asarray(strengths).reshape(-1, strengths.shape[-1])
     badness = xp.where(xp.isnan(mean), np.inf, sign * mean).reshape(*by_point.shape, -1)
-    point, targets = badness.min(axis=1).argmin(axis=0), np.arange(badness.shape[-1])
+    point = badness.min(axis=1).argmin(axis=0)
+    targets = np.arange(badness.shape[-1])
     curves = badness[point, :, targets]
 
     def simplest_within(margin: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxreg._backend import Job
 from jaxreg._core.status import Status
 from jaxreg._data.dataset import Dataset
-from jaxreg._sweep.lams import Scales, continued
+from jaxreg._linear.lams import Scales, continued
 
 _MOST_GROWTH = 20  # times the first count, which is 40 powers of ten or more
 _SLOWEST_DECAY = 0.95  # of the gains from one window to the next, which keeps their sum finite
@@ -82,7 +82,8 @@ def keeps_falling(data: Dataset, errors: np.ndarray, count: int, margin: float =
     The gains over the last two windows of λ are continued as a geometric series. What counts is a
     share ``margin``/√N of the error, for 1/√N is about its standard error.
     """
-    window, rows = max(count // 10, 1), np.count_nonzero(data.weights)
+    window = max(count // 10, 1)
+    rows = np.count_nonzero(data.weights)
     least = np.fmin.accumulate(errors, axis=1)
     early, middle, last = (least[:, -1 - k * window] for k in (2, 1, 0))
     best = np.fmin.reduce(last)

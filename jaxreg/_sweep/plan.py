@@ -12,44 +12,35 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg._core import checks
-from jaxreg._core.resources import Resources, require_room
+from jaxreg._core.resources import require_room
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split, everything
-from jaxreg._linear.problem import independent_targets, match_columns, read_lams
+from jaxreg._linear.lams import most_bounds
+from jaxreg._linear.problem import Settings, independent_targets, match_columns, read_lams
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.elementwise import l1, l2
 from jaxreg._penalties.penalty import Penalty, as_penalty
-from jaxreg._sweep.lams import most_bounds
 from jaxreg._sweep.splits import count_resamples, read_resamples
 
 _RESERVED = ("lam", "lams", "fold", "resample", "feature", "row", "target", "class")
 _POINT = 1024  # bytes of the Python objects at a grid point, at least
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """The arguments of a sweep, as the user gave them."""
 
-    penalty: Any
+    settings: Settings
+    penalty: Penalty | Callable[..., Penalty] | None
     lams: Any
-    lam_ratio: Any
+    lam_ratio: float | None
     grid: Mapping[str, Any] | None
-    resamples: Any
-    fit_intercept: bool
-    standardize: bool
-    tol: Any
-    max_steps: int | None
-    progress: bool | None
-    kernel: Any
-    checkpoint: Any
-    resources: Resources
     relax: Any
-    keep: bool
-    keep_path: bool
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Options":
-        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+    resamples: Any
+    progress: bool | None
+    checkpoint: Any
+    keep: bool = False
+    keep_path: bool = True
 
 
 class Plan(NamedTuple):
@@ -80,7 +71,8 @@ class Plan(NamedTuple):
 
     def arranged(self, table: Any, axis: int) -> Any:
         """``table``, whose grid point and λ are on ``axis`` and the next, with `axes` for them."""
-        before, after = table.shape[:axis], table.shape[axis + 2 :]
+        before = table.shape[:axis]
+        after = table.shape[axis + 2 :]
         if not self.mixes:
             return table.reshape(*before, *self.shape, self.n_lams, *after)
         table = table.reshape(*before, *self.shape[1:], self.n_lams, self.n_mixes, *after)
@@ -99,7 +91,8 @@ class Plan(NamedTuple):
 
 def known_part(data: Dataset) -> Dataset:
     """The data as splits see it. Under a transformation they cannot depend on what is traced."""
-    rows, unknown = len(data.y), dict[str, Any]()
+    rows = len(data.y)
+    unknown = dict[str, Any]()
     if checks.is_traced(data.X):
         unknown |= {"X": np.empty((rows, 0))}
     if checks.is_traced(data.y):
@@ -111,7 +104,8 @@ def known_part(data: Dataset) -> Dataset:
 
 
 def read_plan(what: str, data: Dataset, options: Options, folds: list[Split]) -> Plan:
-    boundary, n_folds = data.boundary, len(folds)
+    boundary = data.boundary
+    n_folds = len(folds)
     n_points = _count_points(options.penalty, options.grid)
     each = 4 * data.X.shape[1] * boundary.dtype.itemsize + _POINT  # a resolved penalty
     require_room(f"a penalty on {data.X.shape[1]:,} columns", each, np.uint8, "use fewer columns")
@@ -126,7 +120,7 @@ def read_plan(what: str, data: Dataset, options: Options, folds: list[Split]) ->
     if options.keep:
         _check_kept(data, folds)
     n_points *= len(mixes) or 1
-    unmade = _penalties(data, options.penalty, grid, l1 if options.kernel is None else l2)
+    unmade = _penalties(data, options.penalty, grid, l1 if options.settings.kernel is None else l2)
     penalties = [next(unmade)]  # the first tells the size of the result
     n_targets, sweeps_bound = _shared_traits(data, penalties)
     is_count = isinstance(options.lams, numbers.Integral)
@@ -136,7 +130,7 @@ def read_plan(what: str, data: Dataset, options: Options, folds: list[Split]) ->
     n_lams = min(n_lams, most_bounds(data, penalties[0])) if is_capped else n_lams
     ratio = options.lam_ratio
     ratio = None if ratio is None else checks.number("lam_ratio", ratio, most=1, positive=True)
-    n_coef = data.X.shape[options.kernel is None]
+    n_coef = data.X.shape[options.settings.kernel is None]
 
     def count_cells(n_kept: int) -> int:
         """The number of fits, if there is room for their results."""
@@ -171,7 +165,7 @@ def _read_mixes(data: Dataset, options: Options) -> list[float]:
     checks.require("relax", mixes, mixes <= 1, "between 0 and 1", "entry")
     if "relax" in (options.grid or {}):
         raise ValueError("with relax, grid cannot have an axis named 'relax' too")
-    if options.kernel is not None or data.is_shared:
+    if options.settings.kernel is not None or data.is_shared:
         raise ValueError("relax cannot be used with a kernel, or on the rows of several processes")
     return list(mixes.tolist())
 
@@ -208,9 +202,9 @@ def _check_traceable(what: str, options: Options, grid: dict[str, list[Any]]) ->
         "a grid of numbers": not numbers_only,
         "relax=None": options.relax is not None,
         "keep=False": options.keep,
-        "kernel=None": options.kernel is not None,
+        "kernel=None": options.settings.kernel is not None,
         "checkpoint=None": options.checkpoint is not None,
-        "devices=None; shard its arguments instead": len(options.resources.devices) > 1,
+        "devices=None; shard its arguments instead": len(options.settings.resources.devices) > 1,
     }
     for need, is_unmet in needs.items():
         if is_unmet:

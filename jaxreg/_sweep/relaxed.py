@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreg._backend import Backend, Cells, Job, Paths, Task
@@ -18,13 +19,13 @@ from jaxreg._core.arrays import bucket
 from jaxreg._core.boundary import warn
 from jaxreg._core.status import Status
 from jaxreg._data.dataset import Dataset
-from jaxreg._data.folds import Split, everything
+from jaxreg._data.folds import Split
 from jaxreg._linear.engines import choose_backend
-from jaxreg._linear.problem import check_penalty
+from jaxreg._linear.problem import make_job, settings_of
 from jaxreg._penalties.elementwise import Box, box
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.extension import has_failed
-from jaxreg._sweep.shortest import Columns
+from jaxreg._sweep.shortest import WeightedDesign
 
 
 class RelaxedBackend(Backend):
@@ -42,7 +43,8 @@ class RelaxedBackend(Backend):
                 "relax needs exact zeros, and under a penalty with no exact prox only the native "
                 "engine gives them; use method='coordinates', on data in memory"
             )
-        self._mixes, self.is_collective = np.array(mixes), self._inner.is_collective
+        self._mixes = np.array(mixes)
+        self.is_collective = self._inner.is_collective
 
     def computing(self) -> Any:
         return self._inner.computing()
@@ -61,8 +63,11 @@ class RelaxedBackend(Backend):
             self.job.workers.advance((len(self._mixes) - 1) * fit.status.size)
 
     def _refit(self, paths: Paths, point: int) -> Cells:
-        job, data, coef = self.job, self.job.data, paths.cells.coef
-        split, form = job.splits[paths.split], job.resolved[point].separable
+        job = self.job
+        data = self.job.data
+        coef = paths.cells.coef
+        split = job.splits[paths.split]
+        form = job.resolved[point].separable
         # The columns that a plain lasso selects are independent, unless it has many solutions too.
         shortens = bool(np.any(form.l2)) or not job.resolved[point].is_elementwise
         terms = job.penalties[point]._terms
@@ -80,7 +85,7 @@ class RelaxedBackend(Backend):
             )
             lower, upper = (v if v.ndim == 1 else v[:, target] for v in (form.lower, form.upper))
             each.append(self._on_supports(own, coef[..., k], lower, upper, shortens, sets))
-        cells = Cells(*(np.stack(values, axis=-1) for values in list(zip(*each, strict=True))[:-1]))
+        cells: Cells = jax.tree.map(lambda *values: np.stack(values, axis=-1), *each)
         if job.n_targets:
             return cells
         worst = (values.max(axis=-1) for values in (cells.residual, cells.status, cells.steps))
@@ -99,35 +104,21 @@ class RelaxedBackend(Backend):
             data = dataclasses.replace(data, X=data.X[:, columns], is_mapped=False)
         data = dataclasses.replace(data, feature_names=None, target_names=None)
         lower, upper = (np.where(starts != 0, bound[columns], 0) for bound in (lower, upper))
-        penalties = data.boundary.cast(
-            [box(*bounds) + sets for bounds in zip(lower, upper, strict=True)]
-        )
-        own = Job(
-            data=data,
-            splits=[everything(data)],
-            penalties=penalties,
-            resolved=[check_penalty(data, penalty, False) for penalty in penalties],
-            n_targets=0,
-            fit_intercept=job.fit_intercept,
-            standardize=job.standardize,
-            tol=job.tol,
-            max_steps=job.max_steps,
-            resources=dataclasses.replace(job.resources, devices=()),
-            workers=job.workers,
-            starts=starts,
-        )
-        backend, task = choose_backend(own), Task(range(1), range(1))
+        penalties = [box(*bounds) + sets for bounds in zip(lower, upper, strict=True)]
+        resources = dataclasses.replace(job.resources, devices=())
+        own = make_job(data, penalties, settings_of(job), job.workers)
+        own = dataclasses.replace(own, resources=resources, starts=starts)
+        backend = choose_backend(own)
         with backend.computing():
             found = [
-                _with_intercept(paths)[:-1]
+                _with_intercept(paths)
                 for point in range(len(penalties))
-                for paths in backend.solve(task, point, np.ones(1))
+                for paths in backend.solve(Task(range(1), range(1)), point, np.ones(1))
             ]
         job.workers.advance(-len(found))  # `solve` counts them, as mixes
-        cells = Cells(*(np.concatenate(values) for values in zip(*found, strict=True)))
+        cells: Cells = jax.tree.map(lambda *values: np.concatenate(values), *found)
         cells = _shortest(own, cells, lower, upper) if shortens and not sets._terms else cells
-        places = np.cumsum(changes) - 1
-        cells = Cells(*(values if values is None else values[places] for values in cells))
+        cells = cells.at(np.cumsum(changes) - 1)
         coef = np.zeros(path.shape)
         coef[:, columns] = cells.coef
         return cells._replace(coef=coef)
@@ -145,9 +136,10 @@ class RelaxedBackend(Backend):
 
 def _shortest(job: Job, refits: Cells, lower: np.ndarray, upper: np.ndarray) -> Cells:
     """The refits of least norm with the same losses. The bounds are shaped like their ``coef``."""
-    data, coef = job.data, refits.coef.copy()
+    data = job.data
+    coef = refits.coef.copy()
     is_centred = job.fit_intercept or data.loss._couples_rows
-    columns = Columns(data.X, np.asarray(data.weights, float), is_centred, job.standardize)
+    columns = WeightedDesign(data.X, np.asarray(data.weights, float), is_centred, job.standardize)
     if data.loss._is_shift_invariant and data.outputs:  # only the classes' differences count
         is_free = (upper - lower == np.inf).all(axis=-1, keepdims=True)
         coef -= is_free * coef.mean(axis=-1, keepdims=True)
@@ -161,7 +153,8 @@ def _shortest(job: Job, refits: Cells, lower: np.ndarray, upper: np.ndarray) -> 
 
 
 def _with_intercept(paths: Paths) -> Cells:
-    return paths.cells._replace(coef=np.asarray(paths.cells.coef, float), level=paths.intercept)
+    coef = np.asarray(paths.cells.coef, float)
+    return paths.cells._replace(coef=coef, level=paths.intercept, multiplier=None)
 
 
 def _blend(fit: Cells, refit: Cells, mixes: np.ndarray) -> Cells:

@@ -7,21 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg import losses
 from jaxreg._backend import Backend, Cells, Job, Paths, Task
 from jaxreg._core.boundary import warn
 from jaxreg._core.processes import from_each
 from jaxreg._core.resources import require_room
-from jaxreg._linear.closed_form.backend import RidgeBackend
 from jaxreg._linear.engines import choose_backend
-from jaxreg._linear.problem import step_limit
+from jaxreg._linear.lams import Scales, automatic_lams
 from jaxreg._linear.scores import Score, fold_weights
-from jaxreg._native.structure import is_form
-from jaxreg._newton.backend import NewtonBackend
+from jaxreg._migrations import FirstScales
 from jaxreg._sweep.checkpoint import Checkpoint, fingerprints
 from jaxreg._sweep.choice import fold_mean
 from jaxreg._sweep.extension import Extension, as_errors, has_failed, keeps_falling, next_extension
-from jaxreg._sweep.lams import Scales, automatic_lams
 from jaxreg._sweep.plan import Options, Plan
 from jaxreg._sweep.relaxed import RelaxedBackend
 from jaxreg._sweep.tables import ChosenFits, Tables
@@ -33,27 +29,20 @@ class Schedule:
     """It settles the backend and the λ, which have the axes (grid point, λ)."""
 
     def __init__(self, job: Job, plan: Plan, options: Options, score: Score | None) -> None:
-        self._job, self._plan, self._score, data = job, plan, score, job.data
+        self._job = job
+        self._plan = plan
+        self._options = options
+        self._score = score
         self._checkpoint = checkpoint = None
         if options.checkpoint is not None:
-            asked = (plan.n_lams, plan.ratio) if plan.given is None else plan.given
-            steps = step_limit(options.max_steps, data.loss)
-            marks = functools.partial(fingerprints, job, asked, steps, score, options)
-            self._checkpoint = checkpoint = Checkpoint(options.checkpoint, marks, data.is_shared)
-        judge = (
-            RelaxedBackend(job, plan.mixes) if plan.mixes else choose_backend(job, options.kernel)
-        )
-        self._backend = judge
+            marks = functools.partial(fingerprints, job, plan, score, options)
+            self._checkpoint = checkpoint = Checkpoint(
+                options.checkpoint, marks, job.data.is_shared
+            )
+        self._backend = RelaxedBackend(job, plan.mixes) if plan.mixes else choose_backend(job)
         self.basis = self._backend.basis
-        # With a kink or a block λmax depends on the solver, and the first release had only JAX's.
-        is_kinked = isinstance(data.loss, losses._Kinked) and options.kernel is None
-        is_old = bool(checkpoint and checkpoint.is_of_first_release)
-        has_block = any(not (is_form(each) or each.splits) for each in job.resolved)
-        if is_old and (is_kinked or has_block):
-            with data.boundary.computing():
-                judge = NewtonBackend(job)
-
-        self._scales = [Scales(judge, point, is_old) for point in range(len(job.penalties))]
+        kind = FirstScales if checkpoint and checkpoint.is_of_first_release else Scales
+        self._scales = [kind(self._backend, point) for point in range(len(job.penalties))]
 
         def choose_lams() -> np.ndarray:
             if plan.given is not None:
@@ -65,16 +54,16 @@ class Schedule:
         self.lams = checkpoint.lams(choose_lams) if checkpoint else choose_lams()
         self.lams = self.lams.repeat(plan.n_mixes, axis=1)
 
-    def solve(self, keep_path: bool, keep: bool) -> Tables:
+    def solve(self) -> Tables:
         """Cells and scores, with the axes (split, grid point, λ, ...).
 
         Without ``keep_path`` only the folds are solved, and the first split's entries are blank.
         An automatic grid grows until the folds' best λ lies within it.
         """
-        job, plan = self._job, self._plan
-        tables = self._solve_at(self.lams, self._checkpoint, keep_path, keep)
+        job = self._job
+        tables = self._solve_at(self.lams, self._checkpoint)
         while extension := self._next_extension(tables):
-            lams = extension.lams.repeat(plan.n_mixes, axis=1)
+            lams = extension.lams.repeat(self._plan.n_mixes, axis=1)
             self.lams = extension.join(self.lams, lams, 1)
             size = tables.nbytes * self.lams.shape[1] / tables.scores.shape[2]
             remedy = "ask for fewer λ, or pass keep_path=False or standardize=True"
@@ -82,11 +71,14 @@ class Schedule:
             job.workers.expect(lams.size * len(job.splits) * len(job.targets))
             name = f"{'before' if extension.is_first else 'after'}-{self.lams.shape[1]}"
             checkpoint = self._checkpoint and self._checkpoint.part(name, lams.shape[1])
-            tables.extend(self._solve_at(lams, checkpoint, keep_path, keep), extension)
+            tables.extend(self._solve_at(lams, checkpoint), extension)
+        if tables.held_out is not None:
+            tables.held_out[:, :, list(job.data.stand_ins)] = np.nan
         return tables
 
     def _next_extension(self, tables: Tables) -> Extension | None:
-        job, plan = self._job, self._plan
+        job = self._job
+        plan = self._plan
         if self._score is None or plan.given is not None:
             return None
         errors = self._errors(tables, self._score)
@@ -105,7 +97,9 @@ class Schedule:
 
     def _errors(self, tables: Tables, score: Score) -> np.ndarray:
         """The folds' mean, with the axes (grid point and γ, λ, target); NaN where a fit failed."""
-        job, plan, folds = self._job, self._plan, slice(len(self._plan.kept), None)
+        job = self._job
+        plan = self._plan
+        folds = slice(len(self._plan.kept), None)
         weights = fold_weights(job.data, job.splits[folds], bool(job.n_targets))
         errors = as_errors(fold_mean(tables.scores[folds], weights).astype(float), score.sign)
         errors[has_failed(tables.cells.status[folds]).any(axis=0) | np.isinf(errors)] = np.nan
@@ -116,13 +110,15 @@ class Schedule:
         """The places of each grid point's λ, from the most regularizing to the least."""
         return np.argsort(-self._plan.strengths(lams), axis=1, kind="stable")
 
-    def _solve_at(
-        self, lams: np.ndarray, checkpoint: Checkpoint | None, keep_path: bool, keep: bool
-    ) -> Tables:
-        job, backend, orders = self._job, self._backend, self._orders(lams)
-        n_kept, first = (len(self._plan.kept), 0) if keep_path else (0, 1)
-        tables = Tables(job, n_kept, orders, self._score, self._plan.n_coef, keep)
-        chunks = list(itertools.product(range(len(lams)), tasks_from(backend, first)))
+    def _solve_at(self, lams: np.ndarray, checkpoint: Checkpoint | None) -> Tables:
+        job = self._job
+        backend = self._backend
+        orders = self._orders(lams)
+        n_kept = job.n_kept if self._options.keep_path else 0
+        tables = Tables(
+            job, n_kept, lams, orders, self._score, self._plan.n_coef, self._options.keep
+        )
+        chunks = list(itertools.product(range(len(lams)), tasks_from(backend, 0 if n_kept else 1)))
         if checkpoint:
             n_cells = sum(len(s) * len(t) for _, (s, t) in chunks)
             chunks = checkpoint.resume(tables, chunks)
@@ -150,15 +146,15 @@ class Schedule:
 
         ``indices`` has the shape (fits, targets), and the cells have the fits first.
         """
-        job, backend = self._job, self._backend
+        job = self._job
+        backend = self._backend
         fits = ChosenFits(job, points, len(indices), self._plan.n_coef)
         orders = self._orders(self.lams)
         stages = np.argsort(orders, axis=1)[points, indices]  # their places along the path
-        is_closed_form = isinstance(backend, RidgeBackend)
 
         def work(chunk: tuple[int, Task]) -> int:
             point, task = chunk
-            if is_closed_form:
+            if backend.takes_lams_by_target:
                 for paths in backend.solve(task, point, self.lams[point, indices]):
                     fits.record(point, paths)
                 return len(indices) * len(task.targets)
@@ -201,10 +197,10 @@ def _run_gently(backend: Backend, work: Callable[[Any], None], items: Iterable[A
 def _at(paths: Paths, stages: np.ndarray, job: Job) -> Paths:
     """``paths`` at some of its λ, which ``stages`` gives for each of the job's targets."""
 
-    def pick(values: Any) -> Any:
+    def pick(values: np.ndarray) -> Any:
         if not job.n_targets:
             return values[stages[:, 0]]
         own = np.expand_dims(stages[:, paths.targets], tuple(range(1, values.ndim - 1)))
         return np.take_along_axis(values, own, axis=0)
 
-    return paths._replace(cells=Cells(*(v if v is None else pick(v) for v in paths.cells)))
+    return paths._replace(cells=paths.cells.map(pick))

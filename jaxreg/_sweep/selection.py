@@ -3,16 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.arrays import namespace
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import Module, static
 from jaxreg._core.result import Certified
-from jaxreg._linear.results import Fit, Path, predicted_mean
-from jaxreg._linear.scores import Score
-from jaxreg._sweep.choice import Choice
+from jaxreg._linear.results import Fit, Path
+from jaxreg.losses._links import predicted_mean
 
 _NEEDS_PATH = "needs the path, which was not kept; use best or best_1se, or pass keep_path=True"
 
@@ -104,7 +101,8 @@ class CrossValidation(Certified):
         For a classifier these are probabilities, where the loss has them; of two classes, the
         second's.
         """
-        loss, cell = self._fit(lam).loss, self._cell(lam)
+        loss = self._fit(lam).loss
+        cell = self._cell(lam)
         if self.held_out is None:
             raise ValueError("held-out predictions need cross_validate(..., keep=True)")
         z = self.held_out[*cell[:-1], :, cell[-1]].T if self._by_target else self.held_out[cell]
@@ -141,7 +139,8 @@ class CrossValidation(Certified):
         """
         import pandas as pd
 
-        shape, path = np.shape(self.mean), self.path
+        shape = np.shape(self.mean)
+        path = self.path
         index = np.indices(shape).reshape(len(shape), -1)
         columns: dict[str, Any] = {
             name: pd.Series(list(values)).to_numpy()[places]
@@ -188,7 +187,8 @@ class CrossValidation(Certified):
             return self.path.to_xarray()
         import xarray
 
-        grid, names = self.path.grid, self.best.target_names
+        grid = self.path.grid
+        names = self.best.target_names
         coords: dict[str, Any] = {name: np.asarray(values) for name, values in grid.items()}
         coords["lams" if grid else "lam"] = (self.path.axes, np.asarray(self.lams))
         coords |= {"target": np.fromiter(names, object)} if names and np.ndim(self.lam_min) else {}
@@ -201,8 +201,10 @@ class CrossValidation(Certified):
         for name, values in self.path.grid.items():
             rows[name] = f"{self.best_params[name]} is the best of {len(values)}"
         for lam in ("min", "1se"):
-            cell, coef = self._cell(lam), np.asarray(self._fit(lam).coef)
-            chosen, mean = np.asarray(getattr(self, f"lam_{lam}")), np.asarray(self.mean)[cell]
+            cell = self._cell(lam)
+            coef = np.asarray(self._fit(lam).coef)
+            chosen = np.asarray(getattr(self, f"lam_{lam}"))
+            mean = np.asarray(self.mean)[cell]
             if self._by_target:
                 text = f"{chosen.min():.4g} to {chosen.max():.4g} over {len(chosen)} targets: "
                 text += f"mean score {mean.mean():.6g}"
@@ -217,38 +219,3 @@ def _position(values: Any, chosen: Any) -> int:
     """Where a grid's ``values`` have the ``chosen`` one, which may have been rounded to float32."""
     kind = np.float32 if getattr(chosen, "dtype", None) == np.float32 else object
     return [np.array_equal(np.asarray(value, kind), chosen) for value in values].index(True)
-
-
-def assemble(
-    path: Path,
-    choice: Choice,
-    fits: list[Fit],
-    of_folds: tuple[Any, ...],
-    score: Score,
-    boundary: Boundary,
-) -> CrossValidation:
-    """From the ``fits`` at the two chosen cells, and the arrays that the folds gave."""
-    lams = namespace(*choice.best).asarray(path.lams)
-
-    def chosen(values: Any, index: Any) -> Any:
-        if boundary.traced:
-            return jnp.asarray(values)[index]
-        return np.asarray(values)[index] if np.ndim(index) else values[index]
-
-    arrays = {
-        **dict(zip(("scores", "status", "residual", "held_out"), of_folds, strict=True)),
-        "mean": choice.mean,
-        "se": choice.se,
-        "lam_min": lams[choice.best],
-        "lam_1se": lams[choice.best_1se],
-        "best": fits[0],
-        "best_1se": fits[1],
-    }
-    kind: Any = type(path.grid)  # an ordered one under a transformation
-    best_params = kind(zip(path.grid, map(chosen, path.grid.values(), choice.best), strict=True))
-    return CrossValidation(
-        **boundary.export(arrays),
-        best_params=best_params,
-        path=path._exported(boundary),
-        score=score.name,
-    )

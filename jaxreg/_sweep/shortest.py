@@ -20,7 +20,7 @@ _MOST_CHANGE = 1e-8  # of z, whose square is then lost in the rounding of the lo
 _SLACK = 1e-12  # by which a bound may be missed, lest rounding leave no point within them all
 
 
-class Columns:
+class WeightedDesign:
     """A design as its loss sees it: weighted, and centred if a constant in z is free.
 
     Args:
@@ -29,7 +29,8 @@ class Columns:
     """
 
     def __init__(self, X: Any, weights: np.ndarray, is_centred: bool, standardize: bool) -> None:
-        rows, features = np.count_nonzero(weights), X.shape[1]
+        rows = np.count_nonzero(weights)
+        features = X.shape[1]
         remedy = "end the path sooner with lam_ratio or lams"
         require_room("the selected columns", 3 * min(rows, features) * features, float, remedy)
         means = np.asarray(weights @ X, float)

@@ -68,7 +68,8 @@ def read_resamples(data: Dataset, resamples: Any) -> list[Split]:
     if resamples is None:
         return []
     if isinstance(resamples, _Resampling):
-        rng, strata = np.random.default_rng(resamples.seed), strata_of(data)
+        rng = np.random.default_rng(resamples.seed)
+        strata = strata_of(data)
         members = [np.flatnonzero((strata == k) & (data.weights > 0)) for k in np.unique(strata)]
         members = [rows for rows in members if len(rows)]
         draws: Iterable[Any] = (

@@ -9,6 +9,7 @@ from jaxreg._data.class_weights import weigh_classes
 from jaxreg._data.dataset import Dataset, read_dataset, read_shared_dataset
 from jaxreg._data.folds import read_folds
 from jaxreg._data.frames import encode
+from jaxreg._linear.problem import Settings
 from jaxreg._linear.results import Path
 from jaxreg._linear.scores import read_score
 from jaxreg._sweep.plan import Options, known_part
@@ -74,7 +75,25 @@ def path(
     X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight)
     resources = Resources.of(devices, memory, method, X)
     data = weigh_classes(_read(X, y, loss, sample_weight, offset, resources), class_weight)
-    options = Options.among(locals() | {"keep": False, "keep_path": True})
+    settings = Settings(
+        fit_intercept=fit_intercept,
+        standardize=standardize,
+        tol=tol,
+        max_steps=max_steps,
+        resources=resources,
+        kernel=kernel,
+    )
+    options = Options(
+        settings=settings,
+        penalty=penalty,
+        lams=lams,
+        lam_ratio=lam_ratio,
+        grid=grid,
+        relax=relax,
+        resamples=resamples,
+        progress=progress,
+        checkpoint=checkpoint,
+    )
     result: Path = run_sweep("path", data, options, [], None)
     return result
 
@@ -144,9 +163,28 @@ def cross_validate(
         raise TypeError("folds and groups set the program's shapes, so they cannot be traced")
     splits = read_folds(known_part(data), folds, groups, seed)
     score = read_score(score, data, splits)
-    result: CrossValidation = run_sweep(
-        "cross_validate", data, Options.among(locals()), splits, score
+    settings = Settings(
+        fit_intercept=fit_intercept,
+        standardize=standardize,
+        tol=tol,
+        max_steps=max_steps,
+        resources=resources,
+        kernel=kernel,
     )
+    options = Options(
+        settings=settings,
+        penalty=penalty,
+        lams=lams,
+        lam_ratio=lam_ratio,
+        grid=grid,
+        relax=relax,
+        resamples=resamples,
+        progress=progress,
+        checkpoint=checkpoint,
+        keep=keep,
+        keep_path=keep_path,
+    )
+    result: CrossValidation = run_sweep("cross_validate", data, options, splits, score)
     return result
 
 

@@ -192,8 +192,8 @@ class Loss(Module):
         """Each row's loss, and its first and second derivatives in z, by autodiff."""
 
         def first(z: Array) -> tuple[Array, Array]:
-            values, pull = jax.vjp(lambda z: self._rows(y, z), z)
-            return pull(jnp.ones_like(values))[0], values
+            values, pullback = jax.vjp(lambda z: self._rows(y, z), z)
+            return pullback(jnp.ones_like(values))[0], values
 
         def along(direction: Array) -> Any:
             return jax.jvp(first, (z,), (jnp.broadcast_to(direction, z.shape),), has_aux=True)

@@ -1,4 +1,4 @@
-"""What a row's Hessian in z has besides a diagonal, where its outputs make one loss."""
+"""What a loss's Hessian in z has besides a diagonal."""
 
 from typing import Any, Self
 

@@ -16,7 +16,7 @@ from jaxreg._core.arrays import namespace
 from jaxreg._core.labels import INDEX, Names, compare_indexes, index_of
 from jaxreg._core.module import static
 from jaxreg.losses._base import Loss, Response, read_numbers
-from jaxreg.losses._risk_sets import Incidence, PartialLikelihood, RiskSets
+from jaxreg.losses._risk_sets import PartialLikelihood, RiskSets
 from jaxreg.losses._times import without_rounding
 
 _FIELDS = "time", "event", "start", "stratum"
@@ -127,8 +127,7 @@ class Cox(Loss):
             raise ValueError(f"z must have shape {(len(y),)}, as y has, not {z.shape}")
         terms, events = likelihood.at(z, np.ones(len(z))), likelihood.events
         logs = likelihood.over_ties(terms.logs) / likelihood.over_ties(terms.weights)
-        to_rows = Incidence(events, np.arange(len(events)), (len(z), len(events)))
-        return to_rows @ (logs - terms.shifted[events])
+        return likelihood.to_rows(logs - terms.shifted[events])
 
     def _likelihood(self, table: np.ndarray) -> PartialLikelihood:
         return PartialLikelihood.of(RiskSets.of(table), self.ties == "efron")

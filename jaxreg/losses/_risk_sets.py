@@ -65,7 +65,7 @@ class Incidence(Module):
         return scipy.sparse.coo_array((ones, (self.rows, self.columns)), self.shape) @ values
 
 
-class Terms(NamedTuple):
+class EventTerms(NamedTuple):
     """The partial likelihood at one z: a logarithm for each event, in the order of their times."""
 
     shifted: Any  # (rows,): z less the largest in its block; 0 for a row that is never at risk
@@ -120,17 +120,21 @@ class PartialLikelihood(Module):
         survivors, tied = self.times @ (self.runs @ values), self.over_ties(values[self.events])
         return survivors[self.ties.rows] + lead(shares, tied) * tied
 
-    def spread(self, values: np.ndarray, shares: np.ndarray) -> Any:
+    def spread(self, values: Any, shares: Any) -> Any:
         """The transpose of `gather`: for each row, a sum over the events that it was at risk of."""
         sums = self.runs.T @ (self.times.T @ (self.ties @ values))
-        sums[self.events] += self.over_ties(lead(shares, values) * values)
-        return sums
+        return sums + self.to_rows(self.over_ties(lead(shares, values) * values))
+
+    def to_rows(self, values: Any) -> Any:
+        """Each event's value in its row, and 0 in the others."""
+        places = np.arange(len(self.events))
+        return Incidence(self.events, places, (len(self.blocks), len(places))) @ values
 
     def over_ties(self, values: Any) -> Any:
         """For each event, the sum of ``values`` over the events at its time."""
         return (self.ties @ values)[self.ties.rows]
 
-    def at(self, z: Any, weights: Any) -> Terms:
+    def at(self, z: Any, weights: Any) -> EventTerms:
         xp, size = namespace(z, weights, self.events), self.ties.shape[0]
         z, weights = xp.asarray(z), xp.asarray(weights, z.dtype)
         counts = (self.blocks < size) & (weights > 0)
@@ -143,7 +147,7 @@ class PartialLikelihood(Module):
         shares = 1 - self.is_efron * earlier.astype(z.dtype) / tied
         denominators = xp.where(is_real, self.gather(risks, shares), 1)
         mean_weights = is_real * self.over_ties(weights[self.events]) / tied
-        return Terms(shifted, risks, mean_weights, shares, denominators)
+        return EventTerms(shifted, risks, mean_weights, shares, denominators)
 
     def value(self, z: Any, weights: Any) -> Any:
         """The weighted sum of the losses. In the logarithms, the weights count as of mean 1."""

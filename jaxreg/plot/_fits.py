@@ -130,7 +130,8 @@ def calibration(
     if len(y) != len(predicted):
         raise ValueError(f"y has {len(y)} rows, but {len(predicted)} were cross-validated")
     compare_indexes({"y": index_of(y), "sample_weight": index_of(sample_weight)})
-    data = read_scored(cv.best, (len(y), *cv.best.coef.shape[1:]), y, sample_weight, None)
+    shape = len(y), *cv.best.coef.shape[1:]
+    data = read_scored(loss, cv.best._output_names, shape, y, sample_weight, None, cv.best._classes)
     weights = np.broadcast_to(np.asarray(data.entry_weights).T, predicted.T.shape).T
     place = place_of(target, cv.best)
     predicted, observed, weights = (

@@ -8,10 +8,12 @@ import numpy as np
 import scipy.sparse
 import scipy.special
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils._param_validation import Interval, StrOptions
+
+# scikit-learn has no public way to declare and check parameters.
+from sklearn.utils._param_validation import Interval, Options, StrOptions
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from jaxreg._core.sparse import intact
 from jaxreg._data.precision import survives_float32
@@ -23,6 +25,9 @@ POSITIVE = Interval(Real, 0, None, closed="neither")
 SHARE = Interval(Real, 0, 1, closed="both")
 COUNT = Interval(Integral, 1, None, closed="left")
 COUNT_OR_ZERO = Interval(Integral, 0, None, closed="left")
+FINITE = Interval(Real, None, None, closed="neither")
+INNER_SHARE = Interval(Real, 0, 1, closed="neither")
+NO_LIMIT = Options(Integral, {-1})
 POSITIVE_OR_INFINITE = Interval(Real, 0, None, closed="right")
 _TRACE = 1e-12  # of the total weight, for a class that has none
 _FLAGS = (
@@ -81,6 +86,23 @@ class Samples(NamedTuple):
         return self._replace(weights=weights)
 
 
+def _read_weights(given: Any, rows: int) -> np.ndarray:
+    if given is None or isinstance(given, Real):
+        given = np.full(rows, 1 if given is None else given)
+    weights: np.ndarray = check_array(
+        given,
+        ensure_2d=False,
+        dtype=np.float64,
+        ensure_non_negative=True,
+        input_name="sample_weight",
+    )
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight must have the shape {(rows,)}, not {weights.shape}")
+    if not weights.any():
+        raise ValueError("sample_weight must have a weight that is not zero")
+    return weights
+
+
 class Estimator(BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = RULES
     coef_: Any
@@ -92,8 +114,7 @@ class Estimator(BaseEstimator):
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32], **how)
         X = scipy.sparse.csr_array(X) if scipy.sparse.issparse(X) else X
         y = y.toarray() if scipy.sparse.issparse(y) else y
-        weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
-        return Samples(X, y, weights)
+        return Samples(X, y, _read_weights(sample_weight, len(y)))
 
     def _read_new(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -138,7 +159,7 @@ class Regressor(RegressorMixin, Estimator):
         return tags
 
 
-class Classifier(ClassifierMixin, Estimator):
+class LabelEstimator(ClassifierMixin, Estimator):
     def _read_labels(self, X: Any, y: Any, sample_weight: Any) -> Samples:
         """The rows, with their classes' weights in their own."""
         X, y, weights = self._read(X, y, sample_weight)

@@ -11,7 +11,7 @@ from sklearn.model_selection import check_cv
 from jaxreg._linear.problem import read_lams
 from jaxreg._sweep.sweeps import cross_validate
 from jaxreg.sklearn._base import COUNT, POSITIVE, RULES, SHARE, Regressor, Samples, estimator
-from jaxreg.sklearn._solve import Solved, limits, net, sklearn_warnings, solve
+from jaxreg.sklearn._solve import Estimate, limits, net, sklearn_warnings, solve
 
 
 @estimator
@@ -98,7 +98,7 @@ class _ChosenNet(_Net):
             ]
         errors = np.array([sweep.scores.T for sweep in sweeps])
         i, j = np.unravel_index(np.nanmean(errors, axis=2).argmin(), grids.shape)
-        self.coef_, self.intercept_, steps, self.dual_gap_ = Solved.of(sweeps[i].path[j])
+        self.coef_, self.intercept_, steps, self.dual_gap_ = Estimate.of(sweeps[i].path[j])
         self.alpha_, self.n_iter_, self.mse_path_ = grids[i, j], int(steps), errors.squeeze()
         self.alphas_ = grids if len(ratios) > 1 and isinstance(self.alphas, Integral) else grids[0]
         if "l1_ratio" in self.get_params():
@@ -111,8 +111,8 @@ class _ChosenNet(_Net):
         if ratio == 0:
             raise ValueError("with l1_ratio=0 no alpha zeroes the coefficients, so give alphas")
         shares = rows.weights / rows.total
-        pulls = (shares * (rows.y - self.fit_intercept * shares @ rows.y)) @ rows.X
-        top = (pulls if self.positive else np.abs(pulls)).max() / ratio
+        correlations = (shares * (rows.y - self.fit_intercept * shares @ rows.y)) @ rows.X
+        top = (correlations if self.positive else np.abs(correlations)).max() / ratio
         least, count = np.finfo(float).resolution, int(self.alphas)
         return np.geomspace(top, top * self.eps, count) if top > least else np.full(count, least)
 

@@ -41,7 +41,7 @@ LOSSES: dict[str, Callable[[Any, Any, Any], Array]] = {
 }
 
 
-class Settings(NamedTuple):
+class EpochSettings(NamedTuple):
     """The step of update t is rate / (delay + t)^power."""
 
     rate: float
@@ -54,7 +54,7 @@ class Settings(NamedTuple):
     average_from: float  # the first update in the mean
 
 
-class Progress(NamedTuple):
+class EpochState(NamedTuple):
     """Arrays hold the coefficients, then the intercept."""
 
     w: Any
@@ -81,15 +81,15 @@ def by_rows(X: Any) -> Any:
 
 
 def run_epoch(
-    loss: str, settings: Settings, state: Progress, data: tuple[Any, ...], order: np.ndarray
-) -> Progress:
+    loss: str, settings: EpochSettings, state: EpochState, data: tuple[Any, ...], order: np.ndarray
+) -> EpochState:
     """Update on the rows ``order`` of ``data``, which holds `by_rows` X, y and the weights."""
     return (_run_native if core() else _run_jax)(loss, settings, state, data, order)
 
 
 def _run_native(
-    loss: str, settings: Settings, state: Progress, data: tuple[Any, ...], order: np.ndarray
-) -> Progress:
+    loss: str, settings: EpochSettings, state: EpochState, data: tuple[Any, ...], order: np.ndarray
+) -> EpochState:
     (X, y, weights), arrays = data, np.array([state.w, state.mean, state.paid], float)
     numbers, t, owed = np.array(settings, float).tolist(), float(state.t), float(state.owed)
     epoch = core().SgdEpoch(loss, numbers, arrays, t, owed, y, weights, order)
@@ -98,12 +98,12 @@ def _run_native(
     else:
         owed, objective = epoch.on_dense(X)
     w, mean, paid = arrays
-    return Progress(w, mean, t + len(order), owed, paid, objective)
+    return EpochState(w, mean, t + len(order), owed, paid, objective)
 
 
 def _run_jax(
-    loss: str, settings: Settings, state: Progress, data: tuple[Any, ...], order: np.ndarray
-) -> Progress:
+    loss: str, settings: EpochSettings, state: EpochState, data: tuple[Any, ...], order: np.ndarray
+) -> EpochState:
     X, y, weights = data
     size, state = int(np.clip(_CHUNK // X.shape[1], 1, 512)), state._replace(objective=np.zeros(()))
     with jax.enable_x64(True):
@@ -112,15 +112,15 @@ def _run_jax(
             part = X[rows].toarray() if scipy.sparse.issparse(X) else X[rows]
             chunk[: len(rows)] = np.column_stack([part, np.ones(len(rows)), y[rows], weights[rows]])
             state = _update(loss, np.array(settings, float), state, chunk, len(rows))
-    return Progress(*map(np.asarray, state))
+    return EpochState(*map(np.asarray, state))
 
 
 @functools.partial(jax.jit, static_argnames="loss")
-def _update(loss: str, numbers: Any, state: Progress, chunk: Array, count: Array) -> Progress:
+def _update(loss: str, numbers: Any, state: EpochState, chunk: Array, count: Array) -> EpochState:
     rate, delay, power, l1, l2, epsilon, has_intercept, average_from = numbers
     penalized = jnp.arange(len(state.w)) < len(state.w) - 1
 
-    def step(i: Array, state: Progress) -> Progress:
+    def step(i: Array, state: EpochState) -> EpochState:
         w, mean, t, owed, paid, objective = state
         x, y, weight = chunk[i, :-2], chunk[i, -2], chunk[i, -1]
         eta = rate / (delay + t) ** power
@@ -133,7 +133,7 @@ def _update(loss: str, numbers: Any, state: Progress, chunk: Array, count: Array
         owed += eta * l1
         sign = jnp.sign(w)
         shrunk = jnp.where(penalized, sign * jnp.maximum(sign * w - owed - sign * paid, 0) + 0.0, w)
-        return Progress(shrunk, mean, t + 1, owed, paid + shrunk - w, objective)
+        return EpochState(shrunk, mean, t + 1, owed, paid + shrunk - w, objective)
 
-    end: Progress = jax.lax.fori_loop(0, count, step, state)
+    end: EpochState = jax.lax.fori_loop(0, count, step, state)
     return end

@@ -8,15 +8,14 @@ import numpy as np
 import scipy.optimize
 import scipy.sparse
 from sklearn.metrics import d2_tweedie_score
-from sklearn.utils._param_validation import Interval
 
 from jaxreg import losses
 from jaxreg._core.module import static
 from jaxreg._core.status import Status
 from jaxreg._linear.fit import fit
 from jaxreg._penalties.elementwise import elastic_net, l1
-from jaxreg.sklearn._base import RULES, Regressor, Samples, estimator, options
-from jaxreg.sklearn._solve import Solved, limits, sklearn_warnings, solve
+from jaxreg.sklearn._base import FINITE, INNER_SHARE, RULES, Regressor, Samples, estimator, options
+from jaxreg.sklearn._solve import Estimate, limits, sklearn_warnings, solve
 
 _NEWTONS = "cd", "cd-gram", "cg", "cholesky"
 _BARRIERS = 1e-2, 1e-4, 1e-6, 1e-8  # as shares of the mean of y
@@ -55,7 +54,7 @@ class _Generalized(Regressor):
     _has_many_targets: ClassVar[bool] = False
     _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
         "link": [options("auto", "identity", "log")],
-        "power": [Interval(Real, None, None, closed="neither")],
+        "power": [FINITE],
         "solver": [options("auto", "lbfgs", *(f"newton-{name}" for name in _NEWTONS))],
     }
     alpha: float = 1.0
@@ -96,7 +95,7 @@ class _Generalized(Regressor):
         self.coef_, self.intercept_, self.n_iter_ = *solved[:2], int(solved.steps)
         return self
 
-    def _solve_for_positive_means(self, rows: Samples) -> Solved:
+    def _solve_for_positive_means(self, rows: Samples) -> Estimate:
         """Under the identity link, the best fit may have means of 0, at rows where y is 0.
 
         A small y in their place is a barrier, which shrinks as in an interior point method.
@@ -129,7 +128,7 @@ class _Generalized(Regressor):
                     "and the best fit lies beyond that; use link='log'"
                 )
         coef = coef.astype(dtype)
-        return Solved(coef[:features], coef[features:].sum(), steps, Solved.of(result).gap)
+        return Estimate(coef[:features], coef[features:].sum(), steps, Estimate.of(result).gap)
 
     def predict(self, X: Any) -> Any:
         """The predicted mean."""
@@ -191,7 +190,7 @@ class QuantileRegressor(Regressor):
 
     _has_many_targets: ClassVar[bool] = False
     _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
-        "quantile": [Interval(Real, 0, 1, closed="neither")],
+        "quantile": [INNER_SHARE],
         "solver": [options("highs", "highs-ds", "highs-ipm", "interior-point", "revised simplex")],
         "solver_options": [dict, None],
     }

@@ -17,7 +17,7 @@ from jaxreg.sklearn._base import (
     POSITIVE_OR_INFINITE,
     RULES,
     SHARE,
-    Classifier,
+    LabelEstimator,
     Samples,
     Sparsifiable,
     estimator,
@@ -26,7 +26,7 @@ from jaxreg.sklearn._base import (
 )
 from jaxreg.sklearn._scoring import knowing_classes, path_scores, score
 from jaxreg.sklearn._solve import (
-    Solved,
+    Estimate,
     limits,
     net,
     sklearn_warnings,
@@ -57,7 +57,7 @@ def _stack(trees: Any) -> Any:
 
 
 @estimator
-class _Logistic(Sparsifiable, Classifier):
+class _Logistic(Sparsifiable, LabelEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
         "alphas": [COUNT, "array-like"],
         "C": [POSITIVE_OR_INFINITE, None, _UNSET],
@@ -107,7 +107,7 @@ class _Logistic(Sparsifiable, Classifier):
         loss = "logistic" if is_binary else "multinomial"
         return rows._replace(X=X).with_every_class(), loss, settings
 
-    def _by_class(self, solved: Solved) -> Solved:
+    def _by_class(self, solved: Estimate) -> Estimate:
         """With an axis of classes, of one for two classes, and the intercept in its place."""
         coef, intercept = solved.coef, solved.intercept
         if self._ones:
@@ -224,12 +224,12 @@ class LogisticRegressionCV(_Logistic):
 
     def _fold(
         self, rows: Samples, ratio: float, train: Any, test: Any
-    ) -> tuple[Solved, np.ndarray]:
+    ) -> tuple[Estimate, np.ndarray]:
         own, loss, settings = self._problem(rows.only(train))
         (X, y, weights), lams = own, self.alphas_ / own.total
         with sklearn_warnings():
             fits = path(X, y, loss, net(ratio), lams, sample_weight=weights, **settings)
-        solved, shell = self._by_class(Solved.of(fits)), LogisticRegression()
+        solved, shell = self._by_class(Estimate.of(fits)), LogisticRegression()
         shell.classes_, labelled = self.classes_, rows._replace(y=self.classes_[rows.y])
         scorer = knowing_classes(self._scoring, self.classes_)
         return solved, np.array(path_scores(shell, scorer, solved, labelled, test))

@@ -8,20 +8,20 @@ import scipy.special
 from sklearn.utils.metaestimators import available_if
 
 from jaxreg import losses
-from jaxreg._linear.results import log_odds, predicted_mean
 from jaxreg._penalties.elementwise import l2
 from jaxreg._penalties.penalty import Penalty
+from jaxreg.losses._links import log_odds, predicted_mean
 from jaxreg.sklearn._base import (
     NONNEGATIVE,
     RULES,
-    Classifier,
     Estimator,
+    LabelEstimator,
     Regressor,
     Samples,
     estimator,
     log_probabilities,
 )
-from jaxreg.sklearn._solve import Solved, limits, solve
+from jaxreg.sklearn._solve import Estimate, limits, solve
 
 
 @estimator
@@ -40,7 +40,7 @@ class _Regularized(Estimator):
     max_iter: int | None = None
     warm_start: bool = False
 
-    def _solve(self, rows: Samples, loss: Any) -> Solved:
+    def _solve(self, rows: Samples, loss: Any) -> Estimate:
         penalty = self.alpha * (l2() if self.penalty is None else self.penalty)
         settings = {"fit_intercept": self.fit_intercept, "standardize": self.standardize}
         solved = solve(rows, loss, penalty, self._warm_coef(), **settings, **limits(self))
@@ -74,7 +74,7 @@ def _has_probabilities(model: Any) -> bool:
 
 
 @estimator
-class RegularizedClassifier(Classifier, _Regularized):
+class RegularizedClassifier(LabelEstimator, _Regularized):
     """Minimizes mean ``loss`` + ``alpha``·``penalty``, as `jaxreg.fit` does; by default with L2.
 
     With more than two classes, ``"logistic"`` is multinomial, and other losses, its subclasses

@@ -16,7 +16,7 @@ from jaxreg._sweep.sweeps import path
 from jaxreg.sklearn._base import NONNEGATIVE, RULES, Regressor, Samples, estimator, options
 from jaxreg.sklearn._scoring import path_scores, score
 from jaxreg.sklearn._solve import (
-    Solved,
+    Estimate,
     dense_if_small,
     is_small,
     limits,
@@ -29,7 +29,7 @@ _DIRECT = "auto", "svd", "cholesky"
 _MOST_DENSE = 2**28  # entries of a sparse X that leave-one-out will make dense
 
 
-def _ridge_path(rows: Samples, alphas: Any, fit_intercept: bool) -> Solved:
+def _ridge_path(rows: Samples, alphas: Any, fit_intercept: bool) -> Estimate:
     lams, (X, y, weights) = np.asarray(alphas) / rows.total, rows
     with sklearn_warnings():
         if scipy.sparse.issparse(X := dense_if_small(X)):
@@ -37,12 +37,12 @@ def _ridge_path(rows: Samples, alphas: Any, fit_intercept: bool) -> Solved:
             result = path(X, y, "squared", net(0), lams, **shared)  # type: ignore[arg-type]
         else:
             result = ridge(X, y, lams, fit_intercept, sample_weight=weights)
-    return Solved.of(result)
+    return Estimate.of(result)
 
 
-def _fit_ridge(model: Any, rows: Samples, alpha: float, is_direct: bool) -> Solved:
+def _fit_ridge(model: Any, rows: Samples, alpha: float, is_direct: bool) -> Estimate:
     if is_direct and not model.positive and isinstance(dense_if_small(rows.X), np.ndarray):
-        return Solved(*(values[0] for values in _ridge_path(rows, [alpha], model.fit_intercept)))
+        return Estimate(*(values[0] for values in _ridge_path(rows, [alpha], model.fit_intercept)))
     penalty = alpha / rows.total * net(0, model.positive)
     return solve(rows, "squared", penalty, fit_intercept=model.fit_intercept, **limits(model))
 
@@ -158,11 +158,13 @@ class RidgeCV(Regressor):
         curvature = np.full(X.shape[1], np.median(alphas) / rows.total)
         give = leverage(X[:, None], np.ones((len(X), 1, 1)), shares, curvature, self.fit_intercept)
         moves, scores, results = give.moves[:, 0], [], []
-        pulls = (moves.T * shares) @ Y
+        projections = (moves.T * shares) @ Y
         for alpha in alphas:
             gains = give.gains(alpha / np.median(alphas))
             with np.errstate(divide="ignore", invalid="ignore"):  # a lone row has no others
-                misses = (Y - (moves * gains) @ pulls) / (1 - shares * (moves**2 @ gains))[:, None]
+                misses = (Y - (moves * gains) @ projections) / (1 - shares * (moves**2 @ gains))[
+                    :, None
+                ]
             result = weights[:, None] * misses**2 if self.scoring is None else Y - misses
             scores.append(self._score(result, Y, weights))
             results += [result.reshape(y.shape)] * self.store_cv_results

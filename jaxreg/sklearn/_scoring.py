@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.metrics import check_scoring
 
 from jaxreg.sklearn._base import Samples
-from jaxreg.sklearn._solve import Solved
+from jaxreg.sklearn._solve import Estimate
 
 
 def score(shell: Any, scoring: Any, X: Any, y: np.ndarray, weights: Any) -> float:
@@ -36,7 +36,7 @@ def knowing_classes(scoring: Any, classes: np.ndarray) -> Any:
     return scorer
 
 
-def path_scores(shell: Any, scoring: Any, path: Solved, rows: Samples, test: Any) -> list[float]:
+def path_scores(shell: Any, scoring: Any, path: Estimate, rows: Samples, test: Any) -> list[float]:
     """The score on the ``test`` rows of each fit of a path, which ``shell`` takes on in turn."""
     held_out, scores = [values[test] for values in rows], []
     for shell.coef_, shell.intercept_ in zip(path.coef, path.intercept, strict=True):

@@ -11,21 +11,21 @@ import scipy.sparse
 import scipy.special
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import train_test_split
-from sklearn.utils._param_validation import Interval
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import _check_partial_fit_first_call, check_classification_targets
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
 
 from jaxreg._core.boundary import warn
 from jaxreg._core.resources import require_room
 from jaxreg.sklearn._base import (
     COUNT,
     COUNT_OR_ZERO,
+    INNER_SHARE,
     NONNEGATIVE,
     POSITIVE,
     RULES,
     SHARE,
-    Classifier,
     Estimator,
+    LabelEstimator,
     Regressor,
     Samples,
     Sparsifiable,
@@ -35,8 +35,8 @@ from jaxreg.sklearn._base import (
 from jaxreg.sklearn._epochs import (
     LOSSES,
     REGRESSION_LOSSES,
-    Progress,
-    Settings,
+    EpochSettings,
+    EpochState,
     by_rows,
     run_epoch,
     slope_at,
@@ -57,7 +57,7 @@ _RULES = RULES | {
     "penalty": [options("l1", "l2", "elasticnet"), None],
     "power_t": [Real],
     "tol": [NONNEGATIVE, None],
-    "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
+    "validation_fraction": [INNER_SHARE],
 }
 
 
@@ -79,7 +79,7 @@ class _Stochastic(Sparsifiable, Estimator):
     n_iter_no_change: int = 5
     warm_start: bool = False
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> EpochSettings:
         ratio = {"l1": 1, "elasticnet": self.l1_ratio}.get(str(self.penalty), 0)
         if ratio is None:
             raise ValueError("penalty='elasticnet' needs an l1_ratio")
@@ -92,7 +92,7 @@ class _Stochastic(Sparsifiable, Estimator):
             schedule = 1 / self.alpha, 1 / (first * self.alpha) - 1, 1
         alpha = self.alpha * (self.penalty is not None)
         strengths, start = (alpha * ratio, alpha * (1 - ratio)), float(self.average) or np.inf
-        return Settings(*schedule, *strengths, self.epsilon, self.fit_intercept, start)
+        return EpochSettings(*schedule, *strengths, self.epsilon, self.fit_intercept, start)
 
     def _read_more(self, X: Any, y: Any, sample_weight: Any) -> Samples:
         if self.early_stopping:
@@ -140,7 +140,7 @@ class _Stochastic(Sparsifiable, Estimator):
         for rows, seed, w, mean in zip(
             problems, seeds, self._iterates if self.average else shown, shown, strict=True
         ):
-            state = Progress(w, mean, np.array(self.t_), zero, np.zeros_like(w), zero)
+            state = EpochState(w, mean, np.array(self.t_), zero, np.zeros_like(w), zero)
             epochs = orders(len(held_out), seed if self.shuffle else None)
             epochs = itertools.islice(epochs, 1 if is_partial else self.max_iter)
             rows = Samples(X, *(np.require(part, float, ["C", "A"]) for part in rows[1:]))
@@ -161,8 +161,8 @@ class _Stochastic(Sparsifiable, Estimator):
         return self
 
     def _descend(
-        self, state: Progress, rows: Samples, held_out: np.ndarray, epochs: Iterator[np.ndarray]
-    ) -> tuple[Progress, int]:
+        self, state: EpochState, rows: Samples, held_out: np.ndarray, epochs: Iterator[np.ndarray]
+    ) -> tuple[EpochState, int]:
         settings, best, stale = self._settings(), np.inf, 0
         X, y, weights = (values[held_out] for values in rows) if held_out.any() else rows
         for epoch, order in enumerate(epochs, 1):
@@ -222,7 +222,7 @@ class SGDRegressor(Regressor, _Stochastic):
 
 
 @estimator
-class _StochasticClassifier(Classifier, _Stochastic):
+class _StochasticClassifier(LabelEstimator, _Stochastic):
     class_weight: Any = None
     n_jobs: int | None = None
 
@@ -246,7 +246,15 @@ class _StochasticClassifier(Classifier, _Stochastic):
         rows = self._read_more(X, y, sample_weight)
         if self.class_weight == "balanced":
             raise ValueError("class_weight='balanced' needs all the rows; give partial_fit a dict")
-        _check_partial_fit_first_call(self, classes)
+        if classes is not None:
+            given = unique_labels(classes)
+            if not np.array_equal(given, getattr(self, "classes_", given)):
+                raise ValueError(
+                    f"classes must be those of the last call, {self.classes_}, not {given}"
+                )
+            self.classes_ = given
+        elif not hasattr(self, "classes_"):
+            raise ValueError("classes must be passed on the first call to partial_fit")
         problems = self._problems(rows)
         if not hasattr(self, "t_"):
             self._restart(len(problems), None, None)

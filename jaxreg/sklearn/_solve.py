@@ -34,7 +34,7 @@ def sklearn_warnings() -> Iterator[None]:
         WARNING_CLASS.reset(token)
 
 
-class Solved(NamedTuple):
+class Estimate(NamedTuple):
     """In scikit-learn's layout: ``coef`` has the features on its last axis."""
 
     coef: Any
@@ -43,7 +43,7 @@ class Solved(NamedTuple):
     gap: Any  # a bound on the duality gap
 
     @classmethod
-    def of(cls, result: Any) -> "Solved":
+    def of(cls, result: Any) -> "Estimate":
         """From a `Fit` or a `Path`."""
         coef = result.coef.swapaxes(-1, -2) if result._has_outputs else result.coef
         steps, gap = np.maximum(result.steps, 1), result.residual * np.abs(result.value)
@@ -63,7 +63,9 @@ def dense_if_small(X: Any) -> Any:
     return X.toarray() if scipy.sparse.issparse(X) and is_small(X) else X
 
 
-def solve(rows: Samples, loss: Any, penalty: Penalty, start: Any = None, **options: Any) -> Solved:
+def solve(
+    rows: Samples, loss: Any, penalty: Penalty, start: Any = None, **options: Any
+) -> Estimate:
     """`fit`, from a ``start`` in scikit-learn's layout."""
     X, y, weights = rows
     if start is not None:
@@ -72,7 +74,9 @@ def solve(rows: Samples, loss: Any, penalty: Penalty, start: Any = None, **optio
         start = np.atleast_2d(start).T
         start = start[:, 0] if y.ndim == 1 and start.shape[1] == 1 else start
     with sklearn_warnings():
-        solved = Solved.of(fit(X, y, loss, penalty, sample_weight=weights, start=start, **options))
+        solved = Estimate.of(
+            fit(X, y, loss, penalty, sample_weight=weights, start=start, **options)
+        )
     if not np.isfinite(solved.coef).all():
         raise ValueError("the fit overflowed to non-finite coefficients; scale X and y")
     return solved

@@ -2,13 +2,12 @@
 
 import itertools
 from dataclasses import field
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import scipy.sparse
 from sklearn.utils import check_array
-from sklearn.utils._param_validation import Options
 
 from jaxreg._core.boundary import warn
 from jaxreg._kernels.kernel import Kernel
@@ -18,11 +17,12 @@ from jaxreg._penalties.elementwise import l2
 from jaxreg.sklearn._base import (
     COUNT,
     COUNT_OR_ZERO,
+    NO_LIMIT,
     NONNEGATIVE,
     POSITIVE,
     POSITIVE_OR_INFINITE,
     RULES,
-    Classifier,
+    LabelEstimator,
     Samples,
     Sparsifiable,
     estimator,
@@ -41,7 +41,7 @@ _HARDENINGS = 7  # of C, by 100 each, in search of a hard margin
 
 
 @estimator
-class LinearSVC(Sparsifiable, Classifier):
+class LinearSVC(Sparsifiable, LabelEstimator):
     """Minimizes C·Σ loss + ½‖w‖² (or ‖w‖₁), one class against the rest. The intercept is free."""
 
     _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
@@ -108,7 +108,7 @@ def _is_matrix(X: Any) -> bool:
 
 
 @estimator
-class SVC(Classifier):
+class SVC(LabelEstimator):
     """The kernel SVM, which minimizes C·Σ hinge + ½‖f‖² for each pair of classes."""
 
     _parameter_constraints: ClassVar[dict[str, Any]] = RULES | {
@@ -119,7 +119,7 @@ class SVC(Classifier):
         "degree": [COUNT_OR_ZERO],
         "gamma": [options("scale", "auto"), NONNEGATIVE],
         "kernel": [options("linear", "poly", "rbf", "sigmoid", "precomputed"), callable],
-        "max_iter": [COUNT, Options(Integral, {-1})],
+        "max_iter": [COUNT, NO_LIMIT],
         "probability": ["boolean", options("deprecated")],
     }
     _objects = None  # the training X, where only the user's kernel can read it

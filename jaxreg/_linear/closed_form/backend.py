@@ -7,31 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg import losses
 from jaxreg._backend import Backend, Cells, Job, Paths, Task, pieces
 from jaxreg._core.arrays import namespace
 from jaxreg._core.status import Status
-from jaxreg._data.dataset import Dataset
 from jaxreg._linear.closed_form.spectrum import centred_rows, solve_by_rows, status_of
-from jaxreg._penalties.elementwise import is_plain_ridge
 
 MOST_TARGETS = 512
 _compiled_by_rows = jax.jit(solve_by_rows)
 
 
-def is_ridge(job: Job) -> bool:
-    """Whether a job is least squares on dense data under λ·½‖w‖², for each target on its own."""
-    is_separate = bool(job.n_targets) or not job.data.outputs
-    return is_least_squares(job.data) and is_separate and all(map(is_plain_ridge, job.penalties))
-
-
-def is_least_squares(data: Dataset) -> bool:
-    return type(data.loss) is losses.Squared and data.is_dense and data.target_weights is None
-
-
-def solve_each_at(backend: Backend, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
+def solve_each_at(backend: Backend, task: Task, point: int, lams: Any) -> Iterator[Paths]:
     """`Backend.solve`, where ``lams`` may have a column for each of the job's targets."""
-    if lams.ndim == 1 or isinstance(backend, RidgeBackend):
+    if lams.ndim == 1 or backend.takes_lams_by_target:
         yield from backend.solve(task, point, lams)
         return
     for target in pieces(task.targets, 1):
@@ -48,9 +35,12 @@ class RidgeBackend(Backend):
     From the first target that one cannot certify, it hands a task to its ``fallback``.
     """
 
+    takes_lams_by_target = True
+
     def __init__(self, job: Job, fallback: Callable[[], Backend]) -> None:
         super().__init__(job)
-        self._fallback, self._on_device = fallback, job.resources.by_products
+        self._fallback = fallback
+        self._on_device = job.resources.by_products
         self._flags = np.bool_(job.fit_intercept), np.bool_(job.standardize)
 
     def computing(self) -> contextlib.AbstractContextManager[Any]:
@@ -73,7 +63,8 @@ class RidgeBackend(Backend):
 
     def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
         """``lams`` may also have a column for each of the job's targets."""
-        job, left = self.job, task.targets
+        job = self.job
+        left = task.targets
         strengths = self._placed(lams.reshape(len(lams), -1) * self._strength(point))
         for paths in self._paths(task.splits[0], task.targets, strengths):
             if job.tol > 0 and np.any(paths.cells.status != Status.CONVERGED):
@@ -94,7 +85,8 @@ class RidgeBackend(Backend):
 
     def _paths(self, split: int, targets: range, lams: Any) -> Iterator[Paths]:
         """The solutions for ``targets``, in their order; or none, if they would lack digits."""
-        job, data = self.job, self.job.data
+        job = self.job
+        data = self.job.data
         data.require_finite()
         rows = data.X, self._targets(slice(None), targets), job.splits[split].weights(data)
         X, Y, weights = self._placed(rows)
@@ -113,7 +105,8 @@ class RidgeBackend(Backend):
 
     def _targets(self, rows: Any, targets: range) -> Any:
         """Part of y less the offset, with a column for each target. It may be a view of y."""
-        data, part = self.job.data, (rows, slice(targets.start, targets.stop))
+        data = self.job.data
+        part = (rows, slice(targets.start, targets.stop))
         y, offset = (v if v.ndim == 2 else v[:, None] for v in (data.y, data.offset))
         return np.subtract(y[part], offset[part], dtype=float) if data.has_offset else y[part]
 

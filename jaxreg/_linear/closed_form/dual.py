@@ -101,7 +101,8 @@ class DualRidgeBackend(RidgeBackend):
         return np.flatnonzero(weights), self._placed(weights[weights > 0])
 
     def _paths(self, split: int, targets: range, lams: Any) -> Iterator[Paths]:
-        job, test = self.job, self.job.splits[split].test
+        job = self.job
+        test = self.job.splits[split].test
         if test is not None and self._is_cheaper_from_the_whole(split, len(lams)):
             share = job.data.weights @ job.splits[split].repeats
             if self._is_accurate(self._whole.gap(share * lams)):
@@ -113,11 +114,14 @@ class DualRidgeBackend(RidgeBackend):
 
     def _is_cheaper_from_the_whole(self, split: int, n_lams: int) -> bool:
         """Whether a fold is all the rows but some, and had better use their decomposition."""
-        job, fold, weights = self.job, self.job.splits[split], self.job.data.weights
+        job = self.job
+        fold = self.job.splits[split]
+        weights = self.job.data.weights
         is_rest = isinstance(fold.train, int) and fold.test_repeats.max() == 1
         if not is_rest or job.standardize or weights[fold.test].min() * _UNEVEN < weights.max():
             return False
-        rows, held = len(self._whole.rows), int(fold.test_repeats.sum())
+        rows = len(self._whole.rows)
+        held = int(fold.test_repeats.sum())
         return 2 * n_lams * held**2 * rows <= _EIGEN_COST * (rows - held) ** 3
 
     def _centred(self, rows: np.ndarray, weights: Any, targets: range) -> tuple[Any, Any]:
@@ -130,10 +134,13 @@ class DualRidgeBackend(RidgeBackend):
         return Y, pivot + rest
 
     def _refit(self, split: int, targets: range, lams: Any, dual: _Dual) -> Iterator[Paths]:
-        job, (centre, rest) = self.job, dual.mean
+        job = self.job
+        centre, rest = dual.mean
         for part in pieces(targets, self._width(2 * len(lams) * sum(dual.V.shape))):
-            (Y, level), own = self._centred(dual.rows, dual.weights, part), of_targets(lams, part)
-            projected, gains = dual.Z.T @ Y, gains_of(dual.values, own)
+            Y, level = self._centred(dual.rows, dual.weights, part)
+            own = of_targets(lams, part)
+            projected = dual.Z.T @ Y
+            gains = gains_of(dual.values, own)
             value = own / 2 * summed(gains, projected**2)
             coef = coefficients(dual.V, gains, projected)
             level = level - rest @ coef
@@ -143,10 +150,14 @@ class DualRidgeBackend(RidgeBackend):
             yield Paths.of_targets(job, split, part, cells, centre)
 
     def _held_out(self, split: int, targets: range, lams: Any, dual: _Dual) -> Iterator[Paths]:
-        job, test, xp = self.job, self.job.splits[split].test, namespace(lams)
+        job = self.job
+        test = self.job.splits[split].test
+        xp = namespace(lams)
         assert test is not None
-        (rows, weights), shares = self._training(split), job.data.weights[test]
-        Z, size = dual.Z[np.isin(dual.rows, rows)], len(lams) * len(test)
+        rows, weights = self._training(split)
+        shares = job.data.weights[test]
+        Z = dual.Z[np.isin(dual.rows, rows)]
+        size = len(lams) * len(test)
         maps = functools.partial(self._maps, test, lams, dual)
         is_small = size * len(rows) * job.tol.itemsize <= job.resources.memory // 2
         operator = None
@@ -187,7 +198,8 @@ class DualRidgeBackend(RidgeBackend):
         for block in pieces(range(len(lams)), self.job.fitting(4 * left.size, len(lams))):
             self.job.workers.check()
             gains = 1 / (dual.values + lams[block.start : block.stop])
-            maps, xp = left * gains[:, None], namespace(left)
+            maps = left * gains[:, None]
+            xp = namespace(left)
             yield -xp.linalg.inv(xp.tensordot(maps, left.T, 1)) @ maps if is_left_out else maps
 
 
@@ -208,7 +220,8 @@ class _Operator(NamedTuple):
     def of(cls, matrices: Any, tol: float) -> "_Operator":
         if tol < _LOOSE:
             return cls(None, matrices)
-        xp, flat = namespace(matrices), matrices.reshape(len(matrices), -1)
+        xp = namespace(matrices)
+        flat = matrices.reshape(len(matrices), -1)
         parts = (each.astype(float) for each in xp.array_split(flat, 16, axis=1))
         products: Any = sum(each @ each.T for each in parts)
         sizes = xp.maximum(sqrt(products.diagonal()), xp.finfo(flat.dtype).tiny)[:, None]
@@ -227,7 +240,8 @@ class KernelRidgeBackend(DualRidgeBackend):
     """The kernel matrix K is both the rows' inner products and what the coefficients multiply."""
 
     def __init__(self, one_by_one: KernelBackend) -> None:
-        self._one_by_one, self.basis = one_by_one, one_by_one.basis
+        self._one_by_one = one_by_one
+        self.basis = one_by_one.basis
         super().__init__(one_by_one.job, lambda: one_by_one)
 
     @staticmethod
@@ -244,7 +258,9 @@ class KernelRidgeBackend(DualRidgeBackend):
         return self._one_by_one.matrix.among(np.arange(len(self.job.data.y)))
 
     def _products(self, rows: np.ndarray, weights: Any) -> tuple[Any, Any, Mean, Any]:
-        xp, K, root = namespace(weights), self._X[rows], sqrt(weights)
+        xp = namespace(weights)
+        K = self._X[rows]
+        root = sqrt(weights)
         mean = self._flags[0] * (weights @ K)
         G = (K - mean)[:, rows]
         G = root[:, None] * (G - self._flags[0] * (G @ weights)[:, None]) * root

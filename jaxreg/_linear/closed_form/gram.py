@@ -17,10 +17,9 @@ _CACHED = 2**20  # coefficients formed at once: new pages would cost as much as 
 
 
 class GramRidgeBackend(RidgeBackend):
-    def __init__(self, job: Job, fallback: Callable[[], Backend], has_rows: bool) -> None:
-        """If the ``fallback`` ``has_rows`` to factor, it also gets what has only a few digits."""
+    def __init__(self, job: Job, fallback: Callable[[], Backend]) -> None:
         super().__init__(job, fallback)
-        self._moments, self._has_rows = FoldMoments(job), has_rows
+        self._moments = FoldMoments(job)
         self._whole: tuple[System, Spectrum] | None = None  # which several tasks share
         self._lock = threading.Lock()
 
@@ -43,17 +42,22 @@ class GramRidgeBackend(RidgeBackend):
             with self._lock:
                 whole, spectrum = self._whole = self._whole or self._decompose(0)
         least = of_targets(lams, targets).min(keepdims=True)
-        if self._has_rows and not spectrum.error(least).max() <= epsilon(lams) ** 0.5:
-            return
-        V, size = spectrum.V, len(lams) * len(spectrum.V)
+        if job.is_held and not spectrum.error(least).max() <= epsilon(lams) ** 0.5:
+            return  # a factorization of the rows has more digits
+        V = spectrum.V
+        size = len(lams) * len(spectrum.V)
         errors = whole.test and _SquaredErrors(spectrum, whole.test)
         most = MOST_TARGETS // 2 if errors else max(_CACHED // size, 32)
         for part in pieces(targets, self._width(2 * size, most)):
-            system, own = whole.of_targets(slice(part.start, part.stop)), of_targets(lams, part)
-            projected, gains = V.T @ system.train.yx.T, gains_of(spectrum.values, own)
+            system = whole.of_targets(slice(part.start, part.stop))
+            own = of_targets(lams, part)
+            projected = V.T @ system.train.yx.T
+            gains = gains_of(spectrum.values, own)
             total = system.train.yy
             error = errors and system.test and errors.of(system.test, gains, projected, total)
-            coef, level, intercept = None, None, 0
+            coef = None
+            level = None
+            intercept = 0
             if error is None or np.isnan(np.asarray(error)).any():
                 coef = coefficients(V, gains, projected)
                 level = system.level - system.rest @ coef
@@ -71,24 +75,31 @@ class _SquaredErrors:
     """
 
     def __init__(self, spectrum: Spectrum, test: HeldOut) -> None:
-        V, values, xp = spectrum.V, spectrum.values, namespace(spectrum.V)
-        xx, apart = V.T @ test.products.xx @ V, values - values[:, None]
+        V = spectrum.V
+        values = spectrum.values
+        xp = namespace(spectrum.V)
+        xx = V.T @ test.products.xx @ V
+        apart = values - values[:, None]
         is_near = abs(apart) <= epsilon(values) ** 0.4 * xp.maximum(values, values[:, None])
         is_diagonal = xp is np and np.count_nonzero(is_near) == len(values)  # as it mostly is
         self._near = xx.diagonal()[:, None] if is_diagonal else xp.where(is_near, xx, 0)
         self._far = xp.where(is_near, 0, divide(xx, apart))
         # By Cauchy and Schwarz, the terms of far·projected sum to at most √(reach·total).
         self._reach = (self._far**2 @ values)[:, None, None]
-        self._V, self._shift = V, (test.dx @ V)[:, None, None]
+        self._V = V
+        self._shift = (test.dx @ V)[:, None, None]
 
     def of(self, test: HeldOut, gains: Any, projected: Any, total: Any) -> Any:
         """Of shape (λ, targets), and NaN where too many digits cancel."""
-        (_, yx, yy), squares, near = test.products, projected**2, self._near
+        _, yx, yy = test.products
+        squares = projected**2
+        near = self._near
         near = near * squares if near.shape[1] == 1 else projected * (near @ projected)
         far = self._far @ projected
         far -= self._V.T @ yx.T
         far *= projected
-        quadratic, shift = summed(gains**2, near), summed(gains * self._shift, projected)
+        quadratic = summed(gains**2, near)
+        shift = summed(gains * self._shift, projected)
         error = yy + quadratic + 2 * summed(gains, far) + (test.dy - shift) ** 2
         size = sqrt(summed(gains**2 * self._reach, squares) * total)
         return unless_cancelled(error, yy + abs(quadratic) + size)

@@ -36,14 +36,16 @@ def coefficients(V: Any, gains: Any, projected: Any) -> Any:
 
 def relative(gap: Any, value: Any, total: Any, intercept: Any, tol: Any) -> Any:
     """``gap`` over ``value``, with the cost of rounding the intercept to ``tol``'s type."""
-    xp, eps = namespace(value), epsilon(tol)
+    xp = namespace(value)
+    eps = epsilon(tol)
     gap = gap + (eps * intercept) ** 2 / 8
     return xp.maximum(divide(gap, xp.maximum(value, eps * total)), epsilon(value))
 
 
 def eigen(G: Any, diagonal: Any) -> tuple[Any, Any, Any]:
     """Values, vectors and `Spectrum.defect`, for a G whose rounding scales with ``diagonal``."""
-    xp, eps = namespace(G), epsilon(G)
+    xp = namespace(G)
+    eps = epsilon(G)
     values, V = xp.linalg.eigh(G)
     values = xp.maximum(values, eps**2 * values.max())
     sizes = sqrt(diagonal @ V**2)
@@ -70,7 +72,8 @@ class Spectrum(NamedTuple):
     @classmethod
     def of_factor(cls, R: Any, C: Any, rank: Any) -> tuple["Spectrum", Any]:
         """From A = Q·R and C = QᵀB, which keeps all the digits; and ``projected``."""
-        xp, eps = namespace(R), epsilon(R)
+        xp = namespace(R)
+        eps = epsilon(R)
         U, s, Vt = xp.linalg.svd(R, full_matrices=False)
         is_real = xp.arange(len(s)) < rank
         s = xp.where(is_real, xp.maximum(s, xp.finfo(s.dtype).tiny ** 0.25), 0)
@@ -97,15 +100,17 @@ class Spectrum(NamedTuple):
         self, lams: Any, projected: Any, total: Any, intercept: Any, tol: Any
     ) -> tuple[Any, Any]:
         """The objective, and a bound on its distance from the optimum as a share of it."""
-        xp, error = namespace(self.V), self.error(lams)
+        xp = namespace(self.V)
+        error = self.error(lams)
         value = xp.maximum(total - summed(gains_of(self.values, lams), projected**2), 0) / 2
         gap = xp.where(error < 0.5, error**2 * total, total)
         return value, relative(gap, value, total, intercept, tol)
 
     def invert(self, B: Any, lam: Any) -> Any:
         """(AᵀA + λI)⁻¹·B; NaN where that matrix is singular."""
-        is_wide, inner = self.V.shape[0] > self.V.shape[1], self.V.T @ B
-        W = self.V @ (inner / (self.values + lam)[:, None])
+        is_wide = self.V.shape[0] > self.V.shape[1]
+        inner = self.V.T @ B
+        W = self.V @ (inner / (self.values[:, None] + lam))
         W = W + (B - self.V @ inner) / lam if is_wide else W
         return namespace(W).where((lam == 0) & (is_wide | (self.values[-1] == 0)), np.nan, W)
 
@@ -122,7 +127,8 @@ def centred_rows(
     """A: the rows less their mean, scaled, times their weights' roots; that mean and that scale."""
     mean = Mean.of(X, weights)
     variance = weights @ mean.remove(X) ** 2
-    mean, scale = mean.times(fit_intercept), column_scale(variance, variance > 0, standardize)
+    mean = mean.times(fit_intercept)
+    scale = column_scale(variance, variance > 0, standardize)
     return mean.remove(X) * sqrt(weights)[:, None] / scale, mean, scale
 
 
@@ -130,13 +136,17 @@ def solve_by_rows(
     X: Any, Y: Any, weights: Any, lams: Any, fit_intercept: Any, standardize: Any, tol: Any
 ) -> tuple[Cells, Spectrum]:
     """Cells of shape (λ, [features,] targets), by QR. Their level is the intercept."""
-    xp, eps = namespace(X), epsilon(X)
+    xp = namespace(X)
+    eps = epsilon(X)
     A, x, units = centred_rows(X, weights, fit_intercept, standardize)
     y = Mean.of(Y, weights).times(fit_intercept)
     B = y.remove(Y) * sqrt(weights)[:, None]
-    mean, scale, norms = x.pivot + x.rest, units[:, None], sqrt((A * A).sum(0))
+    mean = x.pivot + x.rest
+    scale = units[:, None]
+    norms = sqrt((A * A).sum(0))
     order = xp.argsort(-norms)  # large columns first: the SVD then keeps small values accurate
-    is_tall, back = A.shape[0] >= A.shape[1], xp.argsort(order)
+    is_tall = A.shape[0] >= A.shape[1]
+    back = xp.argsort(order)
     Q, R = xp.linalg.qr(A[:, order]) if is_tall else (None, A[:, order])
     # The rank is judged with each column in units of its own rounding error.
     in_units = divide(R, xp.hypot(norms, mean / units)[order])
@@ -147,7 +157,8 @@ def solve_by_rows(
     def project(B: Any) -> Any:
         return B if Q is None else Q.T @ B
 
-    C, total = project(B), (B * B).sum(axis=0)
+    C = project(B)
+    total = (B * B).sum(axis=0)
     spectrum, projected = Spectrum.of_factor(R, C, rank)
     spectrum = spectrum._replace(V=spectrum.V[back])
 
@@ -169,7 +180,8 @@ def solve_by_rows(
         miss = subtract_product(Y, xp.c_[X, xp.ones_like(X[:, 0])], xp.vstack([W, intercept]))
         shift = Mean.of(miss, weights).times(fit_intercept)
         miss = shift.remove(miss) * sqrt(weights)[:, None]
-        step, value = least_squares(project(miss)), (miss * miss).sum(axis=0) / 2
+        step = least_squares(project(miss))
+        value = (miss * miss).sum(axis=0) / 2
         # QR solves a problem whose columns are each off by a few roundings.
         terms = (norms**2 @ (W * scale) ** 2) + total
         gap = (4 * eps) ** 2 * (terms + divide(value, balanced[rank - 1] ** 2))

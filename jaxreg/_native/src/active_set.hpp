@@ -22,10 +22,10 @@ class ActiveSet {
   // Moves w to the minimum of the quadratic model, over the support and the worst `violators`.
   void step(const Values& violation, Indices& violators) {
     Values& w = p_.w;
-    faces_.resize(factor_.size()), pull_.resize(factor_.size());
+    faces_.resize(factor_.size()), descent_.resize(factor_.size());
     for (Index a = factor_.size() - 1; a >= 0; --a) {
       const Index e = factor_.members[a];
-      faces_[a] = p_.penalty.face(e, w[e]), pull_[a] = -violation[e];
+      faces_[a] = p_.penalty.face(e, w[e]), descent_[a] = -violation[e];
       if (!faces_[a].holds(w[e])) drop(a);
     }
     Indices joining;
@@ -44,15 +44,15 @@ class ActiveSet {
       }
       for (Pair& pair : pairs_)
         pair.change.push_back(dot(pair.move, column())), pair.move.push_back(0);
-      is_member_[e] = true, faces_.push_back(face), pull_.push_back(-violation[e]);
+      is_member_[e] = true, faces_.push_back(face), descent_.push_back(-violation[e]);
     });
 
     for (bool is_blocked = true; is_blocked; poll()) {  // each round but the last drops a member
-      direction_ = pull_;
+      direction_ = descent_;
       solve(direction_);
       const auto [length, blocker] = reach(direction_, 1);
       advance(direction_, length, blocker);
-      for (double& pull : pull_) pull *= 1 - length;
+      for (double& descent : descent_) descent *= 1 - length;
       if ((is_blocked = blocker >= 0)) drop(blocker);
     }
   }
@@ -80,7 +80,7 @@ class ActiveSet {
   void drop(Index a) {
     is_member_[factor_.members[a]] = false;
     factor_.drop(a);
-    faces_.erase(faces_.begin() + a), pull_.erase(pull_.begin() + a);
+    faces_.erase(faces_.begin() + a), descent_.erase(descent_.begin() + a);
     for (Pair& pair : pairs_) {
       pair.move.erase(pair.move.begin() + a), pair.change.erase(pair.change.begin() + a);
     }
@@ -89,8 +89,8 @@ class ActiveSet {
   void solve(Values& x) const {
     double weight[kPairs], along[kPairs];
     for (Index k = std::ssize(pairs_) - 1; k >= 0; --k) {
-      const double bend = dot(pairs_[k].move, pairs_[k].change);
-      weight[k] = bend > 0 ? 1 / bend : 0, along[k] = weight[k] * dot(pairs_[k].move, x);
+      const double curvature = dot(pairs_[k].move, pairs_[k].change);
+      weight[k] = curvature > 0 ? 1 / curvature : 0, along[k] = weight[k] * dot(pairs_[k].move, x);
       axpy(-along[k], pairs_[k].change, x);
     }
     factor_.solve(x.data());
@@ -118,15 +118,15 @@ class ActiveSet {
 
   // Column e repeats the members'. If it is the cheaper way to the same predictions, trades them
   // for it until one is gone, as the simplex method would. Returns whether one went.
-  bool exchange(Index e, Penalty::Face face, double pull) {
+  bool exchange(Index e, Penalty::Face face, double descent) {
     direction_ = factor_.combination;
-    double noise = p_.norms[e], sizes = std::abs(pull);
+    double noise = p_.norms[e], sizes = std::abs(descent);
     for (Index a = 0; a < factor_.size(); ++a) {
       const double norm = p_.norms[factor_.members[a]];
       if (std::abs(direction_[a]) * norm < 1e-11 * p_.norms[e]) direction_[a] = 0;
-      noise += std::abs(direction_[a]) * norm, sizes += std::abs(direction_[a] * pull_[a]);
+      noise += std::abs(direction_[a]) * norm, sizes += std::abs(direction_[a] * descent_[a]);
     }
-    const double gain = pull - dot(direction_, pull_);
+    const double gain = descent - dot(direction_, descent_);
     const double room = gain > 0 ? face.upper - p_.w[e] : p_.w[e] - face.lower;
     if (!(std::abs(gain) > 8 * p_.rounding() * noise + 1e-9 * sizes) || room == 0) return false;
     for (double& d : direction_) d *= -sign(gain);
@@ -144,7 +144,7 @@ class ActiveSet {
   std::deque<Pair> pairs_;
   // For each member: its face, minus the model's slope on it, and its share of the step.
   std::vector<Penalty::Face> faces_;
-  Values pull_, direction_;
+  Values descent_, direction_;
 };
 
 }  // namespace jaxreg

@@ -163,9 +163,9 @@ class Certificate {
         s = l1 / fall;
     }
     penalty.each_group(p_.working, [&](List members, double weight) {
-      const double pull = penalty.dual_norm(members, [&](Index e) { return beyond(e, 1); });
-      if (pull > weight && (as_lasso || penalty.l2(members[0]) == 0))
-        s = std::min(s, weight / pull);
+      const double surplus = penalty.dual_norm(members, [&](Index e) { return beyond(e, 1); });
+      if (surplus > weight && (as_lasso || penalty.l2(members[0]) == 0))
+        s = std::min(s, weight / surplus);
     });
 
     double gap = shrinking(1 - s);
@@ -175,8 +175,8 @@ class Certificate {
       if (w == 0 && s * (std::abs(dual_[e]) + error_[e]) <= l1) continue;
       const auto box = penalty.bounds(e);
       auto fenchel_young = [&](double dual) {
-        const double pull = shrink(dual, l1);
-        double best = box.clip(pull == 0 ? 0 : pull / l2);
+        const double surplus = shrink(dual, l1);
+        double best = box.clip(surplus == 0 ? 0 : surplus / l2);
         if (std::isinf(best)) best = box.clip(0);  // only by the rounding of s
         return l1 * (std::abs(w) - std::abs(best)) + (l2 * (w + best) / 2 - dual) * (w - best);
       };
@@ -184,10 +184,10 @@ class Certificate {
                       fenchel_young(s * (dual_[e] - error_[e])));
     }
     penalty.each_group(p_.working, [&](List members, double weight) {
-      const double pull = penalty.dual_norm(members, [&](Index e) { return beyond(e, s); });
+      const double surplus = penalty.dual_norm(members, [&](Index e) { return beyond(e, s); });
       const double l2 = penalty.l2(members[0]) / square(penalty.scale(members[0]));
       gap += weight * penalty.norm(members, p_.w) +
-             divide(square(std::max(pull - weight, 0.0)), 2 * l2);
+             divide(square(std::max(surplus - weight, 0.0)), 2 * l2);
       for (const Index e : members) {
         gap += penalty.value(e, p_.w[e]) + s * (error_[e] * std::abs(p_.w[e]) - dual_[e] * p_.w[e]);
       }

@@ -142,14 +142,14 @@ class CrossHessian final : public RowHessian {
 
   bool couples_outputs() const override { return true; }
   void weigh(Index m, Index k, Index top, double* x) const override {
-    const double* const bend = entries(m, k) + top;
-    for (Index i = 0, size = X_.panel(top); i < size; ++i) x[i] *= bend[i];
+    const double* const second = entries(m, k) + top;
+    for (Index i = 0, size = X_.panel(top); i < size; ++i) x[i] *= second[i];
   }
   void image(Index m, Index top, Index size, double* out) override {
     std::fill_n(out, size, 0.0);
     for (Index k = 0; k < outputs_; ++k) {
-      const double* const bend = entries(m, k) + top;
-      for (Index i = 0; i < size; ++i) out[i] += bend[i] * dz[k * n_ + top + i];
+      const double* const second = entries(m, k) + top;
+      for (Index i = 0; i < size; ++i) out[i] += second[i] * dz[k * n_ + top + i];
     }
   }
 

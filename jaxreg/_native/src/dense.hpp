@@ -2,10 +2,10 @@
 #pragma once
 
 #include <atomic>
-#include <future>
 #include <optional>
 
 #include "rounded.hpp"
+#include "threads.hpp"
 
 namespace jaxreg {
 
@@ -37,17 +37,12 @@ class Dense final : public Design {
     const Index tiles = strips * ((length + height - 1) / height);
     threads = std::clamp<Index>(std::ssize(values_) >> 18, 1, std::max<Index>(threads, 1));
     std::atomic<bool> finite = true;
-    auto copy_share = [&](Index share) {
-      for (Index t = tiles * share / threads; t < tiles * (share + 1) / threads; ++t) {
+    share_out(tiles, threads, [&](Index begin, Index end) {
+      for (Index t = begin; t < end; ++t) {
         if (!copy_tile(t / strips * height, t % strips * kStrip, entry)) finite = false;
         poll();
       }
-    };
-    std::vector<std::future<void>> others;
-    for (Index k = 1; k < threads; ++k)
-      others.push_back(std::async(std::launch::async, copy_share, k));
-    copy_share(0);
-    for (auto& other : others) other.get();
+    });
     is_finite = finite;
   }
 

@@ -107,18 +107,18 @@ class Descent {
   void move_group(List members, double weight) {
     const Penalty& penalty = p_.penalty;
     Values from, slope;
-    double bend = 0;
+    double curvature = 0;
     for (const Index e : members) {
       from.push_back(p_.w[e]), slope.push_back(H_->slope(e));
-      bend = std::max(bend, diagonal_[e] / square(penalty.scale(e)));
+      curvature = std::max(curvature, diagonal_[e] / square(penalty.scale(e)));
     }
     const double l2 = penalty.l2(members[0]) / square(penalty.scale(members[0]));
-    for (int attempt = 0; attempt < 30 && bend > 0; ++attempt) {
+    for (int attempt = 0; attempt < 30 && curvature > 0; ++attempt) {
       for (size_t a = 0; const Index e : members) {
-        const double own = bend * square(penalty.scale(e));
+        const double own = curvature * square(penalty.scale(e));
         trial_[e] = penalty.prox(e, from[a] - (p_.g[e] + slope[a]) / own, own), ++a;
       }
-      const double size = penalty.norm(members, trial_), threshold = weight / (bend + l2);
+      const double size = penalty.norm(members, trial_), threshold = weight / (curvature + l2);
       for (const Index e : members)
         move(e, size > threshold ? trial_[e] * (1 - threshold / size) : 0);
       double felt = 0, length = 0;
@@ -128,8 +128,8 @@ class Descent {
         }
         ++a;
       }
-      if (felt <= 1.5 * bend * length) return;
-      bend = felt / length;
+      if (felt <= 1.5 * curvature * length) return;
+      curvature = felt / length;
     }
   }
 
@@ -238,12 +238,13 @@ class Descent {
         const double along = dot(u.data() + begin, d.data() + begin, end - begin);
         axpy(-along, u.data() + begin, image.data() + begin, end - begin);
       }
-      const double bend = dot(d, image);
-      if (!(bend > 0)) {  // a concave direction leads to a wall; the search below finds how far
+      const double curvature = dot(d, image);
+      if (!(curvature >
+            0)) {  // a concave direction leads to a wall; the search below finds how far
         if (!penalty.is_convex()) axpy(divide(4 * fit, H_->energy()), d, x);
         break;
       }
-      axpy(fit / bend, d, x), axpy(-fit / bend, image, r);
+      axpy(fit / curvature, d, x), axpy(-fit / curvature, image, r);
       last = fit;
     }
     is_stuck_ = !advance(moving, free, x, groups);

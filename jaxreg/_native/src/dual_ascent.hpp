@@ -159,12 +159,12 @@ class DualAscent {
       Row& row = rows_[order_[a]];
       const auto [knot, lower, upper, softness] = row.pieces;
       const double z = predictor(row) + intercept_ + intercept_squares_ * imbalance_;
-      const double bend = softness + row.weight * (row.squares + intercept_squares_) / lam_;
-      if (!(bend > 0)) continue;
-      const double free = row.slope + (z - knot - softness * row.slope) / bend;
+      const double curvature = softness + row.weight * (row.squares + intercept_squares_) / lam_;
+      if (!(curvature > 0)) continue;
+      const double free = row.slope + (z - knot - softness * row.slope) / curvature;
       const double slope = std::clamp(free, lower, upper), change = slope - row.slope;
       row.rests = change == 0 && free != slope;
-      misses += row.weight * square(softness > 0 ? change * bend / softness : change);
+      misses += row.weight * square(softness > 0 ? change * curvature / softness : change);
       slopes += row.weight * square(slope);
       move(row, slope);
     }
@@ -193,10 +193,10 @@ class DualAscent {
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
   void move(Row& row, double slope) {
-    const double pull = (std::exchange(row.slope, slope) - slope) * row.weight / lam_;
-    if (pull == 0) return;
-    for (Index k = row.begin; k < row.end; ++k) w_[columns_[k]] += pull * values_[k];
-    imbalance_ += pull;
+    const double shift = (std::exchange(row.slope, slope) - slope) * row.weight / lam_;
+    if (shift == 0) return;
+    for (Index k = row.begin; k < row.end; ++k) w_[columns_[k]] += shift * values_[k];
+    imbalance_ += shift;
   }
 
   double value() const { return p_.exact_loss() + p_.penalty.value(p_.working, p_.w); }

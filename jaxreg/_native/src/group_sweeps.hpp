@@ -91,19 +91,20 @@ class GroupSweeps {
     const double top = std::ranges::max(eigen.values);
     if (!(top > 0)) return 0;
     const double ridge = penalty.l2(head) / square(penalty.scale(head));
-    Small from{}, pull{}, bend{};
+    Small from{}, target{}, curvature{};
     for (Index k = 0; k < size; ++k) {
       const double own = std::max(eigen.values[k], 1e-6 * top);  // float32 knows no less
       from[k] = dot(&eigen.vectors[k * size], u.data(), size);
-      pull[k] = own * from[k] - dot(&eigen.vectors[k * size], slope.data(), size);
-      bend[k] = own + ridge;
+      target[k] = own * from[k] - dot(&eigen.vectors[k * size], slope.data(), size);
+      curvature[k] = own + ridge;
     }
-    const double least = (norm(pull) - weight) / (top + ridge);
-    const double radius = least > 0 ? best_norm(pull, bend, size, weight, least, norm(u)) : 0;
+    const double least = (norm(target) - weight) / (top + ridge);
+    const double radius =
+        least > 0 ? best_norm(target, curvature, size, weight, least, norm(u)) : 0;
     Small to{}, violation{}, moves{};
     for (Index k = 0; k < size; ++k) {
-      const double stiffness = bend[k] + divide(weight, radius);
-      const double part = radius > 0 ? pull[k] / stiffness : 0;
+      const double stiffness = curvature[k] + divide(weight, radius);
+      const double part = radius > 0 ? target[k] / stiffness : 0;
       violation[k] = stiffness * (part - from[k]);
       axpy(part, &eigen.vectors[k * size], to.data(), size);
     }
@@ -115,17 +116,18 @@ class GroupSweeps {
     return norm(violation) / std::sqrt(top);
   }
 
-  // The root ρ ≥ `least` of Σ (pull / (bend·ρ + weight))² = 1. The sum's inverse root is concave
-  // in ρ, and nearly straight, so Newton's method needs few steps.
-  static double best_norm(const Small& pull, const Small& bend, Index size, double weight,
+  // The root ρ ≥ `least` of Σ (target / (curvature·ρ + weight))² = 1. The sum's inverse root is
+  // concave in ρ, and nearly straight, so Newton's method needs few steps.
+  static double best_norm(const Small& target, const Small& curvature, Index size, double weight,
                           double least, double guess) {
     double radius = std::max(least, guess);
     for (int step = 0; step < 30; ++step) {
       double total = 0, fall = 0;
       for (Index k = 0; k < size; ++k) {
-        const double inverse = 1 / (bend[k] * radius + weight), term = square(pull[k] * inverse);
+        const double inverse = 1 / (curvature[k] * radius + weight),
+                     term = square(target[k] * inverse);
         total += term;
-        fall += term * bend[k] * inverse;
+        fall += term * curvature[k] * inverse;
       }
       const double next = std::max(radius + total * (std::sqrt(total) - 1) / fall, least);
       if (std::abs(next - std::exchange(radius, next)) <= 1e-7 * next) break;

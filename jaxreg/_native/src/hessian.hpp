@@ -154,8 +154,8 @@ class RowHessian : public Hessian {
   virtual bool couples_outputs() const { return false; }
   // Multiplies the panel x, which starts at the row `top`, by each row's ∂²loss/∂z[m]∂z[k].
   virtual void weigh(Index m, Index /*k*/, Index top, double* x) const {
-    const double* const bend = &h[m * n_ + top];
-    for (Index i = 0, size = X_.panel(top); i < size; ++i) x[i] *= bend[i];
+    const double* const second = &h[m * n_ + top];
+    for (Index i = 0, size = X_.panel(top); i < size; ++i) x[i] *= second[i];
   }
   // The rows' Hessians times dz, in output k, for `size` rows from `top`: all, if k is the only
   // one.

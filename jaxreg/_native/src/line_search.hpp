@@ -43,14 +43,14 @@ class LineSearch {
   // Armijo's backtracking. Under a loss with flat parts, bisection then finds the minimum, since
   // that is where a row enters its curved part.
   void shorten() {
-    const double first = slope_along(g), bend = slope_along(p_.g) - first;
+    const double first = slope_along(g), curvature = slope_along(p_.g) - first;
     const Values zeros(p_.size(), 0.0);
     Values point = w, slopes = g;
     auto at = [&](double t) {
       for (const Index e : p_.working) point[e] = partway(e, t);
       const Section loss =
           p_.loss.is_quadratic
-              ? Section{value_ - cost_ + t * (first + t * bend / 2), first + t * bend}
+              ? Section{value_ - cost_ + t * (first + t * curvature / 2), first + t * curvature}
               : p_.along_step(t);
       p_.penalty.violations(p_.working, point, zeros, slopes);
       return Section{loss.value + p_.penalty.value(p_.working, point),

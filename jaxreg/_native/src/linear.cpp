@@ -92,18 +92,28 @@ struct Results {
   }
 };
 
+// The engine's one loop along λ. solve(λ, next λ) takes all the problems to their solutions, and
+// ending(b) says how one of them ended.
+template <class Kind, class Solve, class Ended>
+void follow(const std::vector<Kind*>& problems, const Results* results, const Request& request,
+            Index& solved, Solve solve, Ended ending) {
+  const auto lams = flat(request.lams);
+  for (Index k = 0, last = std::ssize(lams) - 1; k <= last; ++k) {
+    solve(lams[k], lams[std::min(k + 1, last)]);
+    for (Index b = 0; b < std::ssize(problems); ++b, ++solved)
+      results[b].record(k, *problems[b], ending(b));
+  }
+}
+
 template <class Kind>
 Scales run(std::vector<Kind*> problems, const Results* results, const Request& request,
            const Settings& settings, Index& solved) {
   for (Kind* problem : problems) problem->is_single = request.is_single;
   Path<Kind> path(problems, settings);
   if (request.lams.size()) {
-    path.follow(flat(request.lams), [&](Index k, Index b, const Newton& solver) {
-      const Kind& p = *problems[b];
-      const double value = p.exact_loss() + p.penalty.value(p.working, p.w);
-      results[b].record(k, p, {value, solver.residual, solver.status, solver.steps});
-      ++solved;
-    });
+    path.begin(flat(request.lams)[0]);
+    follow(problems, results, request, solved, std::bind_front(&Path<Kind>::solve_at, &path),
+           std::bind_front(&Path<Kind>::ending, &path));
     return {};
   }
   path.fit_null_model();
@@ -122,21 +132,34 @@ Scales run_structured(Kind* problem, const Terms& terms, const Values& scale, bo
   const Setting setting{*problem, evaluate, terms, scale, shares_hessian};
   if (!request.lams.size())
     return structured_scales(setting, *request.structure, request.max_steps);
-  follow_structured(setting, *request.structure, flat(request.lams), request.tol, request.max_steps,
-                    [&](Index k, const Ending& ending) {
-                      results.record(k, *problem, ending);
-                      ++solved;
-                    });
+  const auto solve = structured_solver(setting, *request.structure, request.tol, request.max_steps);
+  Ending ending{};
+  follow<Kind>(
+      {problem}, &results, request, solved,
+      [&](double lam, double /*next*/) { ending = solve(lam); },
+      [&](Index /*b*/) { return ending; });
   return {};
 }
 
-// One problem for each entry of `weights`, whose axes are (problems, outputs or 1, rows). The other
-// arrays have the rows last too. `intercepts` are a start, for a loss whose link cannot be guessed.
-Scales solve_rows(const Design& X, const Loss& loss, Index outputs, const In<2>& y,
-                  const Maybe<In<2>>& offset, const Maybe<In<2>>& least, const In<3>& weights,
-                  const Form& form, const Maybe<In<1>>& start, const Maybe<In<1>>& intercepts,
-                  bool fit_intercept, bool standardize, const Request& request,
+// One problem for each entry of `weights`. Every array has the rows last.
+struct RowData {
+  const Design& X;
+  const Loss& loss;
+  Index outputs;
+  In<2> y;
+  Maybe<In<2>> offset;
+  Maybe<In<2>> least;       // each row's infimum of the loss
+  In<3> weights;            // (problems, outputs or 1, rows)
+  Maybe<In<1>> start;       // coefficients
+  Maybe<In<1>> intercepts;  // a start, for a loss whose link cannot be guessed
+  bool fit_intercept;
+  bool standardize;
+};
+
+Scales solve_rows(const RowData& given, const Form& form, const Request& request,
                   const std::vector<Results>& results) {
+  const auto& [X, loss, outputs, y, offset, least, weights, start, intercepts, fit_intercept,
+               standardize] = given;
   const Index count = std::ssize(results), features = X.columns - 1;
   require(X.is_finite && outputs > 0 && count > 0 && loss.takes(X.rows, outputs), "the problem");
   require(count == 1 || (outputs == 1 && X.columns <= 4096 && !request.structure), "the batch");
@@ -267,6 +290,7 @@ void make_sparse(Sparse* self, Index rows, const Array<const Index, 1>& starts,
 
 void bind_linear(nb::module_& module) {
   using namespace jaxreg;
+  using namespace nb::literals;
   const auto given = nb::arg().noconvert();  // a converted copy would swallow the results
   const auto any = nb::arg();
   const auto maybe = nb::arg().none();
@@ -287,7 +311,12 @@ void bind_linear(nb::module_& module) {
   nb::class_<Results>(module, "Results")
       .def(nb::init<Out<2>, Maybe<Out<2>>, Maybe<Array<const Index, 1>>, Maybe<Out<3>>>(), given,
            given_maybe, maybe, given_maybe);
-  module.def("solve_rows", solve_rows, any, any, any, any, maybe, maybe, any, any, maybe, maybe,
-             any, any, any, any);
+  nb::class_<RowData>(module, "RowData")
+      .def(nb::init<const Design&, const Loss&, Index, In<2>, Maybe<In<2>>, Maybe<In<2>>, In<3>,
+                    Maybe<In<1>>, Maybe<In<1>>, bool, bool>(),
+           nb::kw_only(), "X"_a, "loss"_a, "outputs"_a, "y"_a, "offset"_a.none(), "least"_a.none(),
+           "weights"_a, "start"_a.none(), "intercepts"_a.none(), "fit_intercept"_a, "standardize"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+  module.def("solve_rows", solve_rows);
   module.def("solve_gram", solve_gram);
 }

@@ -81,15 +81,16 @@ class Tally {
     __builtin_prefetch(rows_.z + i + rows_.count, 1, 2);
     const Vec weight = load(weights);
     auto kept = [&](Vec x) { return weight > 0 ? x : Vec{}; };
-    const Vec value = weight * kept(row.value), slope = kept(row.slope), bend = kept(row.curvature);
+    const Vec value = weight * kept(row.value), slope = kept(row.slope),
+              second = kept(row.curvature);
     store(rows_.slope + output * rows_.out_stride + i, weight * slope);
-    store(rows_.curvature + output * rows_.out_stride + i, weight * bend);
+    store(rows_.curvature + output * rows_.out_stride + i, weight * second);
     // Rows that are alike, as in sparse data, round alike, and that would veto the last steps.
     const Vec total = value_ + value;
     lost_ += value - (total - value_);
     value_ = total, size_ += abs(value);
     squares_ += weight * slope * slope, sizes_ += abs(weight * slope);
-    curvature_ += weight * bend, steepest_ = max(steepest_, bend);
+    curvature_ += weight * second, steepest_ = max(steepest_, second);
     if constexpr (std::is_same_v<Row, Enveloped>) {
       exact_ += weight * kept(row.exact), gap_ += weight * kept(row.gap);
     }

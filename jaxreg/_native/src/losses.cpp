@@ -29,8 +29,9 @@ class Callback final : public Loss {
           auto part = [&](Index order) {
             return load(result.data() + (order * outputs + k) * total + b * n + i);
           };
-          const Vec bend = part(2);  // a concave row counts as a flat one
-          tally.add(i, k, Expansion{part(0), part(1), bend > 0 && bend < kInfinity ? bend : Vec{}});
+          const Vec second = part(2);  // a concave row counts as a flat one
+          tally.add(i, k,
+                    Expansion{part(0), part(1), second > 0 && second < kInfinity ? second : Vec{}});
         }
       }
       tally.finish();

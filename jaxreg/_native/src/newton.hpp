@@ -9,11 +9,21 @@
 #include "descent.hpp"
 #include "group_sweeps.hpp"
 #include "line_search.hpp"
+#include "newton_rules.hpp"
 #include "status.hpp"
 
 namespace jaxreg {
 
-enum class Need : std::uint8_t { kNothing, kEvaluation, kStep };
+// At each λ:  begin → kGuessed or kArrived → kReady ⇄ kStepped → [kZeroed →] kFinished.
+// `judge` leads out of the four states that await an evaluation, and `advance` out of kReady.
+enum class State : std::uint8_t {
+  kArrived,   // at a point that no line search led to, as when an envelope has moved
+  kGuessed,   // on the line through the last two solutions, which the search may cut short
+  kStepped,   // after a round's move, likewise
+  kZeroed,    // proved, and then given exact zeros that may have to be undone
+  kReady,     // for the next round
+  kFinished,  // `status` says how
+};
 
 struct Goal {
   double lam, next_lam, tol;
@@ -23,7 +33,7 @@ struct Goal {
 class Newton {
  public:
   Newton(Problem& problem, Index max_steps)
-      : damping(problem.loss.may_be_flat ? 1e-6 : 0),
+      : damping(problem.loss.may_be_flat ? rules::kFirstDamping : 0),
         p_(problem),
         certificate_(problem),
         active_set_(problem),
@@ -41,12 +51,14 @@ class Newton {
     lams_[0] = std::exchange(lams_[1], goal.lam);
     goal_ = goal;
     now_ = {};
+    state_ = State::kArrived;
     steps = 0;
     p_.penalty.lam = goal.lam;
     // A convex problem that has no minimizer at one λ has none at any.
-    if (escapes_ < kEscapes || !p_.penalty.is_convex()) escapes_ = 0;
+    if (escapes_ < rules::kEscapes || !p_.penalty.is_convex()) escapes_ = 0;
     is_stale_ |= p_.penalty.has_ridge;
-    if (p_.loss.may_be_flat) damping = std::max(damping, p_.loss.is_kinked ? 1e-6 : 1e-14);
+    if (p_.loss.may_be_flat)
+      damping = std::max(damping, p_.loss.is_kinked ? rules::kFirstDamping : rules::kLeastDamping);
 
     // With an exact factor, the first round goes along that line anyway.
     const bool is_exact = is_direct_ && p_.loss.is_quadratic && !is_stale_;
@@ -61,9 +73,8 @@ class Newton {
     }
     if (p_.loss.is_kinked) {
       p_.open_envelope();
-      need = Need::kEvaluation;
     } else if (has_moved) {
-      set_out(Move::kGuess);
+      set_out(State::kGuessed);
     } else {
       judge();
     }
@@ -85,20 +96,20 @@ class Newton {
 
   // Decides what the point that has just been evaluated needs.
   void judge() {
-    if (now_.move == Move::kDusting) return judge_dusting();
+    if (state_ == State::kZeroed) return judge_zeros();
     const double value = p_.sums.value + p_.penalty.value(p_.working, p_.w);
-    const bool is_whole = now_.move != Move::kNone && search_.length == 1;
+    const bool was_round = state_ == State::kStepped;
+    const bool is_whole = (was_round || state_ == State::kGuessed) && search_.length == 1;
     if (is_whole && !search_.is_sufficient(value)) return search_.shorten();
-    const bool was_round = std::exchange(now_.move, Move::kNone) == Move::kRound;
     if (!std::isfinite(value + p_.sums.slope_squares))
       return finish(Status::kDiverged, std::nan(""));
-    if (is_whole && is_direct_ && is_stale_ && hessian_ && worst_ > 100 * noise()) {
+    if (is_whole && is_direct_ && is_stale_ && hessian_ && worst_ > rules::kAboveNoise * noise()) {
       active_set_.learn(search_.w, search_.g);
     }
     const double last_worst = worst_;
     measure();
     if (was_round) review(value, last_worst);
-    const bool has_escaped = escapes_ >= kEscapes && search_.is_flat(value);
+    const bool has_escaped = escapes_ >= rules::kEscapes && search_.is_flat(value);
     if (was_round && (has_escaped || (p_.loss.couples_rows && search_.runs_out_of_range()))) {
       return finish(Status::kNoMinimizer, residual_so_far());
     }
@@ -109,10 +120,11 @@ class Newton {
       measure();
     }
     if (concludes()) return;
-    need = Need::kStep;
-    if (p_.loss.is_kinked && was_round && kkt_ <= std::min(row_gap(), 1e-2) &&
+    state_ = State::kReady;
+    if (p_.loss.is_kinked && was_round && kkt_ <= std::min(row_gap(), rules::kSolvedEnvelope) &&
         row_gap() > goal_.tol / 2) {
-      const bool has_gained = row_gap() < 0.9 * std::exchange(last_row_gap_, row_gap());
+      const bool has_gained =
+          row_gap() < rules::kNarrowingGap * std::exchange(last_row_gap_, row_gap());
       move_envelope(std::exchange(last_width_, p_.width) != p_.width || has_gained);
     }
   }
@@ -126,20 +138,21 @@ class Newton {
         needs_factor() ? kLargestFactor : std::min(p_.worth_factoring, kLargestFactor);
     const bool is_direct = p_.penalty.is_piecewise_quadratic() && count <= double(most);
     if (std::exchange(is_direct_, is_direct) != is_direct) return true;
-    if (!hessian_ || now_.age >= kRoundsPerStep) return true;
+    if (!hessian_ || now_.age >= rules::kRoundsPerStep) return true;
     if (!is_direct_) return !p_.loss.is_quadratic || is_rough_ != may_be_rough();
     if (!is_stale_) return false;
     if (now_.is_poor || now_.is_careful || p_.loss.is_kinked) return true;
-    // In multiply-adds. The loss of a row takes about 40, and products of matrices are 3× as fast.
+    // In multiply-adds. Products of matrices are 3× as fast.
     const double rows = p_.rows_read, columns = double(p_.working.size());
-    const double round =
-        rows * (count + columns + 40) + count * (2 * count + (rows ? 0 : columns)) + 2000;
+    const double round = rows * (count + columns + rules::kLossCost) +
+                         count * (2 * count + (rows ? 0 : columns)) + rules::kRoundOverhead;
     const double cost =
-        rows * ((count * count / 6 + 20 * count) / sharers + 40) + count * count * count / 6;
-    // A loose tolerance ends after few rounds, so each is a true Newton step where that is cheap.
-    if (goal_.needs_proof && goal_.tol >= 1e-6 && sharers == 1 && cost < 1e6) return true;
-    // A shared Hessian is never exact, and a new one forgets the secant pairs.
-    return debt_ >= cost / round + (sharers > 1 ? 8 : 0);
+        rows * ((count * count / 6 + rules::kGatherCost * count) / sharers + rules::kLossCost) +
+        count * count * count / 6;
+    if (goal_.needs_proof && goal_.tol >= rules::kLooseTol && sharers == 1 &&
+        cost < rules::kCheapHessian)
+      return true;
+    return debt_ >= cost / round + (sharers > 1 ? rules::kSharedPatience : 0);
   }
   std::shared_ptr<Hessian> own_hessian() {
     is_rough_ = may_be_rough();
@@ -172,32 +185,27 @@ class Newton {
     }
     is_stale_ |= !p_.loss.is_quadratic;
     steps = std::max<Index>(steps, 1);
-    debt_ += 0.5;
-    ++now_.rounds, ++now_.age;
-    set_out(Move::kRound);
+    debt_ += rules::kWastePerRound;
+    ++now_.rounds;
+    ++now_.age;
+    set_out(State::kStepped);
   }
 
-  Need need = Need::kEvaluation;
+  bool is_ready() const { return state_ == State::kReady; }
+  bool awaits_evaluation() const { return !is_ready() && state_ != State::kFinished; }
+
   Status status = Status::kConverged;
   double residual = 0, damping;
   Index steps = 0;
 
  private:
-  // This many long moves in a row, on a flat objective, show that it has no minimizer.
-  static constexpr int kEscapes = 4;
-  static constexpr int kRoundsPerStep = 50;
-  static constexpr int kMostRoughMisses = 3;
-
-  enum class Move : std::uint8_t { kNone, kGuess, kRound, kDusting };
-
   // How it is going at the present λ.
   struct Progress {
-    Move move = Move::kNone;  // that awaits its evaluation
     int rounds = 0;
     int age = 0;       // the rounds on this Hessian
     int idle = 0;      // the last rounds that got nowhere
     int failures = 0;  // of conjugate gradients
-    int dustings = 0;
+    int zeroings = 0;
     double best = kInfinity;  // the least violation so far
     bool had_violators = false, is_screened = false;
     bool is_poor = false;     // whether the last round did badly
@@ -208,51 +216,53 @@ class Newton {
 
   // Later rounds make up for a rounded X, unless outliers or collinear columns need its digits.
   bool may_be_rough() const {
-    return !is_direct_ && !needs_factor() && rough_misses_ < kMostRoughMisses &&
+    return !is_direct_ && !needs_factor() && rough_misses_ < rules::kMostRoughMisses &&
            p_.repays_rounding();
   }
 
   void descend() {
     const double left = residual_so_far();
-    const double enough = std::min(std::max(0.4 * goal_.tol / left, noise() / (16 * worst_)), 0.3);
+    const double enough = std::min(std::max(rules::kAimBelowTol * goal_.tol / left,
+                                            noise() / (rules::kAimBelowNoise * worst_)),
+                                   rules::kMostLeft);
     if (is_rough_ && group_sweeps_.can_step())
       return group_sweeps_.step(dynamic_cast<RowHessian&>(*hessian_), worst_, enough);
     const double reduction = std::max(trust(left), enough);
     now_.failures +=
         !descent_.step(*hessian_, violation_, now_.had_violators, reduction, needs_factor());
     // Conjugate gradients give way once their failures at one λ have cost about a factor.
-    is_hard_ |= now_.failures > std::pow(double(p_.working.size()) / 500, 3);
+    is_hard_ |= now_.failures > std::pow(double(p_.working.size()) / rules::kFactorPerDescent, 3);
   }
 
-  // The share of the violations that a round by descent may leave. The model is trusted a little
-  // while the support changes, and far once it has settled.
+  // The share of the violations that a round by descent may leave.
   double trust(double left) const {
-    if (now_.had_violators) return 0.1;
-    // The softmax's curvature drifts for many rounds, and its products are dear beside a round.
-    if (p_.has_classes()) return std::clamp(std::sqrt(kkt_), 1e-3, 0.1);
-    return std::clamp(3 * left, 1e-5, p_.penalty.is_piecewise_quadratic() ? 1e-3 : 1e-2);
+    if (now_.had_violators) return rules::kLeftUnsettled;
+    if (p_.has_classes())
+      return std::clamp(std::sqrt(kkt_), rules::kLeftSoftmax, rules::kLeftUnsettled);
+    const double most =
+        p_.penalty.is_piecewise_quadratic() ? rules::kLeftQuadratic : rules::kLeftCurved;
+    return std::clamp(rules::kLeftPerResidual * left, rules::kLeastLeft, most);
   }
 
-  void set_out(Move move) {
+  void set_out(State state) {
     search_.set_out();
-    now_.move = move;
-    need = Need::kEvaluation;
+    state_ = state;
   }
   void move_envelope(bool is_progress) {
     p_.move_envelope();
     if (is_progress) now_.idle = 0;
     now_.best = kInfinity;
-    need = Need::kEvaluation;
+    state_ = State::kArrived;
   }
   void finish(Status how, double found) {
-    status = escapes_ >= kEscapes && how != Status::kDiverged ? Status::kNoMinimizer : how;
+    status = escapes_ >= rules::kEscapes && how != Status::kDiverged ? Status::kNoMinimizer : how;
     residual = found;
-    need = Need::kNothing;
+    state_ = State::kFinished;
   }
 
   // Ends this λ if it is proved, outside the working set too, or if even careful rounds are idle.
   bool concludes() {
-    const bool is_spent = now_.idle >= (now_.is_careful ? 4 : 2);
+    const bool is_spent = now_.idle >= (now_.is_careful ? 2 : 1) * rules::kMostIdle;
     while (kkt_ <= goal_.tol || is_spent) {
       const Proof proof = goal_.needs_proof ? prove(is_spent) : Proof{row_gap(), 0};
       const double found = std::max({kkt_, proof.gap, kEpsilon});
@@ -260,7 +270,7 @@ class Newton {
       if (!holds && !(is_spent && (now_.is_careful || !goal_.needs_proof))) break;
       if (!p_.screen(holds ? proof.slack : 0, goal_.next_lam)) {
         finish(holds ? Status::kConverged : Status::kStalled, found);
-        if (holds && goal_.needs_proof && p_.loss.is_kinked) dust();
+        if (holds && goal_.needs_proof && p_.loss.is_kinked) make_zeros_exact();
         return true;
       }
       measure();
@@ -293,35 +303,35 @@ class Newton {
   }
 
   // At a tie, multipliers only near a zero. This sets it exactly, if the proof then still holds.
-  void dust() {
+  void make_zeros_exact() {
     proved_value_ = exact_value();
     search_.w = p_.w;
     for (const Index e : p_.working) {
       const bool may_vanish =
           p_.w[e] != 0 && p_.penalty.is_sparse(e) && p_.penalty.bounds(e).clip(0) == 0;
-      if (!may_vanish || p_.norms[e] * std::abs(p_.w[e]) >= 1e3 * goal_.tol * proved_value_)
+      if (!may_vanish ||
+          p_.norms[e] * std::abs(p_.w[e]) >= rules::kNearZero * goal_.tol * proved_value_)
         continue;
       p_.w[e] = 0;
-      now_.move = Move::kDusting;
-      need = Need::kEvaluation;
+      state_ = State::kZeroed;
     }
   }
-  void judge_dusting() {
+  void judge_zeros() {
     const bool is_undone = p_.w == search_.w;
     const double rise = is_undone ? 0 : std::max(exact_value() / proved_value_ - 1, 0.0);
     if (residual + rise > goal_.tol) {
       p_.w = search_.w;
       return;
     }
-    now_.move = Move::kNone;
     finish(Status::kConverged, residual + rise);
-    if (is_undone && ++now_.dustings < 6) move_envelope(true);  // which may lessen the dust
+    if (is_undone && ++now_.zeroings < rules::kMostZeroings) move_envelope(true);  // to get nearer
   }
 
   // What rounding in z and in the sums may put into g, per unit of a column's norm.
   double noise() const {
-    const double bend = std::sqrt(p_.sums.curvature * p_.sums.steepest);
-    return 2 * p_.rounding() + 2 * kEpsilon * bend * (p_.terms + double(!p_.loss.is_piecewise));
+    const double curvature = std::sqrt(p_.sums.curvature * p_.sums.steepest);
+    return 2 * p_.rounding() +
+           2 * kEpsilon * curvature * (p_.terms + double(!p_.loss.is_piecewise));
   }
   double exact_value() const { return p_.sums.exact + p_.penalty.value(p_.working, p_.w); }
   double row_gap() const { return p_.loss.is_kinked ? divide(p_.sums.gap, exact_value()) : 0; }
@@ -348,9 +358,9 @@ class Newton {
 
   // Whether the last round got anywhere, and whether it ran off toward infinity.
   void review(double value, double last_worst) {
-    const bool has_gained = search_.has_gained(value) || worst_ < 0.8 * now_.best;
-    const bool is_slow =
-        !now_.had_violators && violators_.empty() && worst_ > std::max(0.3 * last_worst, noise());
+    const bool has_gained = search_.has_gained(value) || worst_ < rules::kGaining * now_.best;
+    const bool is_slow = !now_.had_violators && violators_.empty() &&
+                         worst_ > std::max(rules::kSlow * last_worst, noise());
     const double length = search_.length;
     now_.idle = has_gained ? 0 : now_.idle + 1;
     now_.best = std::min(now_.best, worst_);
@@ -358,15 +368,19 @@ class Newton {
     if (is_rough_) rough_misses_ = now_.is_poor ? rough_misses_ + 1 : 0;
     if (length == 1 && has_gained) {
       // With an outlier in X, even the least damping can outweigh the other rows' curvature.
-      const double least = p_.loss.may_be_flat && !is_slow ? std::min(damping, 1e-14) : 0;
-      damping = std::max(0.03 * damping, least);
-    } else if (length < 1e-3 && p_.loss.may_be_flat) {
+      const double least =
+          p_.loss.may_be_flat && !is_slow ? std::min(damping, rules::kLeastDamping) : 0;
+      damping = std::max(rules::kDampingFall * damping, least);
+    } else if (length < rules::kShortStep && p_.loss.may_be_flat) {
       // A step that ends where a row begins to curve is little sign of a poor model.
-      damping = std::clamp(10 * damping, length < 1e-9 ? 1e-14 : 0, 1e-2);
-    } else if (length < 1e-3 && !p_.loss.is_quadratic) {
-      damping = std::clamp(10 * damping / std::max(length, 1e-6), 1e-4, 1e12);
+      const double least = length < rules::kVanishingStep ? rules::kLeastDamping : 0;
+      damping = std::clamp(rules::kDampingRise * damping, least, rules::kMostFlatDamping);
+    } else if (length < rules::kShortStep && !p_.loss.is_quadratic) {
+      const double raised =
+          rules::kDampingRise * damping / std::max(length, rules::kShortestCounted);
+      damping = std::clamp(raised, rules::kLeastHardDamping, rules::kMostDamping);
     }
-    if (p_.loss.is_piecewise || escapes_ >= kEscapes) return;
+    if (p_.loss.is_piecewise || escapes_ >= rules::kEscapes) return;
     escapes_ = search_.drifts(value) ? escapes_ + 1 : 0;
     if (escapes_ == 0) return;
     now_.idle = 0;
@@ -381,6 +395,7 @@ class Newton {
   LineSearch search_;
   const Index max_steps_;
   Goal goal_{};
+  State state_ = State::kArrived;
   Progress now_;
 
   Values violation_;

@@ -1,7 +1,7 @@
 // Sequential minimal optimization on a working set. The twin of _kernels/pairs.py.
 //
-// A step raises a[i] and lowers a[j] by min((pull[i] − pull[j]) / (Hii + Hjj − 2·Hij), their room).
-// The pair is chosen by its gain, as in Fan, Chen and Lin (2005).
+// A step raises a[i] and lowers a[j] by min((gradient[i] − gradient[j]) / (Hii + Hjj − 2·Hij),
+// their room). The pair is chosen by its gain, as in Fan, Chen and Lin (2005).
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
@@ -67,7 +67,7 @@ void check_rows(const Array<const double, 2>& kernel, const Array<const int64_t>
 }
 
 // Improves a until the steepest pair's slope has fallen by `reduction`, and counts the steps.
-// The rows of `vectors` are a, pull, lower, upper and ridge, for kernel[rows][:, columns].
+// The rows of `vectors` are a, gradient, lower, upper and ridge, for kernel[rows][:, columns].
 // Any further slots have no part in the kernel.
 size_t ascend_pairs(Array<const double, 2> kernel, Array<const int64_t> rows,
                     Array<const int64_t> columns, Array<double, 2> vectors, double reduction,
@@ -82,16 +82,16 @@ size_t ascend_pairs(Array<const double, 2> kernel, Array<const int64_t> rows,
   const double *lower = a + 2 * size, *upper = a + 3 * size, *ridge = a + 4 * size;
 
   // A wall is ∞ where a cannot move that way, and else 0.
-  Packed pull(size, 0), diagonal(size, 0), ceiling(size, INFINITY), floor(size, INFINITY);
+  Packed gradient(size, 0), diagonal(size, 0), ceiling(size, INFINITY), floor(size, INFINITY);
   const auto place = [&](size_t i, double value) {
     a[i] = value;
     ceiling.set(i, value < upper[i] ? 0 : INFINITY), floor.set(i, value > lower[i] ? 0 : INFINITY);
   };
-  double least_bend = 1e-100;
+  double least_curvature = 1e-100;
   for (size_t i = 0; i < size; ++i) {
-    place(i, a[i]), pull.set(i, vectors(1, i));
+    place(i, a[i]), gradient.set(i, vectors(1, i));
     diagonal.set(i, i < count ? kernel(rows(i), columns(i)) + ridge[i] : 0);
-    least_bend = std::max(least_bend, 1e-14 * std::abs(diagonal[i]));
+    least_curvature = std::max(least_curvature, 1e-14 * std::abs(diagonal[i]));
   }
 
   std::vector<Packed> gathered(size);  // on first use, since many rows never move
@@ -106,14 +106,15 @@ size_t ascend_pairs(Array<const double, 2> kernel, Array<const int64_t> rows,
     return gathered[i];
   };
 
-  const size_t blocks = pull.lanes.size();
-  Lanes* pulls = pull.lanes.data();
+  const size_t blocks = gradient.lanes.size();
+  Lanes* gradients = gradient.lanes.data();
   const Lanes *ceilings = ceiling.lanes.data(), *floors = floor.lanes.data();
   const Lanes* diagonals = diagonal.lanes.data();
-  Best top = largest(blocks, [=](size_t b) { return pulls[b] - ceilings[b]; });
-  const double first = largest(blocks, [=](size_t b) {
-                         return -(pulls[b] -= top.value) - floors[b];  // only differences matter
-                       }).value;
+  Best top = largest(blocks, [=](size_t b) { return gradients[b] - ceilings[b]; });
+  const double first =
+      largest(blocks, [=](size_t b) {
+        return -(gradients[b] -= top.value) - floors[b];  // only differences matter
+      }).value;
   if (!(first > 0 && std::isfinite(first))) return 0;
 
   most_steps = std::min(most_steps, (1 << 26) / (size + 64));  // Ctrl-C waits for the call
@@ -121,22 +122,22 @@ size_t ascend_pairs(Array<const double, 2> kernel, Array<const int64_t> rows,
   for (double slope = first; slope > reduction * first && steps < most_steps; ++steps) {
     // The row that most wants to rise, and the partner with which it gains most.
     const size_t i = top.slot;
-    const double highest = pull[i], own = diagonal[i];
+    const double highest = gradient[i], own = diagonal[i];
     const Lanes* rising = hessian(i).lanes.data();
     const auto [gain, j] = largest(blocks, [=](size_t b) {
-      const Lanes slopes = at_least(highest - pulls[b] - floors[b], 0);
-      return slopes * slopes / at_least(own + diagonals[b] - 2 * rising[b], least_bend);
+      const Lanes slopes = at_least(highest - gradients[b] - floors[b], 0);
+      return slopes * slopes / at_least(own + diagonals[b] - 2 * rising[b], least_curvature);
     });
     if (!(gain > 0 && top.value > -INFINITY)) break;
-    slope = highest - pull[j];
-    const double bend = std::max(own + diagonal[j] - 2 * gathered[i][j], least_bend);
+    slope = highest - gradient[j];
+    const double curvature = std::max(own + diagonal[j] - 2 * gathered[i][j], least_curvature);
     const double above = upper[i] - a[i], below = a[j] - lower[j];
-    const double length = std::min({slope / bend, above, below});
+    const double length = std::min({slope / curvature, above, below});
     place(i, length == above ? upper[i] : a[i] + length);
     place(j, length == below ? lower[j] : a[j] - length);
     const Lanes* falling = hessian(j).lanes.data();
     top = largest(blocks, [=](size_t b) {
-      return (pulls[b] -= length * (rising[b] - falling[b])) - ceilings[b];
+      return (gradients[b] -= length * (rising[b] - falling[b])) - ceilings[b];
     });
   }
   return steps;

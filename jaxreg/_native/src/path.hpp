@@ -30,34 +30,33 @@ class Path {
     Kind::evaluate(problems_);
   }
 
-  // Calls record(index of λ, index of the problem, its solver) with each solution.
-  template <class Record>
-  void follow(std::span<const double> lams, Record record) {
+  // Goes to a good start for the first λ.
+  void begin(double lam) {
     const Penalty& penalty = problems_[0]->penalty;
+    is_wide_ = settings_.is_wide && !(near_rows_ && near_rows_->jumps_far());
+    if (!penalty.selects || settings_.is_warm) return;
     const bool is_convex = penalty.is_convex();
-    const bool is_wide = settings_.is_wide && !(near_rows_ && near_rows_->jumps_far());
-    double last = 0;
-    if (penalty.selects && !settings_.is_warm) {
-      fit_null_model();
-      if (is_wide || !is_convex) last = lambda_max();
-      for (Kind* problem : problems_)
-        problem->penalty.lam = std::max(last, lams[0]), problem->screen(0, lams[0]);
+    fit_null_model();
+    if (is_wide_ || !is_convex) last_ = lambda_max();
+    for (Kind* problem : problems_) {
+      problem->penalty.lam = std::max(last_, lam);
+      problem->screen(0, lam);
     }
-    for (size_t k = 0; k < lams.size(); ++k) {
-      // MCP and SCAD have their best minima along the path, and a wide fit stays sparse on it.
-      if (last > lams[k] && lams[k] > 0 && (is_convex ? is_wide : k == 0)) {
-        const double depth = std::log(last / lams[k]);
-        const int stages =
-            is_convex || depth < 1e-3 ? int(std::min(std::ceil(2 * depth), 20.0)) : 20;
-        auto lam = [&](int stage) { return last * std::exp(-depth * stage / stages); };
-        for (int stage = 1; stage < stages; ++stage) {
-          solve({lam(stage), lam(stage + 1), std::max(settings_.tol, 1e-4), false});
-        }
-      }
-      solve({lams[k], lams[std::min(k + 1, lams.size() - 1)], settings_.tol, true});
-      for (size_t b = 0; b < solvers_.size(); ++b) record(Index(k), Index(b), solvers_[b]);
-      last = std::min(last, lams[k]);
-    }
+    if (!is_convex) approach(lam);  // MCP and SCAD have their best minima along the path
+  }
+
+  // Solves every problem at `lam`, and screens it for the next.
+  void solve_at(double lam, double next_lam) {
+    if (is_wide_ && problems_[0]->penalty.is_convex()) approach(lam);  // which keeps it sparse
+    solve({lam, next_lam, settings_.tol, true});
+    last_ = std::min(last_, lam);
+  }
+
+  Ending ending(Index b) const {
+    const Kind& p = *problems_[b];
+    const Newton& solver = solvers_[b];
+    const double value = p.exact_loss() + p.penalty.value(p.working, p.w);
+    return {value, solver.residual, solver.status, solver.steps};
   }
 
   // Fits only what is not penalized. From there, λmax itself gives exact zeros.
@@ -86,6 +85,17 @@ class Path {
   }
 
  private:
+  // Rough solutions on a geometric way down to just above `lam`.
+  void approach(double lam) {
+    if (!(last_ > lam && lam > 0)) return;
+    const double depth = std::log(last_ / lam);
+    const bool is_brief = problems_[0]->penalty.is_convex() || depth < 1e-3;
+    const int stages = is_brief ? int(std::min(std::ceil(2 * depth), 20.0)) : 20;
+    auto at = [&](int stage) { return last_ * std::exp(-depth * stage / stages); };
+    for (int stage = 1; stage < stages; ++stage)
+      solve({at(stage), at(stage + 1), std::max(settings_.tol, 1e-4), false});
+  }
+
   void solve(const Goal& goal) {
     if (near_rows_) near_rows_->begin(goal.lam);
     for (Newton& solver : solvers_) solver.begin(goal);
@@ -96,12 +106,12 @@ class Path {
       step();
       moved.clear();
       for (size_t b = 0; b < solvers_.size(); ++b) {
-        if (solvers_[b].need == Need::kEvaluation) moved.push_back(problems_[b]);
+        if (solvers_[b].awaits_evaluation()) moved.push_back(problems_[b]);
       }
       if (moved.empty()) return;
       Kind::evaluate(moved);
       for (Newton& solver : solvers_) {
-        if (solver.need == Need::kEvaluation) solver.judge();
+        if (solver.awaits_evaluation()) solver.judge();
       }
       poll();
     }
@@ -110,7 +120,7 @@ class Path {
   // Under a kink, Newton steps only finish what the interior point method leaves.
   void leap(NearRows& near_rows) {
     Newton& solver = solvers_[0];
-    while (solver.need == Need::kStep && solver.can_step() && near_rows.can_leap()) {
+    while (solver.is_ready() && solver.can_step() && near_rows.can_leap()) {
       solver.steps += near_rows.leap(settings_.max_steps - solver.steps);
       solver.judge();
     }
@@ -119,7 +129,7 @@ class Path {
   // A leap by dual ascent counts as one step.
   void leap(DualAscent& ascent, double tol) {
     Newton& solver = solvers_[0];
-    if (solver.need != Need::kStep || !solver.can_step() || !ascent.can_leap()) return;
+    if (!solver.is_ready() || !solver.can_step() || !ascent.can_leap()) return;
     ascent.leap(tol);
     ++solver.steps;
     solver.judge();
@@ -132,7 +142,7 @@ class Path {
     bool is_renewed = false;
     for (size_t b = 0; b < solvers_.size(); ++b) {
       Newton& solver = solvers_[b];
-      if (solver.need != Need::kStep) continue;
+      if (!solver.is_ready()) continue;
       const bool is_behind = is_sharing_[b] && shared_ && !solver.has(*shared_);
       if (solver.wants_hessian(is_sharing_[b] ? sharers : 1) || is_behind) {
         if (!solver.can_step()) {
@@ -154,6 +164,8 @@ class Path {
 
   std::vector<Kind*> problems_;
   Settings settings_;
+  bool is_wide_ = false;
+  double last_ = 0;  // the least λ so far, if far jumps from it are made in stages
   std::vector<Newton> solvers_;
   std::optional<NearRows> near_rows_;
   std::optional<DualAscent> dual_ascent_;

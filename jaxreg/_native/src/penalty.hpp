@@ -79,9 +79,9 @@ class Penalty {
     return slope > 8 * kEpsilon * lam * l1_[e] ? slope : 0;
   }
   double curvature(Index e, double w) const {
-    const bool bends =
+    const bool is_concave =
         !is_convex() && lam * start_[e] < std::abs(w) && std::abs(w) < lam * stop_[e];
-    return l2(e) - (bends ? rate_[e] : 0);
+    return l2(e) - (is_concave ? rate_[e] : 0);
   }
   // Whether moving the entry further by `move` costs nothing, however far it goes.
   bool is_free(Index e, double w, double move) const {
@@ -168,28 +168,28 @@ class Penalty {
           out[e] = violation(e, w[e], g[e] + weight * square(scale_[e]) * w[e] / size);
         }
       } else {
-        const double pull = dual_norm(members, [&](Index e) { return out[e]; });
-        for (const Index e : members) out[e] *= pull > weight ? 1 - weight / pull : 0;
+        const double excess = dual_norm(members, [&](Index e) { return out[e]; });
+        for (const Index e : members) out[e] *= excess > weight ? 1 - weight / excess : 0;
       }
     });
   }
 
-  // argmin of ½·bend·(x − point)² + entry e's own terms.
-  double prox(Index e, double point, double bend) const {
+  // argmin of ½·second·(x − point)² + entry e's own terms.
+  double prox(Index e, double point, double second) const {
     const Face box = bounds(e);
-    const double near = shrink(bend * point, lam * l1_[e]) / (bend + l2(e));
+    const double near = shrink(second * point, lam * l1_[e]) / (second + l2(e));
     if (is_convex() || lam * l1_[e] == 0) return box.clip(near);
     // The minimum is that of one of the three quadratic pieces.
     const double side = sign(point), start = lam * start_[e], stop = lam * stop_[e];
-    const double pull = bend * std::abs(point), within = bend + l2(e) - rate_[e];
-    const double middle = (pull - lam * l1_[e] - rate_[e] * start) / within;
-    const double far = (pull - l1(e, stop)) / (bend + l2(e));
+    const double excess = second * std::abs(point), within = second + l2(e) - rate_[e];
+    const double middle = (excess - lam * l1_[e] - rate_[e] * start) / within;
+    const double far = (excess - l1(e, stop)) / (second + l2(e));
     if (within > 0) {
       return box.clip(std::abs(near) <= start ? near : side * (far >= stop ? far : middle));
     }
     const double a = box.clip(side * std::min(std::abs(near), start));
     const double b = box.clip(side * std::max(far, stop));
-    return bend * (a - b) * ((a + b) / 2 - point) + value(e, a) > value(e, b) ? b : a;
+    return second * (a - b) * ((a + b) / 2 - point) + value(e, a) > value(e, b) ? b : a;
   }
 
   // The least λ at which the null model `w`, with gradient g, is a solution; 0 if none is.
@@ -204,17 +204,17 @@ class Penalty {
       }
       top = high;
     };
-    auto pull = [&](Index e, double at) {
+    auto excess = [&](Index e, double at) {
       const double slope = w[e] == 0 ? shrink(g[e], at * l1_[e])
                                      : g[e] + at * (l2_[e] * w[e] + std::copysign(l1_[e], w[e]));
       return (slope > 0 ? w[e] <= lower_[e] : w[e] >= upper_[e]) ? 0 : slope;
     };
     for (const Index e : list) {
-      if (l1_[e] > 0 && !is_grouped(e)) raise_until([&](double at) { return pull(e, at) == 0; });
+      if (l1_[e] > 0 && !is_grouped(e)) raise_until([&](double at) { return excess(e, at) == 0; });
     }
     for (size_t k = 0; k < members_.size(); ++k) {
       raise_until([&](double at) {
-        return dual_norm(members_[k], [&](Index e) { return pull(e, at); }) <= at * weights_[k];
+        return dual_norm(members_[k], [&](Index e) { return excess(e, at); }) <= at * weights_[k];
       });
     }
     return top * (1 + 4 * kEpsilon);

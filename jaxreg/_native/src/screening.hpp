@@ -44,12 +44,14 @@ class WorkingSet {
   bool screen(const Penalty& penalty, const Values& w, List suspects, double share, Size size) {
     Indices chosen, seen;
     bool is_urgent = false;
-    auto pull = [&](Index e, double at) { return std::max(size(e) - at * penalty.l1(e, 0), 0.0); };
+    auto surplus = [&](Index e, double at) {
+      return std::max(size(e) - at * penalty.l1(e, 0), 0.0);
+    };
     auto judge = [&](const Index& e) {
       const List members = penalty.group_of(e);
       auto exceeds = [&](double at) {
-        if (!penalty.is_grouped(e)) return pull(e, at) > 0 && !penalty.is_pinned(e);
-        return penalty.dual_norm(members, [&](Index m) { return pull(m, at); }) >
+        if (!penalty.is_grouped(e)) return surplus(e, at) > 0 && !penalty.is_pinned(e);
+        return penalty.dual_norm(members, [&](Index m) { return surplus(m, at); }) >
                at * penalty.group_weight(e);
       };
       if (std::ranges::none_of(members, [&](Index m) { return w[m] != 0; }) && !exceeds(share))

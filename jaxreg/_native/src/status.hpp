@@ -14,4 +14,11 @@ enum class Status : std::uint8_t {
   kInfeasible,
 };
 
+struct Ending {
+  double value, residual;
+  Status status;
+  std::int64_t steps;
+  double multiplier = 0;  // of a ball
+};
+
 }  // namespace jaxreg

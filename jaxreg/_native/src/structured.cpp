@@ -3,14 +3,12 @@
 
 namespace jaxreg {
 
-void follow_structured(const Setting& setting, const Structure& structure, View lams, double tol,
-                       Index max_steps, const std::function<void(Index, const Ending&)>& record) {
-  Solver solver(setting, structure, max_steps);
-  for (Index k = 0; k < std::ssize(lams); ++k) {
-    const double lam = lams[k];
-    record(k,
-           solver.solve(structure.sweeps_bound ? Strength{1, 1, lam} : Strength{lam, lam, 1}, tol));
-  }
+std::function<Ending(double)> structured_solver(const Setting& setting, const Structure& structure,
+                                                double tol, Index max_steps) {
+  return [solver = std::make_shared<Solver>(setting, structure, max_steps), &structure,
+          tol](double lam) {
+    return solver->solve(structure.sweeps_bound ? Strength{1, 1, lam} : Strength{lam, lam, 1}, tol);
+  };
 }
 
 Scales structured_scales(const Setting& setting, const Structure& structure, Index max_steps) {

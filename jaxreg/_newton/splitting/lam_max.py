@@ -8,28 +8,35 @@ and solving at that bound gives an x with a better one (Dinkelbach, 1967).
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_RISE, _MOST_RISES = 30, 14
-_FALL, _MOST_FALLS = 10, 9
+from jaxreg._core.arrays import Numbers
+
+_RISE = 30
+_MOST_RISES = 14
+_FALL = 10
+_MOST_FALLS = 9
 _MOST_BOUNDS = 30
 _MARGIN = 1e-4  # at λmax itself a solve is degenerate, and its zeros are not exact
 
 
-class Trial(NamedTuple):
+class PathPoint(NamedTuple):
     """The solution at some λ."""
 
-    x: np.ndarray
-    loss: float
-    gradient: np.ndarray | None  # of the loss; None if that has a kink
-    cost: float  # Ω(x), without λ; exactly 0 where the penalty is at its least
+    x: Numbers
+    loss: Any
+    gradient: Numbers | None  # of the loss; None if that has a kink
+    cost: Any  # Ω(x), without λ; exactly 0 where the penalty is at its least
 
 
-def find_lam_max(solve: Callable[[float], Trial], guess: float, scale: float, tol: float) -> float:
+def find_lam_max(
+    solve: Callable[[float], PathPoint], guess: float, scale: float, tol: float
+) -> float:
     """λmax, or 0 if λ changes nothing. The loss is of this ``scale``, and solved to ``tol``."""
-    lam, null = guess, solve(guess)
+    lam = guess
+    null = solve(guess)
     for _ in range(_MOST_RISES):
         # Constraints may keep the cost above 0. It then comes to dwarf the loss.
         if not 0 < lam * null.cost < 1e3 * max(scale, abs(null.loss)):
@@ -37,9 +44,9 @@ def find_lam_max(solve: Callable[[float], Trial], guess: float, scale: float, to
         lam *= _RISE
         null = solve(lam)
 
-    def differs(trial: Trial) -> bool:
+    def differs(trial: PathPoint) -> bool:
         gain = null.loss - trial.loss
-        return trial.cost > null.cost and gain > 10 * tol * max(scale, abs(null.loss))
+        return bool(trial.cost > null.cost and gain > 10 * tol * max(scale, abs(null.loss)))
 
     for _ in range(_MOST_FALLS):
         lam /= _FALL

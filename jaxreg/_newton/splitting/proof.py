@@ -7,11 +7,11 @@ from jax import Array
 from jaxreg import losses
 from jaxreg._core.arrays import divide, epsilon, lead, scatter
 from jaxreg._core.status import Status
-from jaxreg._newton.assessment import Assessment, assess
+from jaxreg._newton.assessment import Assessment
 from jaxreg._newton.envelope import Envelope
-from jaxreg._newton.lane_problem import _LaneLoss
+from jaxreg._newton.lane_problem import LaneLoss
 from jaxreg._newton.lanes import Lane, Model
-from jaxreg._newton.proof import Proof, judged, proved_gap
+from jaxreg._newton.proof import Proof, assess_exactly, judged, proved_gap
 from jaxreg._penalties.composite import Composite
 from jaxreg._solvers.loop import Outcome
 
@@ -19,25 +19,23 @@ _FAR = 1e3  # times the size of the coefficients
 _SLIGHT = 1e-3  # of the penalty's rise in an arbitrary direction
 
 
-def verdict(
-    model: Model, lane: Lane, penalty: Composite, outcome: Outcome, tol: Array
-) -> tuple[Array, Array]:
+def verdict(model: Model, lane: Lane, outcome: Outcome, tol: Array) -> tuple[Array, Array]:
     """The status and the residual of what `PrimalDual` found."""
-    status, multipliers = outcome.status, outcome.point.multipliers
-    w, intercept = _LaneLoss(model, lane).split(outcome.point.x)
+    status = outcome.status
+    multipliers = outcome.point.multipliers
+    w, intercept = LaneLoss(model, lane).split(outcome.point.x)
     z = lane.predictor(model.design, w, intercept)
     can_escape = not model.is_quadratic and model.loss._pieces(lane.y) is None
     if isinstance(model.loss, losses._Kinked):
         model = model.seen_through(_envelope(model.loss, lane, multipliers[-1]))
         multipliers = multipliers[:-1]
-    undamped = jnp.zeros((), z.dtype)
-    point = assess(model, lane, penalty.without_blocks(), w, intercept, z, undamped)
+    point = assess_exactly(model, lane, w, intercept, z)
     is_sound = (status != Status.DIVERGED) & (status != Status.INFEASIBLE)
     is_wanted = is_sound if can_escape else status == Status.CONVERGED
-    proof = proved_gap(model, lane, penalty, point, tol, is_wanted, multipliers)
+    proof = proved_gap(model, lane, point, tol, is_wanted, multipliers)
     status, residual = judged(status, outcome.residual, proof.share, tol)
     if can_escape:
-        escapes = _escapes(model, lane, penalty, point, proof)
+        escapes = _escapes(model, lane, point, proof)
         status = jnp.where(escapes, jnp.int32(Status.NO_MINIMIZER), status)
     return status, residual
 
@@ -50,21 +48,20 @@ def _envelope(loss: losses._Kinked, lane: Lane, multipliers: Array) -> Envelope:
     return Envelope(loss, slopes.astype(width.dtype), width, jnp.zeros_like(width))
 
 
-def _escapes(
-    model: Model, lane: Lane, penalty: Composite, point: Assessment, proof: Proof
-) -> Array:
+def _escapes(model: Model, lane: Lane, point: Assessment, proof: Proof) -> Array:
     """Whether a long stride along the proof's step raises neither the loss nor the penalty."""
 
     def largest(values: Array) -> Array:
         return jnp.max(jnp.where(lead(lane.weights, values) > 0, jnp.abs(values), 0))
 
-    eps, length = epsilon(point.z), largest(proof.shift)
+    eps = epsilon(point.z)
+    length = largest(proof.shift)
     stride = divide(largest(point.z) + 1, length) * proof.shift
     rise = lane.loss(model, point.z + stride) - lane.loss(model, point.z)
     # Where columns repeat each other, a step may change w and leave z to its rounding.
     moves: Array = length > eps**0.5 * jnp.sum(lane.norms * jnp.abs(proof.step))
     is_level: Array = rise <= eps**0.5 * lane.start_size
-    return moves & is_level & _recedes(penalty, point.w, proof.step)
+    return moves & is_level & _recedes(lane.penalty, point.w, proof.step)
 
 
 def _recedes(penalty: Composite, w: Array, direction: Array) -> Array:
@@ -81,7 +78,8 @@ def _recedes(penalty: Composite, w: Array, direction: Array) -> Array:
         return jnp.array(found, x.dtype)
 
     reach = _FAR * jnp.abs(w).max()
-    along, across = divide(direction, jnp.abs(direction).max()), scatter(w, 1)
+    along = divide(direction, jnp.abs(direction).max())
+    across = scatter(w, 1)
     moves = jnp.stack([0 * w, along, across, -across])
     here, far, left, right = jax.vmap(heights)(w + reach * moves)
     return jnp.all(far - here <= _SLIGHT * (left + right))

@@ -31,7 +31,7 @@ from jaxreg._solvers.splitting.lagrangian import (
     times,
 )
 from jaxreg._solvers.splitting.saddle import as_saddle_point
-from jaxreg._solvers.splitting.system import System
+from jaxreg._solvers.splitting.system import NewtonSystem
 from jaxreg._solvers.stationarity import ORIGIN
 
 _MOST_PRODUCTS = 500
@@ -73,7 +73,7 @@ class Saddle(Measure):
         def in_full(residual: Array) -> Array:
             _, weigh = jax.linearize(lambda u: lagrangian.respond(images, u, steps)[0], offsets)
             hessian, least = lagrangian.expand(x)[2], jnp.asarray(16 * eps, x.dtype)
-            system = System(lagrangian, hessian, weigh, calibration, steps, least)
+            system = NewtonSystem(lagrangian, hessian, weigh, calibration, steps, least)
             cap = min(20 + 4 * x.size, _MOST_PRODUCTS)
             move, _ = conjugate_gradients(system, calibration.__mul__, errors.gradient, 1e-6, cap)
             # The damping hides a long way down where the loss is flat, such as back to the origin.

@@ -10,7 +10,7 @@ from jaxreg._core.arrays import divide, repeat_while, sqrt
 from jaxreg._solvers.implicit import Linear
 
 
-class _Search(NamedTuple):
+class _Conjugate(NamedTuple):
     x: Array
     rest: Array
     direction: Array
@@ -26,7 +26,7 @@ def conjugate_gradients(
     The result has a positive product with b. The count of products comes with it.
     """
 
-    def step(old: _Search) -> _Search:
+    def step(old: _Conjugate) -> _Conjugate:
         image = matrix(old.direction)
         length = old.size / jnp.sum(old.direction * image)
         is_curved = (length > 0) & (length < jnp.inf)
@@ -35,10 +35,10 @@ def conjugate_gradients(
         scaled = precondition(rest)
         size = jnp.sum(rest * scaled)
         is_going = is_curved & (size > jnp.square(goal) * first.size)
-        return _Search(x, rest, scaled + size / old.size * old.direction, size, is_going)
+        return _Conjugate(x, rest, scaled + size / old.size * old.direction, size, is_going)
 
     scaled = precondition(b)
-    first = _Search(jnp.zeros_like(b), b, scaled, jnp.sum(b * scaled), b.any())
+    first = _Conjugate(jnp.zeros_like(b), b, scaled, jnp.sum(b * scaled), b.any())
     end, count = repeat_while(lambda search: search.is_going, step, first, cap)
     return end.x, count
 

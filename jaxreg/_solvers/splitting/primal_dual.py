@@ -23,11 +23,11 @@ from jaxreg._solvers.splitting.lagrangian import (
     probes,
     times,
 )
-from jaxreg._solvers.splitting.subproblem import Curvature, Iterate, Subproblem
+from jaxreg._solvers.splitting.subproblem import Curvature, InnerPoint, Subproblem
 from jaxreg._solvers.splitting.system import LARGEST_DENSE
 
 
-class _State(NamedTuple):
+class _MultiplierState(NamedTuple):
     x: Array  # the parameters are this, tidied
     multipliers: Duals
     points: Duals  # z
@@ -63,7 +63,7 @@ class PrimalDual(Solver):
                     "solver=jr.ProximalGradient()"
                 )
 
-    def init(self, problem: Any, params: Array) -> _State:
+    def init(self, problem: Any, params: Array) -> _MultiplierState:
         lagrangian = Lagrangian.of(problem, params)
         curvature = None
         if params.size <= LARGEST_DENSE:
@@ -72,18 +72,22 @@ class PrimalDual(Solver):
         multipliers = tuple(map(jnp.zeros_like, images))
         steps = lagrangian.primal_steps(params)
         stiffness = _first_stiffness(lagrangian, params, problem.grad(params), steps)
-        return _State(params, multipliers, images, steps, stiffness, 0 * stiffness, curvature)
+        return _MultiplierState(
+            params, multipliers, images, steps, stiffness, 0 * stiffness, curvature
+        )
 
-    def warm_start(self, problem: Any, params: Array, state: _State) -> _State:
+    def warm_start(self, problem: Any, params: Array, state: _MultiplierState) -> _MultiplierState:
         lagrangian = Lagrangian.of(problem, params)
         first = _first_stiffness(lagrangian, params, problem.grad(params), state.primal_steps)
         stiffness = jnp.maximum(state.stiffness / 1000, first)
         return state._replace(stiffness=stiffness, violations=0 * state.violations)
 
-    def multipliers(self, state: _State) -> Duals:
+    def multipliers(self, state: _MultiplierState) -> Duals:
         return state.multipliers
 
-    def step(self, problem: Any, params: Array, state: _State) -> tuple[Array, _State]:
+    def step(
+        self, problem: Any, params: Array, state: _MultiplierState
+    ) -> tuple[Array, _MultiplierState]:
         lagrangian = Lagrangian.of(problem, params)
         natural = lagrangian.natural_steps(state.primal_steps)
         steps = tuple(t / state.stiffness[k] for k, t in enumerate(natural))
@@ -95,27 +99,29 @@ class PrimalDual(Solver):
         )
         stiffness = _stiffened(lagrangian, state, violations, end, count)
         kept = state.primal_steps, stiffness, violations, end.curvature
-        state = _State(end.x, end.multipliers, end.points, *kept)
+        state = _MultiplierState(end.x, end.multipliers, end.points, *kept)
         return _tidied(problem, lagrangian, state, end.size), state
 
 
-def _tidied(problem: Any, lagrangian: Lagrangian, state: _State, size: Array) -> Array:
+def _tidied(problem: Any, lagrangian: Lagrangian, state: _MultiplierState, size: Array) -> Array:
     """x, with the exact zeros and ties of the pieces' points, which are a violation away."""
     x, eps = state.x, epsilon(state.x)
     if not lagrangian.pieces:
         return x
     for piece, z in zip(lagrangian.pieces, state.points, strict=True):
         x = piece.put(z, x) if piece.put else x
-    dust = jnp.minimum(eps**-0.2 * state.violations.max() + 4 * eps * size, eps**0.5 * size)
+    negligible = jnp.minimum(eps**-0.2 * state.violations.max() + 4 * eps * size, eps**0.5 * size)
 
     def zeros(piece: Any, z: Array, steps: Array) -> Array:
-        is_dust = (jnp.abs(z) <= dust * jnp.sqrt(steps)) & (piece.penalty.project(0 * z) == 0)
-        return jnp.where((z == 0) | is_dust, probes(z)[0], 0)
+        is_negligible = (jnp.abs(z) <= negligible * jnp.sqrt(steps)) & (
+            piece.penalty.project(0 * z) == 0
+        )
+        return jnp.where((z == 0) | is_negligible, probes(z)[0], 0)
 
     # An entry that no zero of a piece reads may be small beside the others, and yet be right.
     natural = lagrangian.natural_steps(state.primal_steps)
     is_read = lagrangian.backward(tuple(map(zeros, lagrangian.pieces, state.points, natural))) != 0
-    x = jnp.where(is_read & (jnp.abs(x) <= dust * jnp.sqrt(state.primal_steps)), 0, x)
+    x = jnp.where(is_read & (jnp.abs(x) <= negligible * jnp.sqrt(state.primal_steps)), 0, x)
     return jnp.where(problem.composite.value(x) < jnp.inf, x, problem.composite.project(x))
 
 
@@ -130,7 +136,7 @@ def _first_stiffness(lagrangian: Lagrangian, x: Array, gradient: Array, steps: A
 
 
 def _stiffened(
-    lagrangian: Lagrangian, old: _State, violations: Array, end: Iterate, count: Array
+    lagrangian: Lagrangian, old: _MultiplierState, violations: Array, end: InnerPoint, count: Array
 ) -> Array:
     """Raise the stiffness of each piece that is slow to settle, as far as rounding allows."""
     eps, shares = epsilon(end.x), divide(violations, end.size)

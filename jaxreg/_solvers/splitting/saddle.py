@@ -14,7 +14,7 @@ from jaxreg._solvers.problem import PackedProblem
 from jaxreg._solvers.splitting.banded import Banded
 from jaxreg._solvers.splitting.krylov import minimum_residual
 from jaxreg._solvers.splitting.lagrangian import Duals, Lagrangian, minus, times
-from jaxreg._solvers.splitting.system import LARGEST_DENSE, System, matrix_of
+from jaxreg._solvers.splitting.system import LARGEST_DENSE, NewtonSystem, matrix_of
 
 _MOST_PRODUCTS = 20_000
 
@@ -45,7 +45,9 @@ def as_saddle_point(problem: PackedProblem, x: Array, multipliers: Duals, solved
         _, weigh = jax.linearize(
             lambda offsets: lagrangian.respond(points, offsets, steps)[0], times(steps, multipliers)
         )
-        system = System(lagrangian, hessian, weigh, primal_steps, steps, jnp.zeros((), x.dtype))
+        system = NewtonSystem(
+            lagrangian, hessian, weigh, primal_steps, steps, jnp.zeros((), x.dtype)
+        )
         invert = system.preconditioner(matrix_of(hessian, x) if x.size <= LARGEST_DENSE else None)
 
         def precondition(v: Array) -> Array:

@@ -18,7 +18,7 @@ from jaxreg._solvers.splitting.lagrangian import (
     times,
 )
 from jaxreg._solvers.splitting.line_search import model_length, trusted_length
-from jaxreg._solvers.splitting.system import System, matrix_of
+from jaxreg._solvers.splitting.system import NewtonSystem, matrix_of
 
 _MOST_STEPS = 50
 _MOST_PRODUCTS = 2000  # for one step
@@ -31,7 +31,7 @@ class Curvature(NamedTuple):
     is_stale: Array
 
 
-class Iterate(NamedTuple):
+class InnerPoint(NamedTuple):
     x: Array
     offsets: Duals  # t·y + D·(x − the first x)
     multipliers: Duals  # ŷ
@@ -57,17 +57,19 @@ class Subproblem:
     steps: Duals  # t
     primal_steps: Array
 
-    def solve(self, x: Array, curvature: Curvature | None) -> tuple[Iterate, Array]:
+    def solve(self, x: Array, curvature: Curvature | None) -> tuple[InnerPoint, Array]:
         """The last iterate, and how many there were."""
         unknown = jnp.full((), jnp.inf, x.dtype)
         offsets, zeros = times(self.steps, self.multipliers), tuple(map(jnp.zeros_like, self.steps))
-        first = Iterate(x, offsets, zeros, zeros, zeros, unknown, unknown, curvature, unknown < 0)
+        first = InnerPoint(
+            x, offsets, zeros, zeros, zeros, unknown, unknown, curvature, unknown < 0
+        )
         return repeat_while(lambda each: ~each.is_solved, self._improve, first, _MOST_STEPS)
 
     def _respond(self, offsets: Duals) -> tuple[Duals, Duals]:
         return self.lagrangian.respond(self.images, offsets, self.steps)
 
-    def _improve(self, old: Iterate) -> Iterate:
+    def _improve(self, old: InnerPoint) -> InnerPoint:
         lagrangian, primal_steps, x = self.lagrangian, self.primal_steps, old.x
         value, slope, hessian = lagrangian.expand(x)
         multipliers, weigh, points = jax.linearize(self._respond, old.offsets, has_aux=True)
@@ -83,24 +85,26 @@ class Subproblem:
             parts = zip(duals, weigh(duals), old.caution, self.steps, strict=True)
             return tuple(w + share * (v / t - w) for v, w, share, t in parts)
 
-        def newton_step(new: Iterate) -> Iterate:
+        def newton_step(new: InnerPoint) -> InnerPoint:
             error = jnp.abs(jnp.sqrt(primal_steps) * gradient).max()
             damping = 1e-3 * divide(error, jnp.maximum(error, size))
-            system = System(lagrangian, hessian, cautiously, primal_steps, self.steps, damping)
+            system = NewtonSystem(
+                lagrangian, hessian, cautiously, primal_steps, self.steps, damping
+            )
             move, curvature = _direction(system, gradient, new.curvature)
             shifts, fall = lagrangian.forward(move), -jnp.sum(gradient * move)
-            bend = jnp.maximum(jnp.sum(move * hessian(move)), 0)
+            second_order = jnp.maximum(jnp.sum(move * hessian(move)), 0)
 
             def moved(length: Array) -> Duals:
                 return tuple(u + length * d for u, d in zip(new.offsets, shifts, strict=True))
 
             def rise(length: Array) -> tuple[Array, Duals]:
                 changes = minus(self._respond(moved(length))[0], multipliers)
-                return length * bend + inner(changes, shifts, x), changes
+                return length * second_order + inner(changes, shifts, x), changes
 
             length, overshoots = model_length(rise, fall, changes)
             caution = self._caution(old.caution, length, overshoots, shifts)
-            limits = length * bend + 0.4 * fall, jnp.abs(value) + epsilon(x) * size**2
+            limits = length * second_order + 0.4 * fall, jnp.abs(value) + epsilon(x) * size**2
             length = trusted_length(lagrangian.smooth, (x, value, slope), move, length, *limits)
             return new._replace(
                 x=x + length * move,
@@ -129,7 +133,7 @@ class Subproblem:
 
 
 def _direction(
-    system: System, gradient: Array, curvature: Curvature | None
+    system: NewtonSystem, gradient: Array, curvature: Curvature | None
 ) -> tuple[Array, Curvature | None]:
     """Newton's direction, and the curvature to keep."""
     if curvature is None:

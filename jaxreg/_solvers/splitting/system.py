@@ -23,7 +23,7 @@ _BATCH = 64  # products at once, each of which may be as long as the data
 
 
 @dataclasses.dataclass(frozen=True)
-class System:
+class NewtonSystem:
     lagrangian: Lagrangian
     hessian: Linear  # of f
     weigh: Callable[[Duals], Duals]  # by each W

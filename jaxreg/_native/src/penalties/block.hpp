@@ -30,14 +30,14 @@ class Face {
     leader.resize(size);
     std::iota(leader.begin(), leader.end(), 0);
     side.assign(size, 1.0);
-    bent_.clear();
+    curved_.clear();
     parts_.clear();
     jacobian = nullptr;
   }
 
-  // On the entries that `bend` gets before each `close`, J is diag(diagonal) + weight·u·uᵀ.
-  void bend(Index e, double diagonal, double u) { bent_.push_back({e, diagonal, u}); }
-  void close(double weight) { parts_.push_back({bent_.size(), weight}); }
+  // On the entries that `add_curved` gets before each `close`, J is diag(diagonal) + weight·u·uᵀ.
+  void add_curved(Index e, double diagonal, double u) { curved_.push_back({e, diagonal, u}); }
+  void close(double weight) { parts_.push_back({curved_.size(), weight}); }
 
   bool is_held(Index e) const { return leader[e] == kHeld; }
   bool is_flat() const { return parts_.empty() && !jacobian; }
@@ -47,7 +47,7 @@ class Face {
     if (jacobian) return jacobian(v);
     size_t begin = 0;
     for (const auto [end, weight] : parts_) {
-      const auto part = std::span(bent_).subspan(begin, end - begin);
+      const auto part = std::span(curved_).subspan(begin, end - begin);
       double along = 0;
       for (const auto [e, diagonal, u] : part) along += weight * u * v[e];
       for (const auto [e, diagonal, u] : part) v[e] = diagonal * v[e] + along * u;
@@ -61,7 +61,8 @@ class Face {
     for (Index e = 0; e < std::ssize(each); ++e) {
       if (leader[e] != e) each[e] = 1;
     }
-    for (const Bent& bent : bent_) each[bent.entry] = std::max(each[bent.entry], 1 - bent.diagonal);
+    for (const Bent& bent : curved_)
+      each[bent.entry] = std::max(each[bent.entry], 1 - bent.diagonal);
     return each;
   }
 
@@ -78,7 +79,7 @@ class Face {
     size_t end;
     double weight;
   };
-  std::vector<Bent> bent_;
+  std::vector<Bent> curved_;
   std::vector<Part> parts_;
 };
 

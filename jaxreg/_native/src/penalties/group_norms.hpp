@@ -34,7 +34,7 @@ class GroupNorms final : public Block {
           x[e] = 0;
           face.leader[e] = Face::kHeld;
         } else {
-          face.bend(e, 1 - threshold / norm, x[e] / norm);
+          face.add_curved(e, 1 - threshold / norm, x[e] / norm);
           x[e] -= threshold * (x[e] / norm);
         }
       }

@@ -55,7 +55,7 @@ class L2Balls final : public Block {
     for (const Index e : members) {
       const double kept = 1 / (1 + steps[e] * mu);
       x[e] *= kept;
-      face.bend(e, kept, kept * std::sqrt(steps[e]) * x[e] / radius);
+      face.add_curved(e, kept, kept * std::sqrt(steps[e]) * x[e] / radius);
     }
     face.close(-divide(1, fall));
   }

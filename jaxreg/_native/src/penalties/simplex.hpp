@@ -36,7 +36,7 @@ inline void onto_simplex(Span x, View steps, double total, Face& face) {
   for (const Index e : support) {
     z[e] = std::max(is_near ? x[e] - excess * steps[e] / weight : steps[e] * (below[e] - mu), 0.0);
     face.leader[e] = e;
-    face.bend(e, 1, face.side[e] * std::sqrt(steps[e]));
+    face.add_curved(e, 1, face.side[e] * std::sqrt(steps[e]));
   }
   face.close(-divide(1, weight));
   std::ranges::copy(z, x.begin());

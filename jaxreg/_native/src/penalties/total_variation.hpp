@@ -95,9 +95,10 @@ class TotalVariation final : public Block {
         excess += x[chain[end]] - rough;
         is_held |= steps[chain[end]] == 0;
       }
-      const double pull = (begin > 0 ? sign(levels[begin - 1] - rough) : 0) +
-                          (end < n ? sign(levels[end] - rough) : 0);
-      const double level = is_held ? rough : rough + (excess + pull * width) / double(end - begin);
+      const double subgradient = (begin > 0 ? sign(levels[begin - 1] - rough) : 0) +
+                                 (end < n ? sign(levels[end] - rough) : 0);
+      const double level =
+          is_held ? rough : rough + (excess + subgradient * width) / double(end - begin);
       for (const Index e : chain.subspan(begin, end - begin)) {
         x[e] = level;
         face.leader[e] = is_held ? Face::kHeld : chain[begin];

@@ -77,17 +77,17 @@ class Duality {
 
   // Whether the misses of the constraints combine into one that no point can meet (Farkas's lemma).
   bool is_refuted() const {
-    Values pull(p_.size(), 0.0), sizes = pull;
+    Values normal(p_.size(), 0.0), sizes = normal;
     for (const Coupling& each : m_.couplings) {
       const Values misses = each.outside(each.image);
       for (Index e = 0; e < p_.size() && each.is_envelope(); ++e) {
         each.map.each(e, [&](Index i, double value) {
-          pull[e] += value * misses[i] / each.step(i);
+          normal[e] += value * misses[i] / each.step(i);
           sizes[e] += std::abs(value * misses[i] / each.step(i));
         });
       }
     }
-    // No step along that pull can be taken within the other sets.
+    // No step along that normal can be taken within the other sets.
     double strongest = 0, reach = std::sqrt(2 * m_.size());
     Values steps(p_.size()), argument = p_.w;
     for (const Index e : m_.entries) steps[e] = 1 / m_.reference[e];
@@ -96,7 +96,7 @@ class Duality {
       strongest = std::max(strongest, sizes[e] * std::sqrt(steps[e]));
       reach = std::max(reach, std::abs(p_.w[e]) / std::sqrt(steps[e]));
     }
-    for (const Index e : m_.entries) argument[e] -= divide(reach, strongest) * steps[e] * pull[e];
+    for (const Index e : m_.entries) argument[e] -= divide(reach, strongest) * steps[e] * normal[e];
     const Values moved = m_.prox.projection(argument, steps, m_.strength);
     return std::ranges::all_of(m_.entries, [&](Index e) {
       const double own = divide(reach, strongest) * steps[e] * sizes[e];

@@ -104,13 +104,13 @@ class Model {
   void measure_curvature(List exact) {
     loss.renew();
     const double outputs = double(p.outputs);
-    double bend = p.sums.curvature / outputs;
-    if (p.loss.may_be_flat) bend = divide(p.sums.slope_squares, p.excess() * outputs);
-    if (p.loss.may_be_flat && !(bend > kEpsilon * p.sums.steepest && bend < kInfinity))
-      bend = p.loss.is_kinked ? divide(1, p.null_excess) : 1;
-    if (p.loss.is_kinked) bend = std::min(bend, 1 / p.width);
+    double second = p.sums.curvature / outputs;
+    if (p.loss.may_be_flat) second = divide(p.sums.slope_squares, p.excess() * outputs);
+    if (p.loss.may_be_flat && !(second > kEpsilon * p.sums.steepest && second < kInfinity))
+      second = p.loss.is_kinked ? divide(1, p.null_excess) : 1;
+    if (p.loss.is_kinked) second = std::min(second, 1 / p.width);
     reference.resize(p.size());
-    for (const Index e : entries) reference[e] = bend * square(p.norms[e]);
+    for (const Index e : entries) reference[e] = second * square(p.norms[e]);
     diagonal = reference;
     for (const Index e : p.loss.is_quadratic ? List() : exact) {
       diagonal[e] = loss.diagonal(e);

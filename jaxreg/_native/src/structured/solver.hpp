@@ -52,7 +52,8 @@ class Solver {
 
   static constexpr double kEnvelopesShare = 1e-3;  // of its error, that a step may leave under them
 
-  static constexpr double kMostDust = 1e-6;  // of the residual: a part of z that may count as 0
+  static constexpr double kMostNegligible =
+      1e-6;  // of the residual: a part of z that may count as 0
   // Where a term is smooth, the gap is of second order in how far its envelope is from it.
   static constexpr double kSeparation = 40;  // in tol: the most of that distance which is left
 
@@ -194,12 +195,13 @@ class Solver {
     double length = 1;
     const bool went_far = p_.stepped_far();
     if (!is_sufficient(merit(), 1)) {
-      const double bend = dot(p_.g, move) - loss.slope;
+      const double curvature = dot(p_.g, move) - loss.slope;
       for (size_t k = 0; k < images.size(); ++k) model.couplings[k].image = images[k];
       auto is_short = [&](double t) {
-        Section at = p_.loss.is_quadratic ? Section{loss.value + t * (loss.slope + t * bend / 2),
-                                                    loss.slope + t * bend}
-                                          : p_.along_step(t);
+        Section at = p_.loss.is_quadratic
+                         ? Section{loss.value + t * (loss.slope + t * curvature / 2),
+                                   loss.slope + t * curvature}
+                         : p_.along_step(t);
         add_penalty(from, move, t, at);
         return is_sufficient(at.value + cost + t * rise, t) && at.slope + rise < 0;
       };
@@ -381,10 +383,10 @@ class Solver {
         rise += (gradient[e] + p_.g[e]) * (w[e] - start_[e]) / 2;
       return std::abs(rise + model.penalty() - penalty);
     };
-    const double dust = std::min(100 * tol_, kMostDust) * std::sqrt(2 * model.size());
+    const double negligible = std::min(100 * tol_, kMostNegligible) * std::sqrt(2 * model.size());
     const Values plain = Tidier(model).tidied(0);
-    const Values dusted = model.has_envelopes() ? Tidier(model).tidied(dust) : plain;
-    for (const Values* w : {&dusted, &plain}) {
+    const Values cleared = model.has_envelopes() ? Tidier(model).tidied(negligible) : plain;
+    for (const Values* w : {&cleared, &plain}) {
       const double rise = rise_at(*w);
       if (rise <= room && duality_.infeasibility() <= tol_) return rise;
     }

@@ -110,27 +110,20 @@ struct Setting {
   bool shares_hessian;  // whether all the outputs have one, and none between them
 };
 
-struct Ending {
-  double value, residual;
-  Status status;
-  Index steps;
-  double multiplier = 0;  // of a ball
-};
-
 // λmax, and the λ at which the smooth terms leave about a tenth of a degree of freedom.
 using Scales = std::pair<double, double>;
 
 // The latter, from the sum of the columns' mean squares over their ridge weights.
 inline double stiff_lam(const Problem& p, double freedom) {
   // A kink has no curvature, so take that of a parabola like it.
-  double bend = p.loss.is_kinked ? divide(p.sums.slope_squares, p.excess()) : p.sums.curvature;
-  if (p.loss.is_shift_invariant) bend = p.sums.slope_squares;
-  return 10 * freedom * bend / square(double(p.outputs));
+  double curvature = p.loss.is_kinked ? divide(p.sums.slope_squares, p.excess()) : p.sums.curvature;
+  if (p.loss.is_shift_invariant) curvature = p.sums.slope_squares;
+  return 10 * freedom * curvature / square(double(p.outputs));
 }
 
-// Calls record(index of λ, how it ended) while the problem is at each solution.
-void follow_structured(const Setting& setting, const Structure& structure, View lams, double tol,
-                       Index max_steps, const std::function<void(Index, const Ending&)>& record);
+// A function that takes the problem from its last solution to the one at a new λ.
+std::function<Ending(double)> structured_solver(const Setting& setting, const Structure& structure,
+                                                double tol, Index max_steps);
 Scales structured_scales(const Setting& setting, const Structure& structure, Index max_steps);
 
 }  // namespace jaxreg

@@ -119,7 +119,7 @@ class Subproblem {
     for (const Index e : working) steps_[e] = unit_ * m_.steps[e];
   }
 
-  // Keeps the entries that are not 0, and the likeliest of those that a stronger pull would move.
+  // Keeps the entries that are not 0, and the likeliest of those that a steeper slope would move.
   void screen() {
     Values argument = at.w;
     for (const Index e : working)
@@ -162,8 +162,9 @@ class Subproblem {
       const double z = response.z[e];
       const double slope =
           prox.subgradient(e, (argument[e] - z) / steps[e], response, m_.strength.lam);
-      const double pull = at.gradient[e] + (centre ? (at.w[e] - (*centre)[e]) / steps[e] : 0);
-      misses[e] = response.face.is_held(e) ? (at.w[e] - z) / steps[e] : pull + slope;
+      const double smooth_slope =
+          at.gradient[e] + (centre ? (at.w[e] - (*centre)[e]) / steps[e] : 0);
+      misses[e] = response.face.is_held(e) ? (at.w[e] - z) / steps[e] : smooth_slope + slope;
       const double rounding = (e < prox.covered() ? rounding_ * prox.scale[e] : 0) +
                               8 * kEpsilon * std::abs(slope) + (noise_.empty() ? 0 : noise_[e]);
       const double error = (std::abs(misses[e]) - rounding) / std::sqrt(m_.reference[e]);
@@ -291,15 +292,15 @@ class Subproblem {
         product[e] = 0;
       }
       add_product(change, product);
-      double bend = 0, length = 0, agreement = 0;
+      double curvature = 0, length = 0, agreement = 0;
       for (const Index e : working) {
-        bend += change[e] * product[e];
+        curvature += change[e] * product[e];
         length += square(change[e]) / m_.steps[e];
         agreement += change[e] * (response.z[e] - last.w[e]) / m_.steps[e];
       }
-      if (!(bend <= curvature_ * length)) {
-        if (!std::isfinite(bend)) break;
-        curvature_ = std::max(1.3 * curvature_, bend / length);
+      if (!(curvature <= curvature_ * length)) {
+        if (!std::isfinite(curvature)) break;
+        curvature_ = std::max(1.3 * curvature_, curvature / length);
         continue;
       }
       curvature_ = std::max(0.99 * curvature_, 0.1);

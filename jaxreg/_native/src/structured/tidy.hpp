@@ -11,12 +11,13 @@ class Tidier {
   explicit Tidier(const Model& model)
       : m_(model), w_(model.p.w), root_(model.entries), pins_(w_.size(), std::nan("")) {}
 
-  // Entries that add at most `dust` to the predictions, in the units of the loss, become 0 too.
-  Values tidied(double dust) {
+  // Entries that add at most `negligible` to the predictions, in the units of the loss, become 0
+  // too.
+  Values tidied(double negligible) {
     const Prox& prox = m_.prox;
     for (const Index e : m_.entries) {
-      const bool is_dust = std::abs(w_[e]) * std::sqrt(m_.reference[e]) <= dust;
-      if (is_dust && prox.lower[e] <= 0 && prox.upper[e] >= 0) w_[e] = 0;
+      const bool is_negligible = std::abs(w_[e]) * std::sqrt(m_.reference[e]) <= negligible;
+      if (is_negligible && prox.lower[e] <= 0 && prox.upper[e] >= 0) w_[e] = 0;
     }
     // Setting some rows may push others past their bounds, so those follow.
     for (int pass = 0; pass < kPasses; ++pass) {

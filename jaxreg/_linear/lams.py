@@ -1,9 +1,7 @@
 """The automatic λ grid."""
 
-import dataclasses
 import functools
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +13,7 @@ from jaxreg._data.dataset import Dataset
 from jaxreg._designs.centring import column_moments
 from jaxreg._designs.system import column_scale
 from jaxreg._linear.engines import choose_backend
-from jaxreg._linear.problem import check_penalty, independent_targets
-from jaxreg._newton.backend import NewtonBackend
+from jaxreg._linear.problem import make_job, settings_of
 from jaxreg._penalties.balls import L1Ball, L2Ball
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.elementwise import l1, l2, nonnegative
@@ -38,15 +35,11 @@ _LITTLE_NOISE = 0.01  # of the null model's error; with less, even slight shrink
 
 
 class Scales:
-    """Where λ matters at one grid point. Each part is worked out when it is first needed.
+    """Where λ matters at one grid point. Each part is worked out when it is first needed."""
 
-    The checkpoints of the first release hold no grid, so they need it as it was made then.
-    """
-
-    def __init__(self, backend: Backend, point: int, is_of_first_release: bool = False) -> None:
+    def __init__(self, backend: Backend, point: int) -> None:
         self.job = backend.job
         self.point = point
-        self.is_of_first_release = is_of_first_release
         self._backend = backend
         self._penalty = self.job.resolved[point]
         rows, features = self.job.data.X.shape
@@ -80,17 +73,26 @@ class Scales:
 
     @property
     def depth(self) -> float:
-        """The default ``lam_ratio``.
+        """The default ``lam_ratio``."""
+        is_sparse = bool(self._tops[0])
+        return _DEPTHS[is_sparse, self._is_tall] / self.disparity ** (1 if is_sparse else 2)
+
+    @property
+    def disparity(self) -> float:
+        """The widest column's spread over a typical one's where that is large, and else 1.
 
         A column such as a timestamp sets the top far above where a typical column matters.
         """
-        is_sparse = bool(self._tops[0])
-        depth = _DEPTHS[is_sparse, self._is_tall]
-        if self.is_of_first_release or self._backend.basis is not None:
-            return depth
-        spreads = self._for_penalty(self._spreads, is_sparse)
-        disparity = spreads[0] / spreads[len(spreads) // 2]
-        return depth / disparity ** (1 if is_sparse else 2) if disparity > _DISPARITY else depth
+        if self._backend.basis is not None:
+            return 1.0
+        spreads = self._for_penalty(self._spreads, is_sparse=bool(self._tops[0]))
+        ratio = float(spreads[0] / spreads[len(spreads) // 2])
+        return ratio if ratio > _DISPARITY else 1.0
+
+    @property
+    def weakest_ratio(self) -> float:
+        """The ``lam_ratio`` at which every column has had its chance."""
+        return min(self.depth, self.floor(1) / self.top)
 
     def floor(self, unexplained: float) -> float:
         """A λ at which the narrowest column has entered, if it matters.
@@ -118,14 +120,13 @@ class Scales:
     @functools.cached_property
     def _tops(self) -> tuple[float, float]:
         with self._backend.computing():
-            if isinstance(self._backend, NewtonBackend):
-                return self._backend.scales(self.point, self.is_of_first_release)
             return self._backend.scales(self.point)
 
     @functools.cached_property
     def _spreads(self) -> np.ndarray:
         """Each column's range, as the penalty sees it. That of dense X is from a sample of rows."""
-        data, features = self.job.data, self.job.data.X.shape[1]
+        data = self.job.data
+        features = self.job.data.X.shape[1]
         if self.job.standardize:
             return np.ones(features)
         if data.is_dense:
@@ -136,7 +137,8 @@ class Scales:
                 data.X, lambda X: [X.max(axis=0).toarray(), X.min(axis=0).toarray()]
             )
             values = np.reshape(ends, (-1, features))
-        low, high = values.min(axis=0).astype(float), values.max(axis=0).astype(float)
+        low = values.min(axis=0).astype(float)
+        high = values.max(axis=0).astype(float)
         rounding = 4 * np.finfo(data.boundary.dtype).eps * abs(high)
         with np.errstate(all="ignore"):
             return np.asarray(np.where(high - low > rounding, high - low, 0))
@@ -163,7 +165,7 @@ class Scales:
 def automatic_lams(scales: Scales, count: int, ratio: float | None) -> np.ndarray:
     """A geometric grid from the top of ``scales`` down to ``ratio`` times it."""
     if scales.job.sweeps_bound:
-        return _automatic_bounds(scales.job, scales.point, count, ratio, scales.is_of_first_release)
+        return _automatic_bounds(scales, count, ratio)
     return scales.top * np.geomspace(1, ratio or scales.depth, count)
 
 
@@ -188,48 +190,25 @@ def most_bounds(data: Dataset, penalty: Penalty) -> int:
     return int(counts) if isinstance(_bounded(penalty), KSparse) else sys.maxsize
 
 
-def _automatic_bounds(
-    job: Job, point: int, count: int, ratio: float | None, is_of_first_release: bool
-) -> np.ndarray:
+def _automatic_bounds(scales: Scales, count: int, ratio: float | None) -> np.ndarray:
     """Rising factors of a set's bound, up to where the equivalent penalty's grid would end."""
-    penalty = job.penalties[point]
+    job = scales.job
+    penalty = job.penalties[scales.point]
     bounded = _bounded(penalty)
     if isinstance(bounded, KSparse):
         return np.arange(1, count + 1) / max(float(bounded.k), 1)
     others = Penalty(tuple(term for term in penalty._terms if term.atom is not bounded))
-    twin = {L2Ball: l2(), L1Ball: l1(), Simplex: l1() + nonnegative()}[type(bounded)]
-    twin = job.data.boundary.cast(twin + others)
+    twin = {L2Ball: l2(), L1Ball: l1(), Simplex: l1() + nonnegative()}[type(bounded)] + others
     with Workers(job.resources.own_devices) as workers:
-        resolved = check_penalty(job.data, twin, job.standardize)
-        w = _weakest_fit(
-            dataclasses.replace(
-                job,
-                splits=job.splits[:1],
-                penalties=[twin],
-                resolved=[resolved],
-                n_targets=independent_targets(job.data, twin),
-                n_lams=8,
-                sweeps_bound=False,
-                workers=workers,
-            ),
-            is_of_first_release,
-        )
+        backend = choose_backend(make_job(job.data, [twin], settings_of(job), workers, n_lams=8))
+        equivalent = type(scales)(backend, 0)
+        lams = automatic_lams(equivalent, backend.job.n_lams, equivalent.weakest_ratio)
+        with backend.computing():
+            ends = [p.cells.coef[-1] for t in backend.tasks() for p in backend.solve(t, 0, lams)]
+    w = np.concatenate(ends, axis=-1).astype(job.data.boundary.dtype)
+    if job.standardize:
+        _, variances = column_moments(job.data)
+        w = w * lead(column_scale(variances, variances > 0, True), w)
     power = 2 if getattr(bounded, "squared_radius", None) is not None else 1
-    return (bounded.share_used(np.asarray(w, float)) or 1) * np.geomspace(
-        ratio or 1e-2**power, 1, count
-    )
-
-
-def _weakest_fit(job: Job, is_of_first_release: bool) -> Any:
-    """The standardized coefficients at the end of the automatic grid."""
-    backend = choose_backend(job)
-    scales = Scales(backend, 0, is_of_first_release)
-    ratio = None if is_of_first_release else min(scales.depth, scales.floor(1) / scales.top)
-    lams = automatic_lams(scales, job.n_lams, ratio)
-    with backend.computing():
-        ends = [p.cells.coef[-1] for task in backend.tasks() for p in backend.solve(task, 0, lams)]
-        coef = np.concatenate(ends, axis=-1).astype(job.data.boundary.dtype)
-    if not job.standardize:
-        return coef
-    _, variances = column_moments(job.data)
-    return coef * lead(column_scale(variances, variances > 0, True), coef)
+    top = bounded.share_used(np.asarray(w, float)) or 1
+    return top * np.geomspace(ratio or 1e-2**power, 1, count)
