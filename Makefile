@@ -16,7 +16,7 @@ export JAXREG_REQUIRE_CORE ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 
-.PHONY: demo test sanitize sanitized-tests lint docs benchmark gpu
+.PHONY: demo test sanitize sanitized-tests lint cross docs benchmark gpu gpu-check
 
 demo: JAXREG_REQUIRE_CORE = 0
 demo: $(VENV)/with-demo
@@ -47,6 +47,11 @@ lint: $(VENV)/with-lint
 		-isystem "$$($(BIN)/python -m nanobind --include_dir)" \
 		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
+# Compiles the core for the platforms that CI cannot run.
+cross: $(VENV)/ready
+	$(INSTALL) "ziglang==0.17.*"
+	$(BIN)/python .ci/cross_compile.py
+
 docs: $(VENV)/with-docs
 	$(BIN)/python -m sphinx -q -W --keep-going docs build/site
 
@@ -56,6 +61,16 @@ benchmark: $(VENV)/with-benchmark
 gpu: JAXREG_REQUIRE_CORE = 0
 gpu: $(VENV)/with-cuda,sklearn
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)
+
+# Compiles for an H100 without one. The plugin takes 4 GB, and must have the version of jax.
+gpu-check: $(VENV)-cuda/with-plugin
+	$(VENV)-cuda/bin/python -m benchmarks.gpu_check $(ARGS)
+
+$(VENV)-cuda/with-plugin: pyproject.toml
+	$(PYTHON) -m venv $(VENV)-cuda
+	JAXREG_REQUIRE_CORE=0 $(VENV)-cuda/bin/python -m pip install -q \
+		--config-settings=wheel.cmake=false -e ".[cuda]" "jax==0.12.1"
+	touch $@
 
 # The build's tools and files stay in the environment, so that only what changed compiles again.
 $(VENV)/ready: pyproject.toml

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -60,9 +61,20 @@ class Job:
         return range(max(self.n_targets, 1))
 
     @property
+    def units(self) -> int:
+        """The cores or the devices that solve side by side."""
+        is_on_cores = len(self.workers.devices) == 1 and not self.resources.is_accelerated
+        return self.workers.cores if is_on_cores else len(self.workers.devices)
+
+    @property
+    def threads(self) -> int:
+        """On an accelerator, one thread moves data while another's program runs."""
+        return 2 * self.units if self.resources.is_accelerated else self.workers.threads
+
+    @property
     def shares(self) -> int:
         """The tasks to make, where there are problems enough. A checkpoint wants some early."""
-        return self.workers.count * (4 if self.is_checkpointed else 1)
+        return self.units * (4 if self.is_checkpointed else 1)
 
     @property
     def target_axis(self) -> tuple[int, ...]:
@@ -88,7 +100,7 @@ class Job:
     @property
     def room(self) -> int:
         """How many float64 numbers fit one thread's share of the budget."""
-        threads = 1 if self.data.boundary.traced else self.workers.threads
+        threads = 1 if self.data.boundary.traced else self.threads
         return self.resources.memory // threads // 8
 
     def fitting(self, entries: int, most: int) -> int:
@@ -101,6 +113,13 @@ class Job:
         boundary = self.data.boundary
         with boundary.computing(), self.resources.computing(boundary.traced):
             yield
+
+
+class Engine(enum.IntEnum):
+    """As results store it."""
+
+    NATIVE = 0
+    JAX = 1
 
 
 class Task(NamedTuple):
@@ -187,6 +206,10 @@ class Backend:
         self.is_collective = job.data.is_shared
         self.segments = [slice(None)]  # parts of the path, which threads may solve side by side
 
+    @property
+    def engine(self) -> Engine:
+        return Engine.JAX if self.uses_xla or self.job.resources.by_products else Engine.NATIVE
+
     def tasks(self) -> list[Task]:
         raise NotImplementedError
 
@@ -209,7 +232,9 @@ class Backend:
             with self.computing():
                 return work(item)
 
-        spread = functools.partial(self.job.workers.map, uses_blas=self.uses_blas)
+        spread = functools.partial(
+            self.job.workers.map, uses_blas=self.uses_blas, most=self.job.threads
+        )
         return list((map if self.is_collective else spread)(call, items))
 
 

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxreg import losses
+from jaxreg._core.resources import Resources
 from jaxreg._data.factors import Factor, FormulaTerm
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.lams import Scales
@@ -71,7 +72,7 @@ class FirstScales(Scales):
         is_kinked = isinstance(job.data.loss, losses._Kinked) and job.kernel is None
         if penalty.splits or (is_form(penalty) and not is_kinked):
             return super()._tops
-        resources = dataclasses.replace(job.resources, by_products=True)
+        resources = Resources.of(job.resources.devices or None, method="products")
         backend = choose_backend(dataclasses.replace(job, resources=resources))
         assert isinstance(backend, LanesBackend)
         with backend.computing():

@@ -32,7 +32,7 @@ def test_hard_case(name, how):
         key: case[key] for key in ("sample_weight", "offset", "fit_intercept") if key in case
     }
     if how in ("path", "products"):
-        options["method"] = "products" if how == "products" else "coordinates"
+        options["method"] = "products" if how == "products" else "auto"
         fit = jr.path(X, y, case["loss"], penalty, [case["lam"]], **options)[0]
     else:
         rows = scipy.sparse.csr_array(X) if how == "sparse" else X

@@ -145,7 +145,7 @@ def test_a_rough_shared_hessian_does_not_reach_the_answer(monkeypatch):
     arguments = X, y, "logistic", jr.l2(), [1e-2, 1e-6], 3
     exact = jr.cross_validate(*arguments)
     monkeypatch.setattr(newton, "renewed", mock.Mock(wraps=rounded))
-    monkeypatch.setattr(engines, "_suits_the_core", lambda job: False)
+    monkeypatch.setattr(engines, "core", lambda: None)
     monkeypatch.setattr(Job, "shares", 1)
     close(jr.cross_validate(*arguments).path.coef, exact.path.coef, 1e-6)
     assert newton.renewed.called
@@ -186,11 +186,11 @@ def test_the_default_budget_follows_the_free_memory_of_the_device(monkeypatch, s
     device = mock.Mock(process_index=0, memory_stats=lambda: stats)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr("jaxreg._core.xla._may_have_accelerator", lambda: True)
+    monkeypatch.setattr("jaxreg._core.xla.may_have_accelerator", lambda: True)
     monkeypatch.setattr(resources, "usable_memory", lambda: host)
     monkeypatch.setattr(resources, "_budget", resources._budget.__wrapped__)
     jax.devices()
-    assert resources.Resources.of().memory == budget
+    assert resources.Resources.of().for_jax().memory == budget
     assert resources.Resources.of(method="coordinates").memory == 2**29
 
 

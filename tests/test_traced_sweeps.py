@@ -146,12 +146,10 @@ def test_folds_cannot_be_traced():
         jax.eval_shape(lambda folds: jr.cross_validate(X, Y, lams=LAMS, folds=folds), FOLDS)
 
 
-@pytest.mark.slow
-def test_a_fit_by_the_native_engine_is_exported_in_the_jax_engine(x64):
+def test_a_fit_by_the_native_engine_is_not_exported(x64):
     @jax.jit
     def solve(lam, y):
         return jr.fit(X, y, penalty=lam * jr.l1(), method="coordinates").coef
 
-    exported = jax.export.export(solve)(0.1, TARGETS)
-    assert "callback" not in exported.mlir_module()
-    close(exported.call(0.2, TARGETS), jr.fit(X, TARGETS, penalty=0.2 * jr.l1()).coef)
+    with pytest.raises(ValueError, match="exported program cannot call method='coordinates'"):
+        jax.export.export(solve)(0.1, TARGETS)

@@ -356,7 +356,7 @@ def _sandwich(bread: np.ndarray, summed: Middle, intercepts: int) -> np.ndarray:
 def _unpenalized(data: Dataset, fit_intercept: bool, tol: Any, max_steps: int | None) -> Fit:
     data = dataclasses.replace(data, is_mapped=False)
     settings = Settings(fit_intercept=fit_intercept, tol=tol, max_steps=max_steps)
-    cells, _, tol = solve_lone(data, Penalty(), settings)
+    cells, backend = solve_lone(data, Penalty(), settings)
     cells = cells.at(0)
     if cells.status in (Status.NO_MINIMIZER, Status.DIVERGED):
         raise ValueError(
@@ -364,11 +364,11 @@ def _unpenalized(data: Dataset, fit_intercept: bool, tol: Any, max_steps: int | 
             "separation: some columns tell the classes apart, or pick out rows that have no event "
             "or only zero counts. Drop those columns, or merge their rare levels"
         )
-    data.boundary.report("inference", cells.status, cells.residual, tol)
+    data.boundary.report("inference", cells.status, cells.residual, backend.job.tol)
     if data.loss._is_shift_invariant and data.outputs:  # the first class becomes the reference
         coef, level = (values - values[..., :1] for values in cells[:2])
         cells = cells._replace(coef=coef, level=level)
-    return data.boundary.export(Fit(**result_fields(data, cells)))
+    return data.boundary.export(Fit(**result_fields(data, cells, backend.engine)))
 
 
 def _centred(X: Any, weights: Any, centres: bool, has_intercept: bool) -> tuple[Any, np.ndarray]:

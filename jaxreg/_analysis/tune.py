@@ -17,7 +17,7 @@ from jaxreg._core.arrays import Layout
 from jaxreg._core.boundary import Boundary, warn
 from jaxreg._core.labels import Columns, Names
 from jaxreg._core.module import Module, PyTree, as_pytree, static
-from jaxreg._core.resources import require_room
+from jaxreg._core.resources import Resources, require_room
 from jaxreg._core.result import Summarized
 from jaxreg._core.workers import Workers
 from jaxreg._data.folds import read_folds
@@ -106,7 +106,9 @@ def tune(
     tol, max_steps = checks.number("tol", tol), checks.count("max_steps", max_steps)
     space = _LogSpace.of(start, bounds, boundary.dtype)
     require_room("the folds' weights", 2 * len(splits) * len(data.y), float, "use fewer folds")
-    settings = Settings(fit_intercept=fit_intercept, standardize=standardize)
+    settings = Settings(
+        fit_intercept=fit_intercept, standardize=standardize, resources=Resources.of().for_jax()
+    )
 
     with boundary.computing(), Workers() as workers:
         first = match_columns(data, as_penalty(penalty(space.params(space.start))))

@@ -52,17 +52,22 @@ class Boundary:
     dtype: np.dtype[Any]
     on_host: bool
     traced: bool
+    device: Any = None  # of the JAX arrays that were given, if they are on one
 
     @classmethod
     def of(cls, decisive: PyTree, others: PyTree = None) -> "Boundary":
         """Take the precision from ``decisive``, and the output type from ``others`` too."""
         arrays = jax.tree.leaves(decisive)
         traced = under_transformation()
-        has_jax = any(isinstance(leaf, jax.Array) for leaf in arrays + jax.tree.leaves(others))
-        on_host = not (traced or has_jax)
+        given = [leaf for leaf in arrays + jax.tree.leaves(others) if isinstance(leaf, jax.Array)]
+        on_host = not (traced or given)
+        devices = (
+            () if traced else {d for leaf in given if not is_traced(leaf) for d in leaf.devices()}
+        )
         sizes = [leaf.dtype.itemsize for leaf in arrays if _is_float(leaf)]
         dtype = np.dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
-        return cls(dtype if on_host else jax.dtypes.canonicalize_dtype(dtype), on_host, traced)
+        dtype = dtype if on_host else jax.dtypes.canonicalize_dtype(dtype)
+        return cls(dtype, on_host, traced, next(iter(devices)) if len(devices) == 1 else None)
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -70,7 +75,9 @@ class Boundary:
         xla.enter(may_forget=not self.traced)
         needs_x64 = not self.traced and self.dtype == np.float64
         # A CPU multiplies in full precision anyway, and "highest" stops it from vectorizing sums.
-        precision = "default" if jax.default_backend() == "cpu" else "highest"
+        # But a traced program may be exported for a GPU, which would round float32 to TF32.
+        may_round = jax.default_backend() != "cpu" or (self.traced and self.dtype == np.float32)
+        precision = "highest" if may_round else "default"
         with (
             jax.enable_x64(True) if needs_x64 else contextlib.nullcontext(),
             jax.default_matmul_precision(precision),
@@ -115,7 +122,8 @@ class Boundary:
             array = leaf if isinstance(leaf, np.ndarray) else np.array(leaf)
             return array if array.ndim else array[()]
 
-        exported: Tree = jax.tree.map(convert, tree)
+        with jax.default_device(self.device) if self.device else contextlib.nullcontext():
+            exported: Tree = jax.tree.map(convert, tree)
         return exported
 
     def report(self, what: str, status: Any, residual: Any, tol: Any) -> None:

@@ -25,8 +25,11 @@ _METHODS = ("auto", "coordinates", "products")
 class Resources:
     devices: tuple[Any, ...]  # in the order of their processes; empty for JAX's default device
     memory: int  # the budget, in bytes
-    by_products: bool  # whether to solve as on an accelerator
-    by_coordinates: bool  # whether the native engine was asked for by name
+    method: str
+    has_own_budget: bool  # whether the user gave it
+    by_products: bool = False  # whether to solve as on an accelerator
+    is_accelerated: bool = False  # whether there is one to solve on
+    moments_on_device: bool = False
 
     @classmethod
     def of(
@@ -39,20 +42,31 @@ class Resources:
         if devices is None and (is_placed or checks.is_sharded(X)):
             devices = X.sharding.device_set
         devices = () if devices is None else _read_devices(devices)
-        by_products = method == "products" or (method == "auto" and not xla.is_cpu(*devices[:1]))
-        if memory is not None:
-            budget = checks.number("memory", memory, positive=True)
-        elif by_products and not xla.is_cpu(*devices[:1]):
-            budget = _device_budget(devices)
-        else:
-            budget = _budget()
-        return cls(devices, int(budget), by_products, method == "coordinates")
+        budget = _budget() if memory is None else checks.number("memory", memory, positive=True)
+        resources = cls(devices, int(budget), method, has_own_budget=memory is not None)
+        if method == "products":
+            return dataclasses.replace(
+                resources.for_jax(), by_products=True, moments_on_device=True
+            )
+        return resources
+
+    def for_jax(self) -> "Resources":
+        """For work on the devices. Until then, nothing asks what they are, which starts XLA."""
+        if self.is_accelerated or xla.is_cpu(*self.devices[:1]):
+            return self
+        return dataclasses.replace(
+            self,
+            memory=self.memory if self.has_own_budget else int(_device_budget(self.devices)),
+            by_products=True,
+            is_accelerated=True,
+            moments_on_device=True,
+        )
 
     @contextlib.contextmanager
     def computing(self, traced: bool) -> Iterator[None]:
         """Work on these devices. If it runs out of their memory, the error names the remedy."""
         # A traced program may be exported for an accelerator from a machine that has none.
-        is_exact = self.by_products and (traced or not xla.is_cpu(*self.devices[:1]))
+        is_exact = self.by_products and (traced or self.is_accelerated)
         try:
             with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
                 yield
@@ -73,10 +87,10 @@ class Resources:
             yield
 
     def holds(self, X: Any) -> bool:
-        """Whether ``X`` is on the one device that will solve, and so need never visit the host."""
-        if not (self.by_products and isinstance(X, jax.Array)) or checks.is_traced(X):
+        """Whether ``X`` is on the one device that may solve, and so need not visit the host."""
+        if self.method == "coordinates" or not isinstance(X, jax.Array) or checks.is_traced(X):
             return False
-        return len(X.devices() | set(self.devices)) == 1
+        return self.for_jax().by_products and len(X.devices() | set(self.devices)) == 1
 
     @property
     def own_devices(self) -> tuple[Any, ...]:

@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar
 
 import jax
 
-from jaxreg._core import xla
 from jaxreg._core.blas import blas_threads
 from jaxreg._core.limits import usable_cores as _cores
 
@@ -28,12 +27,11 @@ class Workers:
         self, devices: tuple[Any, ...] = (), cells: int = 0, progress: bool | None = False
     ) -> None:
         self.devices = devices or (jax.config.jax_default_device,)
-        is_one_cpu = len(self.devices) == 1 and xla.is_cpu(self.devices[0])
-        self.count = _cores() if is_one_cpu else len(self.devices)
+        self.cores = _cores()
         # Spare threads keep the cores busy while others wait for Python, and even out the end.
-        self.threads = self.count + is_one_cpu * min(self.count, 4)
-        if not xla.is_cpu(self.devices[0]):  # one moves data while the other's program runs
-            self.threads *= 2
+        self.threads = (
+            self.cores + min(self.cores, 4) if len(self.devices) == 1 else 2 * len(devices)
+        )
         self._pool: concurrent.futures.ThreadPoolExecutor | None = None
         self._thread = threading.local()
         self._stopped, self._lock = threading.Event(), threading.Lock()
@@ -57,12 +55,20 @@ class Workers:
             self._bar.close()
 
     def map(
-        self, function: Callable[[Item], Result], items: Iterable[Item], uses_blas: bool = True
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        uses_blas: bool = True,
+        most: int = 0,
     ) -> Iterator[Result]:
-        """Apply ``function`` in the threads. Results come in order."""
+        """Apply ``function`` in the threads. Results come in order.
+
+        A ``most`` that is not 0 bounds how many run at once.
+        """
+        turn = threading.Semaphore(most or self.threads)
 
         def call(item: Item) -> Result:
-            with jax.default_device(self._thread.device):  # it holds for one thread only
+            with turn, jax.default_device(self._thread.device):  # it holds for one thread only
                 return function(item)
 
         items = list(items)

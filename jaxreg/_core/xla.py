@@ -12,6 +12,7 @@ import jax
 _MOST_PROGRAMS = 300
 _PLUGINS = "jax_plugins", "libtpu"  # the packages that give JAX its accelerators
 
+compiled: set[Any] = set()  # the kinds of job whose programs are at hand
 _programs = 0
 _was_started = _is_stranded = False
 
@@ -19,13 +20,14 @@ _was_started = _is_stranded = False
 def is_cpu(device: Any = None) -> bool:
     """Whether ``device``, or else JAX's default one, is a CPU."""
     device = device or jax.config.jax_default_device
-    if device is None and _may_have_accelerator():
+    if device is None and may_have_accelerator():
         device = jax.default_backend()  # starting XLA takes longer than a small sweep
     return device is None or bool(getattr(device, "platform", device) == "cpu")
 
 
 @functools.cache
-def _may_have_accelerator() -> bool:
+def may_have_accelerator() -> bool:
+    """As far as can be told without starting XLA."""
     named = jax.config.jax_platforms
     return named != "cpu" and bool(named or any(map(importlib.util.find_spec, _PLUGINS)))
 
@@ -41,15 +43,16 @@ def enter(may_forget: bool) -> None:
     _count_programs()
     if may_forget and _programs > _MOST_PROGRAMS:
         _programs = 0
+        compiled.clear()
         _forget_own_programs()
 
 
 def _forget_own_programs() -> None:
     """Other code's compiled functions are left alone."""
-    compiled: Any = type(jax.jit(abs))
+    jitted: Any = type(jax.jit(abs))
     for name, module in list(sys.modules.items()):
         for value in vars(module).values() if name.startswith("jaxreg.") else ():
-            if type(value) is compiled:
+            if type(value) is jitted:
                 value.clear_cache()
 
 

@@ -85,7 +85,7 @@ class FoldMoments:
         size = max((len(rows) for _, rows in parts), default=0)
         totals: dict[int, Moments] = {}
         # Reading outruns pooling, so it goes in batches, or unpooled moments would pile up.
-        for batch in pieces(range(len(parts)), _BACKLOG * self._job.workers.threads):
+        for batch in pieces(range(len(parts)), _BACKLOG * self._job.threads):
             read = each(lambda i: self._read(parts[i][1], weights, size), batch)
             for i, moments in zip(batch, read, strict=True):
                 k = parts[i][0]
@@ -97,7 +97,7 @@ class FoldMoments:
         return [rows[part.start : part.stop] for part in pieces(range(len(rows)), self._most_rows)]
 
     def _read(self, rows: np.ndarray, weights: np.ndarray, size: int) -> Moments:
-        data, on_device = self._job.data, self._job.resources.by_products
+        data, on_device = self._job.data, self._job.resources.moments_on_device
         self._job.workers.check()
         index = padded(rows, bucket(size, 64, bits=4)) if on_device else rows
         shares = weights[index] * (np.arange(len(index)) < len(rows))

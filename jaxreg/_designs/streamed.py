@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg._core import xla
 from jaxreg._core.arrays import aligned_empty
 from jaxreg._core.module import static
 from jaxreg._core.resources import Resources
@@ -45,7 +44,7 @@ class Streamed(Design):
         """The caller keeps ``X`` alive."""
         _matrices[number := next(_numbers)] = X
         entries, (rows, features) = _BLOCK, X.shape
-        if not xla.is_cpu(*resources.devices[:1]):
+        if resources.is_accelerated:
             entries = min(_LARGE_BLOCK, resources.memory // (_IN_FLIGHT * centre.itemsize))
         height = min(max(entries // features, 1), rows)
         return cls(np.int32(number), centre, np.arange(features, dtype=np.int32), rows, height)

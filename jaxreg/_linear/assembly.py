@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO
 
-from jaxreg._backend import Cells
+from jaxreg._backend import Cells, Engine
 from jaxreg._core.arrays import namespace
 from jaxreg._core.checks import is_traced
 from jaxreg._core.precise import uncentred
@@ -75,7 +75,9 @@ def _intercept(level: Any, centre: Any, coef: Any, axis: int) -> Any:
     return with_derivative(uncentred(*jax.lax.stop_gradient((level, centre, coef)), axis), plain)
 
 
-def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> dict[str, Any]:
+def result_fields(
+    data: Dataset, cells: Cells, engine: Engine, basis: Basis | None = None
+) -> dict[str, Any]:
     """The fields that `Fit` and `Path` share, from cells whose level is the intercept."""
     is_cox = data.loss._couples_rows
     return {
@@ -94,6 +96,7 @@ def result_fields(data: Dataset, cells: Cells, basis: Basis | None = None) -> di
         "_basis": basis,
         "_has_offset": data.has_offset,
         "_has_weights": is_cox and (is_traced(data.weights) or bool(np.ptp(data.weights))),
+        "_engine": np.int8(engine),
         "_encoding": data.encoding,
     }
 

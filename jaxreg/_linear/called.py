@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
-from jaxreg._backend import Cells, Job, PureBackend, Solutions
+from jaxreg._backend import Cells, Engine, Job, PureBackend, Solutions
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.callbacks import on_host
 from jaxreg._core.exporting import unless_exported
@@ -28,10 +27,15 @@ _ARRAYS: tuple[str, ...] = (
     "weights",
     "target_weights",
 )  # which may be traced
+_NO_EXPORT = "an exported program cannot call method='coordinates' back; use method='auto'"
 
 
 class CalledBackend(PureBackend):
-    """For one split. An exported program cannot call back, and gets the JAX engine."""
+    """For one split."""
+
+    @property
+    def engine(self) -> Engine:
+        return Engine.NATIVE
 
     def __init__(self, job: Job, solve_lone: Callable[..., Any]) -> None:
         super().__init__(job)
@@ -66,23 +70,13 @@ class CalledBackend(PureBackend):
             except ValueError:
                 return failed
 
-        def natively(centre: Array, *arguments: PyTree) -> Cells:
-            cells: Cells = on_host(solve, failed, *arguments)
-            cells = cells._replace(level=uncentred(cells.level, -centre, cells.coef, 1))
-            return cells.map(lambda values: values[None])
-
-        native = Partial(
-            natively, program.model.centre, arrays, job.penalties[0], lams, job.tol, job.start
-        )
-        known = unless_exported(native, Partial(_portably, program, lams))
-        found: Solutions = solve_program(program, lams, known)
+        tol = unless_exported(jax.lax.stop_gradient(job.tol), _NO_EXPORT)
+        given = arrays, job.penalties[0], lams, tol, job.start
+        cells = on_host(solve, failed, *jax.lax.stop_gradient(given))
+        level = uncentred(cells.level, -jax.lax.stop_gradient(program.model.centre), cells.coef, 1)
+        cells = cells._replace(level=level).map(lambda values: values[None])
+        found: Solutions = solve_program(program, lams, cells)
         return found
-
-
-def _portably(program: Program, lams: Array) -> Cells:
-    with jax.default_matmul_precision("highest"):  # an exported program may run on any device
-        cells: Cells = solve_program(program, lams).cells
-    return cells
 
 
 def _failed(job: Job) -> Cells:

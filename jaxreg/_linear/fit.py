@@ -79,9 +79,9 @@ def fit(
             penalty is then a multiple of `l2`, and ``coef`` has an entry for each row of X.
         memory: a budget in bytes, by default 512 MiB. A larger kernel matrix is computed in blocks,
             and a larger memory-mapped X is read in blocks.
-        method: the engine. ``"coordinates"`` is the native one, wherever it can serve, and
-            ``"products"`` is JAX's. ``"auto"`` picks the first on a CPU, and the second on an
-            accelerator or under a JAX transformation. An exported program always has the second.
+        method: the engine. ``"coordinates"`` is the native one and ``"products"`` is JAX's; a job
+            that it cannot serve is refused. ``"auto"`` picks the first, except under a JAX
+            transformation and for a job large enough to repay an accelerator.
 
     >>> X, y = 2 * np.eye(4), [4, -2, 0.2, 0]
     >>> fit = jr.fit(X, y, penalty=0.5 * jr.l1(), fit_intercept=False)
@@ -118,15 +118,18 @@ def fit(
     )
     start = None if start is None else _read_start(start, data)
     lams = None
-    if solver is None and (kernel is not None or is_least_squares(data)):
+    is_called = data.boundary.traced and method == "coordinates"
+    if solver is None and not is_called and (kernel is not None or is_least_squares(data)):
         penalty, lams = _as_ridge(data, penalty)
-    cells, basis, tol = solve_lone(data, penalty, settings, lams, start)
+    cells, backend = solve_lone(data, penalty, settings, lams, start)
     cells = cells.at(0)
     log = cells.history
     if log is not None and not data.boundary.traced:
         log = log._first(cells.steps.max())
-    data.boundary.report("fit", cells.status, cells.residual, tol)
-    return data.boundary.export(Fit(**result_fields(data, cells, basis), history=log))
+    data.boundary.report("fit", cells.status, cells.residual, backend.job.tol)
+    return data.boundary.export(
+        Fit(**result_fields(data, cells, backend.engine, backend.basis), history=log)
+    )
 
 
 def _as_ridge(data: Dataset, penalty: Penalty) -> tuple[Penalty, Numbers | None]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental.sparse import JAXSparse
 
 from jaxreg import losses
+from jaxreg._backend import Engine
 from jaxreg._core import checks
 from jaxreg._core.arrays import divide, namespace
 from jaxreg._core.boundary import Boundary, under_transformation
@@ -50,6 +51,12 @@ class LinearResult(Certified):
     _has_offset: bool = static(default=False)
     _has_weights: bool = static(default=False)  # of a Cox model, whose curves need them again
     _encoding: Encoding | None = static(default=None)
+    _engine: Any = None  # a leaf, so that both engines' results have one structure
+
+    @property
+    def engine(self) -> str | None:
+        """``"native"`` or ``"jax"``: the engine that ran. None for a file of an earlier release."""
+        return None if self._engine is None else Engine(int(np.max(self._engine))).name.lower()
 
     @property
     def kernel(self) -> Kernel | None:

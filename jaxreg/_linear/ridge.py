@@ -6,14 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg._backend import Cells
 from jaxreg._core.arrays import Numbers
 from jaxreg._core.resources import require_room
 from jaxreg._data.dataset import Dataset, read_dataset
 from jaxreg._data.frames import encode
 from jaxreg._linear.assembly import result_fields
-from jaxreg._linear.engines import solve_lone
-from jaxreg._linear.problem import TOLERANCES, Settings, read_lams
+from jaxreg._linear.engines import LonePath, solve_lone
+from jaxreg._linear.problem import Settings, read_lams
 from jaxreg._linear.results import Fit, Path
 from jaxreg._penalties.elementwise import l2
 
@@ -55,18 +54,18 @@ def ridge(
     remedy = "ask for fewer λ or targets, or use jr.path with jr.l2(), which reads X in blocks"
     require_room("ridge's factors and result", entries, boundary.dtype, remedy)
     settings = Settings(fit_intercept=fit_intercept, keeps_all_digits=True)
-    cells = _solve(dataclasses.replace(data, is_mapped=False), settings, lams.reshape(-1))
-    boundary.report("ridge", cells.status, cells.residual, boundary.tolerance(None, *TOLERANCES))
+    cells, backend = _solve(dataclasses.replace(data, is_mapped=False), settings, lams.reshape(-1))
+    boundary.report("ridge", cells.status, cells.residual, backend.job.tol)
     if lams.ndim:
         return boundary.export(
-            Path(**result_fields(data, cells), lams=lams, grid={}, axes=("lam",))
+            Path(**result_fields(data, cells, backend.engine), lams=lams, grid={}, axes=("lam",))
         )
-    return boundary.export(Fit(**result_fields(data, cells.at(0))))
+    return boundary.export(Fit(**result_fields(data, cells.at(0), backend.engine)))
 
 
-def _solve(data: Dataset, settings: Settings, lams: Numbers) -> Cells:
+def _solve(data: Dataset, settings: Settings, lams: Numbers) -> LonePath:
     if data.target_weights is None or data.boundary.traced:
-        return solve_lone(data, l2(), settings, lams).cells
+        return solve_lone(data, l2(), settings, lams)
     parts = [_solve(each, settings, lams) for each in data.by_target()]
-    cells: Cells = jax.tree.map(lambda *values: np.stack(values, axis=-1), *parts)
-    return cells
+    cells = jax.tree.map(lambda *values: np.stack(values, axis=-1), *(part.cells for part in parts))
+    return parts[0]._replace(cells=cells)

@@ -73,7 +73,7 @@ class RowsBackend(_CoreBackend):
         with explaining_memory(
             "a copy of X", "give a dense X as a memory-mapped file, or " + _FEWER
         ):
-            self._design = design_of(data, self._has_intercept, job.workers.count, by_means)
+            self._design = design_of(data, self._has_intercept, job.units, by_means)
         self._loss = loss_of(data.loss, data.y)
         problems = len(job.splits) * len(job.targets) * len(job.penalties)
         is_convex = all(each.is_convex for each in job.resolved)
@@ -91,10 +91,10 @@ class RowsBackend(_CoreBackend):
         # Spare cores take turns at the λ. A nonconvex answer would depend on the start.
         is_large = data.X.size > 2**15 and job.n_lams >= 16 and not job.is_checkpointed
         if is_large and is_convex and data.loss._is_built_in:
-            stride = min(job.workers.count // problems, 4) or 1
+            stride = min(job.units // problems, 4) or 1
             self.segments = [slice(first, None, stride) for first in range(stride)]
         # Any that are still spare share the products of a problem with many outputs.
-        self._design.threads = max(job.workers.count // (problems * len(self.segments)), 1)
+        self._design.threads = max(job.units // (problems * len(self.segments)), 1)
 
     def tasks(self) -> list[Task]:
         job = self.job

@@ -49,7 +49,7 @@ class LanesBackend(Backend):
             entries += job.n_lams * self._rows.tests.shape[1] * outputs
         # Lanes that take turns on all the devices, or at one file, had better go together.
         is_joint = self.is_collective or not job.is_held
-        fair = -(-n_problems // (job.shares // job.workers.count if is_joint else job.shares))
+        fair = -(-n_problems // (job.shares // job.units if is_joint else job.shares))
         most = job.fitting(entries, fair if job.resources.by_products else min(fair, _MOST_LANES))
         most = 1 if any(each.splits for each in job.resolved) else most  # those gain nothing
         self._splits = pieces(range(len(job.splits)), most)

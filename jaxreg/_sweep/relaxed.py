@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreg._backend import Backend, Cells, Job, Paths, Task
+from jaxreg._backend import Backend, Cells, Engine, Job, Paths, Task
 from jaxreg._core.arrays import bucket
 from jaxreg._core.boundary import warn
 from jaxreg._core.status import Status
@@ -45,6 +45,10 @@ class RelaxedBackend(Backend):
             )
         self._mixes = np.array(mixes)
         self.is_collective = self._inner.is_collective
+
+    @property
+    def engine(self) -> Engine:
+        return self._inner.engine
 
     def computing(self) -> Any:
         return self._inner.computing()

@@ -1,17 +1,18 @@
 """Running a sweep: its tables, then the choice of λ, and the result."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxreg._backend import Cells, Job
+from jaxreg._backend import Cells, Engine, Job
 from jaxreg._core.arrays import Numbers, namespace
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split, overlap
-from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.assembly import result_fields
 from jaxreg._linear.problem import make_job
 from jaxreg._linear.results import Fit, Path
@@ -42,6 +43,10 @@ def run_sweep(
         cells = tables.cells.map(lambda values: plan.arranged(values, 1))
         lams = plan.arranged(tables.lams.copy(), 0)
         basis = schedule.basis if schedule else None
+        traced = Engine.NATIVE if job.resources.method == "coordinates" else Engine.JAX
+        fields = functools.partial(
+            result_fields, data, engine=schedule.engine if schedule else traced, basis=basis
+        )
 
         def report(status: np.ndarray, residual: np.ndarray) -> None:
             status = report_missing_refits(status) if plan.mixes else status
@@ -49,7 +54,7 @@ def run_sweep(
 
         if score is None:
             report(cells.status, cells.residual)
-            return _path(data, plan, cells, lams, basis)._exported(boundary)
+            return _path(fields, plan, cells, lams)._exported(boundary)
 
         scores = plan.arranged(tables.scores, 1)[job.n_kept :]
         status = cells.status[job.n_kept :]
@@ -65,14 +70,14 @@ def run_sweep(
             choice = choice._replace(best=sound.best, best_1se=sound.best_1se)
         path: Any = DroppedPath(lams, plan.grid, plan.axes)
         if options.keep_path or schedule is None:
-            whole = _path(data, plan, cells, lams, basis)
+            whole = _path(fields, plan, cells, lams)
             best = whole._each_target_at(choice.best)
             best_1se = whole._each_target_at(choice.best_1se)
             path = whole if options.keep_path else path
             report(cells.status, cells.residual)
         else:
             refit = _refit(schedule, plan, choice)
-            best_1se, best = (Fit(**result_fields(data, refit.at(k), basis)) for k in range(2))
+            best_1se, best = (Fit(**fields(refit.at(k))) for k in range(2))
             report(np.append(status, refit.status), np.append(residual, refit.residual))
         chosen = namespace(*choice.best).asarray(lams)
         arrays = {
@@ -115,18 +120,19 @@ def _job(
     job = dataclasses.replace(job, is_checkpointed=options.checkpoint is not None)
     if score is None or options.keep:  # then the predictors themselves must come to the host
         return job
-    in_program = data.boundary.traced or job.resources.by_products
     return dataclasses.replace(
         job,
         wants_squared_error=score.is_squared_error(data.loss),
-        score=score.as_pure(data.boundary.cast(data.loss)) if in_program else None,
+        score=score.as_pure(data.boundary.cast(data.loss)),
     )
 
 
-def _path(data: Dataset, plan: Plan, cells: Cells, lams: Numbers, basis: Basis | None) -> Path:
+def _path(
+    fields: Callable[[Cells], dict[str, Any]], plan: Plan, cells: Cells, lams: Numbers
+) -> Path:
     def path_of(splits: int | slice, axes: tuple[str, ...], resamples: Path | None) -> Path:
-        fields = result_fields(data, cells.at(splits), basis)
-        return Path(**fields, lams=lams, grid=plan.grid, axes=axes, resamples=resamples)
+        own = fields(cells.at(splits))
+        return Path(**own, lams=lams, grid=plan.grid, axes=axes, resamples=resamples)
 
     if len(plan.kept) == 1:
         return path_of(0, plan.axes, None)

@@ -41,6 +41,7 @@ class Schedule:
             )
         self._backend = RelaxedBackend(job, plan.mixes) if plan.mixes else choose_backend(job)
         self.basis = self._backend.basis
+        self.engine = self._backend.engine
         kind = FirstScales if checkpoint and checkpoint.is_of_first_release else Scales
         self._scales = [kind(self._backend, point) for point in range(len(job.penalties))]
 

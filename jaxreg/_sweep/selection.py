@@ -83,6 +83,11 @@ class CrossValidation(Certified):
         """The λ grid, ``path.lams``."""
         return self.path.lams
 
+    @property
+    def engine(self) -> str | None:
+        """`Fit.engine`."""
+        return self.best.engine
+
     def predict(self, X: Any, offset: Any = None, *, lam: str = "min") -> Any:
         """`Fit.predict` of ``best``, or with ``lam="1se"`` of ``best_1se``."""
         return self._fit(lam).predict(X, offset)

@@ -239,14 +239,15 @@ class _Operator(NamedTuple):
 class KernelRidgeBackend(DualRidgeBackend):
     """The kernel matrix K is both the rows' inner products and what the coefficients multiply."""
 
-    def __init__(self, one_by_one: KernelBackend) -> None:
+    def __init__(self, job: Job, one_by_one: KernelBackend) -> None:
         self._one_by_one = one_by_one
         self.basis = one_by_one.basis
-        super().__init__(one_by_one.job, lambda: one_by_one)
+        super().__init__(job, lambda: one_by_one)
 
     @staticmethod
     def serves(job: Job) -> bool:
         is_many = len(job.splits) * len(job.targets) * job.n_lams >= _FEWEST_FITS
+        is_many |= job.resources.method == "products"
         is_stored = 8 * len(job.data.y) ** 2 <= job.resources.memory
         is_plain = type(job.data.loss) is losses.Squared and job.data.target_weights is None
         return is_plain and is_many and is_stored

@@ -33,7 +33,7 @@ class ActiveSet {
       if (!is_member_[e] && p_.penalty.is_inside(e, w[e])) joining.push_back(e);
     }
     const Index most =
-        std::min(std::ssize(violators), 6 + (factor_.size() + std::ssize(joining)) / 4);
+        std::min<Index>(std::ssize(violators), 6 + (factor_.size() + std::ssize(joining)) / 4);
     std::ranges::partial_sort(violators, violators.begin() + most, std::greater(),
                               [&](Index e) { return std::abs(violation[e]) / p_.norms[e]; });
     joining.insert(joining.end(), violators.begin(), violators.begin() + most);

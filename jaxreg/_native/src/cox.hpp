@@ -82,7 +82,7 @@ class CoxHessian final : public RowHessian {
   }
 
   void block(List rows, List columns, double* out) override {
-    Values images(std::min(kChunk, std::ssize(columns)) * n_), products;
+    Values images(std::min<Index>(kChunk, std::ssize(columns)) * n_), products;
     double* parts[kChunk];
     for (Index first = 0; first < std::ssize(columns); first += kChunk) {
       const Index count = std::min(kChunk, std::ssize(columns) - first);

@@ -50,7 +50,7 @@ class RowHessian : public Hessian {
 
   void block(List rows, List columns, double* out) override {
     const Index height = X_.height, size = std::ssize(rows);
-    Values images(std::min(kChunk, std::ssize(columns)) * height), products;
+    Values images(std::min<Index>(kChunk, std::ssize(columns)) * height), products;
     double* parts[kChunk];
     by_output(rows, outputs_, [&](Index m, List features, auto place) {
       for (Index first = 0; first < std::ssize(columns); first += kChunk) {
@@ -196,7 +196,7 @@ class StoredHessian final : public Hessian {
     }
     Values part;
     for (Index end = 0; first < std::ssize(known_); first = end) {
-      end = std::min(first + 24, std::ssize(known_));
+      end = std::min<Index>(first + 24, std::ssize(known_));
       part.resize((end - first) * end);
       source_->block(List(known_).first(end), List(known_).subspan(first, end - first),
                      part.data());

@@ -40,7 +40,7 @@ class NearRows {
       return !p_.penalty.is_pinned(e) && (has_tried_.empty() || !has_tried_[e]);
     };
     return std::ranges::any_of(p_.working, is_new) &&
-           std::min(std::ssize(p_.working), X_.rows) <= kLargestFactor;
+           std::min<Index>(std::ssize(p_.working), X_.rows) <= kLargestFactor;
   }
   // Whether one leap on all the columns is cheaper than several on a few, at falling λ.
   bool jumps_far() const { return X_.columns < 20 * X_.rows && X_.rows <= kLargestFactor; }
@@ -275,7 +275,7 @@ class NearRows {
     }
     if (count == 0) return 0;
     distances.resize(count);
-    const auto place = distances.begin() + std::min(rank, std::ssize(distances) / 2);
+    const auto place = distances.begin() + std::min<Index>(rank, std::ssize(distances) / 2);
     std::ranges::nth_element(distances, place);
     return *place;
   }

@@ -73,7 +73,9 @@ class ModelSchedule:
                     walk = solve, start, length, store, name
                     return self._walk(*walk, lambda n: workers.advance(n * len(group or [0])))
 
-            path, *judged = (map if is_serial else workers.map)(work, [None, *groups])
+            most = 2 * len(workers.devices) if self.resources.is_accelerated else 0
+            spread = functools.partial(workers.map, most=most)
+            path, *judged = (map if is_serial else spread)(work, [None, *groups])
         if not folds:
             return path, []
         order = np.argsort(np.concatenate(groups))

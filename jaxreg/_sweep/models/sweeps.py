@@ -167,7 +167,9 @@ def _schedule(
     boundary, task = read_task(**options, penalty=penalty_at(lams[0]))
     with boundary.computing():
         sweep, lams = boundary.cast((Sweep(task, penalty_at, score and as_pytree(score)), lams))
-    return ModelSchedule(sweep, lams, boundary, Resources.of(devices, memory), progress, checkpoint)
+    return ModelSchedule(
+        sweep, lams, boundary, Resources.of(devices, memory).for_jax(), progress, checkpoint
+    )
 
 
 def _as_path(solutions: Solution, schedule: ModelSchedule, params: PyTree) -> SolutionPath:

@@ -88,7 +88,7 @@ class LossHessian {
     }
     Values part;
     for (Index end = 0; first < std::ssize(known_); first = end) {
-      end = std::min(first + kChunk, std::ssize(known_));
+      end = std::min<Index>(first + kChunk, std::ssize(known_));
       part.resize((end - first) * end);
       source_->block(List(known_).first(end), List(known_).subspan(first, end - first),
                      part.data());
