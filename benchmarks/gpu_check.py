@@ -140,7 +140,9 @@ def on_h100() -> jax.sharding.Sharding:
 def compile_case(name: str) -> Compiled:
     case = CASES[name]
     sharding = on_h100()
-    arguments = [jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding) for shape in case.shapes]
+    arguments = [
+        jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding) for shape in case.shapes
+    ]
     start = time.perf_counter()
     lowered = jax.jit(case.function).lower(*arguments)
     program = lowered.compile()

@@ -195,6 +195,11 @@ class Block(Atom):
         """argmin Σⱼ (xⱼ − paramsⱼ)²/(2·stepsⱼ) + value(x), for steps that `metric` leaves alone."""
         raise NotImplementedError
 
+    def even_prox(self, params: PyTree, step: Array, strength: Array) -> PyTree:
+        """`prox` for one step size, which may take a far shorter program."""
+        steps = jax.tree.map(lambda leaf: jnp.full_like(leaf, step), params)
+        return self.prox(params, steps, strength)
+
     def metric(self, steps: PyTree) -> PyTree:
         """Lower per-entry steps as far as `prox` needs them equal; by default, all of them."""
         return jax.tree.map(lambda leaf: jnp.full_like(leaf, least(steps)), steps)

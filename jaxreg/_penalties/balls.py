@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg._core.arrays import divide, epsilon, magnitude, norm, repeat_while, rescaling, sqrt
+from jaxreg._core.arrays import (
+    Layout,
+    divide,
+    epsilon,
+    flat,
+    magnitude,
+    norm,
+    repeat_while,
+    rescaling,
+    sqrt,
+)
 from jaxreg._core.checks import number
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.atom import read_axes
@@ -36,6 +46,9 @@ class L2Ball(Ball):
     def dual_size(self, dual: Array) -> Array:
         return norm(dual)
 
+    def even_prox(self, params: PyTree, step: Array, strength: Array) -> PyTree:
+        return Layout.of(params).unpack(self.project(flat(params), step))
+
     def onto_surface(self, x: Array, steps: Array, limit: Array) -> Array:
         # The projection is limit·u / (c + steps·μ), for u = x/‖x‖ and c = limit/‖x‖: in these
         # terms nothing overflows. Newton's method on 1/‖·‖ finds μ, from below.
@@ -47,6 +60,8 @@ class L2Ball(Ball):
         factor = rescaling(jnp.max(jnp.abs(x)))
         length = norm(factor * x)
         u, c = factor * x / length, factor * limit / length
+        if steps.ndim == 0:
+            return limit * u
         fixed = lax.stop_gradient((u, c, steps))
         mu, _ = repeat_while(
             lambda mu: norm(fixed[0] / (fixed[1] + fixed[2] * mu)) > 1 + epsilon(x) ** 0.5,

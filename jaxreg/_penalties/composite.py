@@ -35,7 +35,11 @@ class Placed(Module):
     def value(self, x: Array) -> Array:
         return self.atom.value(self.part(x), self.strength)
 
-    def prox(self, x: Array, steps: Array) -> Array:
+    def prox(self, x: Array, steps: ArrayLike) -> Array:
+        if jnp.ndim(steps) == 0:
+            step = jnp.asarray(steps, x.dtype)
+            return self.put(self.atom.even_prox(self.part(x), step, self.strength), x)
+        steps = jnp.broadcast_to(steps, x.shape)
         return self.put(self.atom.prox(self.part(x), self.part(steps), self.strength), x)
 
     def metric(self, steps: Array) -> Array:
@@ -209,7 +213,7 @@ class Composite(Module):
 
     def metric(self, steps: Array) -> Array:
         """The largest per-entry steps, not above ``steps``, for which `prox` is exact."""
-        for block in self.blocks:
+        for block in self.blocks if steps.ndim else ():  # one step size suits every block
             steps = block.metric(steps)
         return steps
 
@@ -217,9 +221,11 @@ class Composite(Module):
         """The prox for one step size, or for per-entry steps that came from `metric`."""
         if self.conflict:
             raise ValueError(self.conflict)
+        if self.is_lone_block:
+            return self.blocks[0].prox(x, steps)
         for block in self.blocks:
             if block.atom.leads:
-                x = block.prox(x, jnp.broadcast_to(steps, x.shape))
+                x = block.prox(x, steps)
         x = self.separable.prox(x, steps)
         for block in self.blocks:
             if not block.atom.leads:  # an L2 term only changes the metric that the block sees
@@ -231,9 +237,9 @@ class Composite(Module):
         x = jnp.clip(x, self.separable.lower, self.separable.upper)
         for block in self.blocks:
             if block.atom.is_constraint:
-                x = block.prox(x, jnp.ones_like(x))
+                x = block.prox(x, 1)
             elif not block.atom.is_finite:  # a user's own may be infinite somewhere
-                x = jnp.where(block.value(x) < jnp.inf, x, block.prox(x, jnp.ones_like(x)))
+                x = jnp.where(block.value(x) < jnp.inf, x, block.prox(x, 1))
         return x
 
     def violation(self, x: Array, gradient: Array, steps: ArrayLike) -> Array:
@@ -244,7 +250,7 @@ class Composite(Module):
         """
         violation = self.separable.violation(x, gradient)
         if self.blocks:
-            steps = self.safe_steps(jnp.broadcast_to(steps, x.shape))
+            steps = self.safe_steps(jnp.asarray(steps))
             mapping = (x - self.prox(x - steps * gradient, steps)) / steps
             for block in self.blocks:
                 violation = block.put(block.part(mapping), violation)

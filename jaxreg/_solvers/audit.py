@@ -113,7 +113,7 @@ def _face(measure: Stationarity, point: Point, scale: Array) -> _Face:
     # A step that suits the stiffest entry would round the penalty's slope on the others away.
     force = jnp.minimum(scale.max(), _STRIDE * jnp.abs(gradient).max())
     force = jnp.maximum(force, epsilon(x) * scale.max()) if penalty.is_convex else scale.max()
-    steps = penalty.safe_steps(jnp.full_like(x, step_for(x, force)))
+    steps = penalty.safe_steps(step_for(x, force))
     ahead = x - steps * gradient
     try:
         z, along = jax.linearize(lambda u: penalty.prox(u, steps), ahead)

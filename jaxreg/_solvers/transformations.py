@@ -237,7 +237,7 @@ def _bounded(penalty: Composite, x: Array, gradient: Array, gains: Array, rate: 
         if isinstance(block.atom, Bounded):  # its slope shows in a projection with equal steps
             shortest = least(block.part(gains))
             trial = x - rate * shortest * gradient
-            push = jnp.abs(block.prox(trial, jnp.ones_like(x)) - trial)
+            push = jnp.abs(block.prox(trial, 1) - trial)
             is_idle = (gradient == 0) | (gains * push > _OUTWEIGHS * rate * shortest)
             gains = block.put(block.part(jnp.where(is_idle, shortest, gains)), gains)
     return gains
