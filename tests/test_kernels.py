@@ -13,6 +13,7 @@ from sklearn.svm import SVC
 from support import QUANTILE, N, close, cvx_fit, problem
 
 import jaxreg as jr
+from jaxreg._kernels import kernel as formulas
 from jaxreg._kernels.matrix import KernelMatrix
 
 WEIGHTS = np.random.default_rng(1).integers(0, 4, N).astype(float)
@@ -107,9 +108,9 @@ def test_past_the_budget_the_matrix_is_never_formed():
 
 def test_a_fit_computes_few_rows_beside_its_support_vectors(monkeypatch):
     X = np.random.default_rng(0).normal(size=(4000, 2))
-    y, entries, exp = X[:, 0] > 0, [], np.exp
+    y, entries, decay = X[:, 0] > 0, [], formulas._decay
     X[:, 0] += 2 * y
-    monkeypatch.setattr(np, "exp", lambda x, **out: entries.append(x.size) or exp(x, **out))
+    monkeypatch.setattr(formulas, "_decay", lambda x: entries.append(x.size) or decay(x))
     fit = jr.fit(X, y, "hinge", 1 / 4000 * jr.l2(), kernel=jr.Kernel(gamma=0.5))
     assert np.count_nonzero(fit.coef) * 4000 <= sum(entries) < 4000**2 / 3
     close(fit.linear_predictor(X), SVC(gamma=0.5, tol=1e-10).fit(X, y).decision_function(X), 1e-4)

@@ -25,6 +25,8 @@ Tree = TypeVar("Tree")
 
 WARNING_CLASS = contextvars.ContextVar[type[Warning]]("warning", default=ConvergenceWarning)
 
+_ON_HOST = np.ndarray, np.generic
+_ARRAYS = *_ON_HOST, jax.Array
 _PACKAGE = Path(__file__).parents[1]
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
@@ -36,9 +38,9 @@ def under_transformation() -> bool:
 
 
 def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic | jax.Array) and jnp.issubdtype(
-        leaf.dtype, jnp.floating
-    )
+    if not isinstance(leaf, _ARRAYS):
+        return False
+    return getattr(leaf.dtype, "kind", None) == "f" or jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,12 +117,13 @@ class Boundary:
         """Convert the arrays of a result to the type that the caller gave."""
 
         def convert(leaf: Any) -> Any:
-            if not isinstance(leaf, np.ndarray | np.generic | jax.Array):
+            if self.on_host and isinstance(leaf, _ON_HOST):
+                return leaf if leaf.ndim else leaf[()]
+            if not isinstance(leaf, _ARRAYS):
                 return leaf
-            if not self.on_host or is_key(leaf):
-                return jnp.asarray(leaf)
-            array = leaf if isinstance(leaf, np.ndarray) else np.array(leaf)
-            return array if array.ndim else array[()]
+            return (
+                convert(np.array(leaf)) if self.on_host and not is_key(leaf) else jnp.asarray(leaf)
+            )
 
         with jax.default_device(self.device) if self.device else contextlib.nullcontext():
             exported: Tree = jax.tree.map(convert, tree)
@@ -131,6 +134,8 @@ class Boundary:
         if self.traced:
             return
         status = np.asarray(status)
+        if not status.any():
+            return
         failed = (status != Status.CONVERGED) & (status != Status.STOPPED_EARLY)
         if tol == 0:  # the caller asked for the whole budget to be spent
             failed &= (status != Status.MAX_STEPS) & (status != Status.STALLED)

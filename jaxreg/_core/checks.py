@@ -12,12 +12,15 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 _LISTED = 8  # names shown in one message
+_PLAIN = np.ndarray, float, bool, type(None)  # asking about these first speeds up a small fit
 FILL_OR_DROP = "Fill in those values, or drop their rows."
 
 
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is a tracer, whose value is unknown."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    if type(tree) in _PLAIN:
+        return False
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree_util.tree_leaves(tree))
 
 
 def is_sharded(array: Any) -> bool:
@@ -41,7 +44,7 @@ def require(
     names: Sequence[Any] | None = None,
 ) -> None:
     """Raise, naming the first offending entry, unless all of ``allowed`` is true."""
-    if is_traced(allowed) or np.all(allowed):
+    if allowed is True or is_traced(allowed) or np.asarray(allowed).all():
         return
     index = tuple(int(i) for i in np.argwhere(~np.asarray(allowed))[0])
     shown = (index[0], repr(names[index[1]])) if names else index
@@ -54,6 +57,8 @@ def number(
     name: str, value: Any, *, most: float = np.inf, positive: bool = False, finite: bool = True
 ) -> Any:
     """A non-negative scalar, as a Python float or a floating-point tracer."""
+    if type(value) is float and 0 < value < most:
+        return value
     if np.ndim(value) != 0:
         raise ValueError(f"{name} must be one number, not an array of shape {np.shape(value)}")
     if is_traced(value):

@@ -24,9 +24,11 @@ def precision_of(given: Any, array: Any) -> np.floating[Any]:
     Floating-point arrays keep their type. Integers, booleans, lists and Python's numbers have no
     such type, and need float64 only where float32 cannot hold them.
     """
-    if isinstance(array, jax.Array):
+    if given is None:
+        is_held = True
+    elif isinstance(array, jax.Array):
         is_held = array.dtype != np.float64
-    elif array.dtype == np.float64 and not isinstance(given, list | tuple | float | None):
+    elif array.dtype == np.float64 and not isinstance(given, list | tuple | float):
         is_held = False
     else:
         is_held = _is_float32(array)
@@ -62,6 +64,8 @@ def amounts_precision(
         amounts = np.subtract(y, offset, dtype=float) if has_offset else y
         counted = amounts if weights.all() else amounts * lead(weights > 0, y)
     sizes = column_sizes(counted.reshape(len(y), -1))
+    if widest != np.float32 and is_in_range(sizes, np.float32).all():
+        return np.float32(0)
     require_in_range(name, sizes, names, widest)
     if widest == np.float32 and not survives_float32(y, offset if has_offset else _ZERO):
         raise ValueError(

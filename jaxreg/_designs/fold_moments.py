@@ -46,7 +46,8 @@ class FoldMoments:
             each = map if work < 2**24 else job.workers.map
             self._blocks = self._gather(self._members, data.weights, each)
         if self._blocks:
-            self._whole = self._pooled(np.ones(len(self._blocks)))
+            with blas_threads(1) if work > 2**20 else contextlib.nullcontext():
+                self._whole = self._pooled(np.ones(len(self._blocks)))
 
     def system(self, split: int) -> System:
         job = self._job

@@ -10,6 +10,7 @@ import scipy.sparse
 from jaxreg._core import checks
 from jaxreg._core.resources import require_room
 from jaxreg._core.sparse import intact
+from jaxreg._native.library import core
 
 _KINDS = ("linear", "polynomial", "rbf", "sigmoid", "precomputed")
 _SCALED = ("polynomial", "rbf", "sigmoid")  # those with a gamma
@@ -133,10 +134,17 @@ def _rbf(B: Any, gamma: Any) -> Callable[[Any], Any]:
             exponents -= gamma * squares[:, None]
             exponents -= gamma * _squares(B)
         _mend_cancelled(exponents, A, B, gamma, gamma * squares)
-        exponents[exponents > 0] = 0
-        return np.exp(exponents, out=exponents)
+        return _decay(np.ascontiguousarray(exponents))
 
     return between
+
+
+def _decay(exponents: np.ndarray) -> Any:
+    """exp(min(exponents, 0)), in place. NumPy's exp has vector code only for AVX-512."""
+    if not core():
+        return np.exp(np.minimum(exponents, 0, out=exponents), out=exponents)
+    core().decay(exponents)
+    return exponents
 
 
 def _mend_cancelled(exponents: np.ndarray, A: Any, B: Any, gamma: float, sizes: Any) -> None:

@@ -1,7 +1,6 @@
 """The choice of engine."""
 
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -161,11 +160,12 @@ def _lack_of_core(job: Job) -> str | None:
 def _once(make: Callable[[Job], Backend], job: Job) -> Callable[[], Backend]:
     """A fallback copies X, so it is made only when a thread first needs it."""
     lock = threading.Lock()
-    cached = functools.cache(lambda: make(job))
+    made: list[Backend] = []
 
     def get() -> Backend:
         with lock:
-            return cached()
+            made[:] = made or [make(job)]
+            return made[0]
 
     return get
 

@@ -137,11 +137,10 @@ def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> Composi
                 f"with standardize=True, the coefficients would not meet {term.atom.name}; "
                 "scale X yourself, or leave it unscaled"
             )
-    if not checks.is_traced(penalty):
+    leaves = jax.tree.leaves(penalty)
+    if any(isinstance(leaf, jax.Array) for leaf in leaves) and not checks.is_traced(leaves):
         penalty = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, jax.Array) else v, penalty)
-    is_alike = independent_targets(data, penalty) and all(
-        np.ndim(leaf) < 2 for leaf in jax.tree.leaves(penalty)
-    )
+    is_alike = independent_targets(data, penalty) and all(np.ndim(leaf) < 2 for leaf in leaves)
     shape = data.X.shape[1], *(() if is_alike else data.outputs)
     entries = data.X.shape[1] * data.n_outputs + 4 * math.prod(shape)
     remedy = "use fewer columns, targets or classes"

@@ -36,7 +36,7 @@ def design_of(data: Dataset, centred: bool, threads: int, by_means: bool = False
             else None
         )
         design = core().Dense(X, weights, means, threads)
-    if not (design.is_finite and is_in_range(np.array(design.extremes)).all()):
+    if not (design.is_finite and all(map(is_in_range, design.extremes))):
         data.require_finite()
     return design
 

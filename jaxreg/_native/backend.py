@@ -18,6 +18,7 @@ from jaxreg._native.structure import form_of, is_form, needs_structure, structur
 from jaxreg._penalties.bounded import has_multiplier
 
 _MOST_TOGETHER = 12  # folds that share each reading of a tall X
+_LANES = 8  # and of a sparse X
 _WIDEST_TOGETHER = 1024  # features, since they also share a Hessian
 _MOST_TARGETS = 32  # in one call on a Gram matrix
 _PER_COEFFICIENT = 24  # numbers that one problem keeps, at least
@@ -26,6 +27,12 @@ _NO_LAMS = np.empty(0)  # asks the core for the scales of λ instead
 _NUMBERS = (
     5  # in a summary, before the intercepts: the value, residual, status, steps and multiplier
 )
+
+
+def _suits_lanes(loss: losses.Loss) -> bool:
+    """A margin loss is left out, since dual ascent is quicker, and takes one problem at a time."""
+    is_smooth = isinstance(loss, losses.Squared) or loss._pieces(np.float64(1)) is None
+    return loss._is_built_in and is_smooth and not loss._couples_rows
 
 
 class _CoreBackend(Backend):
@@ -77,17 +84,18 @@ class RowsBackend(_CoreBackend):
         self._loss = loss_of(data.loss, data.y)
         problems = len(job.splits) * len(job.targets) * len(job.penalties)
         is_convex = all(each.is_convex for each in job.resolved)
-        # A tall X is read once for several folds, which then also share one Hessian.
+        # Several folds share each reading of a sparse X. Those of a tall one share a Hessian too.
+        is_tall = features <= min(rows // 8, _WIDEST_TOGETHER)
         goes_together = (
-            data.is_dense
+            (is_tall if data.is_dense else not self._design.is_tall and _suits_lanes(data.loss))
             and self._outputs == 1
             and data.loss.outputs is None
-            and features <= min(rows // 8, _WIDEST_TOGETHER)
             and all(each.is_elementwise and each.is_convex for each in job.resolved)
             and not isinstance(data.loss, losses._Kinked)
         )
-        fair = -(-problems // job.shares)
-        self._together = job.fitting(8 * rows, min(fair, _MOST_TOGETHER)) if goes_together else 1
+        most = min(-(-problems // job.shares), _MOST_TOGETHER if data.is_dense else _LANES)
+        entries = 8 * rows + _PER_COEFFICIENT * features
+        self._together = job.fitting(entries, most) if goes_together else 1
         # Spare cores take turns at the λ. A nonconvex answer would depend on the start.
         is_large = data.X.size > 2**15 and job.n_lams >= 16 and not job.is_checkpointed
         if is_large and is_convex and data.loss._is_built_in:

@@ -72,7 +72,7 @@ class ActiveSet {
   }
 
  private:
-  static constexpr size_t kPairs = 8;
+  static constexpr size_t kPairs = 16;
   struct Pair {
     Values move, change;
   };

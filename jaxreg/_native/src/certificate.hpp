@@ -41,7 +41,8 @@ class Certificate {
   }
 
   // By a Newton step on what is not penalized and, `with_support`, on all that is free to move.
-  Proof second_order(const Values& violation, bool with_support) {
+  // It takes no pains beyond a gap of `enough`.
+  Proof second_order(const Values& violation, bool with_support, double enough) {
     const Penalty& penalty = p_.penalty;
     Indices chosen, on_edge;
     for (const Index e : p_.working) {
@@ -88,21 +89,29 @@ class Certificate {
     hessian->set(factor.members, step.data());
     if (!p_.keeps_curvature(*hessian)) return {};
 
+    const double slack = p_.rounding() + length * std::sqrt(p_.sums.steepest);
+    auto conclude = [&] {
+      for (const Index e : met) dual_[e] = violation[e] - p_.g[e], error_[e] = 0;
+      for (const Index e : met) {
+        if (is_unpenalized(e) && penalty.bounds(e).holds(p_.w[e])) dual_[e] = 0;
+      }
+      if (p_.loss.is_shift_invariant) dual_.back() = error_.back() = 0;
+      return Proof{relative(2 * square(length)), slack};
+    };
+    // The bound that serves the entries outside the working set often serves those in it too.
+    for (const Index e : p_.working) error_[e] = slack * p_.norms[e];
+    if (const Proof rough = conclude(); rough.gap <= enough) return rough;
+
     Values shift(p_.working.size()), rounding(shift.size()), diagonal(shift.size());
     hessian->slopes(p_.working, shift.data());
     hessian->diagonals(p_.working, diagonal.data());
     p_.close_roundings(p_.working, rounding.data());
     for (size_t a = 0; a < shift.size(); ++a) {
       const Index e = p_.working[a];
-      dual_[e] -= shift[a];
+      dual_[e] = -p_.g[e] - shift[a];
       error_[e] = rounding[a] + doubt * std::sqrt(diagonal[a]);
     }
-    for (const Index e : met) dual_[e] = violation[e] - p_.g[e], error_[e] = 0;
-    for (const Index e : met) {
-      if (is_unpenalized(e) && penalty.bounds(e).holds(p_.w[e])) dual_[e] = 0;
-    }
-    if (p_.loss.is_shift_invariant) dual_.back() = error_.back() = 0;
-    return {relative(2 * square(length)), p_.rounding() + length * std::sqrt(p_.sums.steepest)};
+    return conclude();
   }
 
   bool is_unpenalized(Index e) const {

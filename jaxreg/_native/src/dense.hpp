@@ -22,7 +22,7 @@ class Dense final : public Design {
       height = std::min(32 * (std::clamp<Index>(2048 / columns, 8, 16) | 1), length);
     values_.resize(length * columns);
     sizes.assign((length + height - 1) / height * columns, 0.0);
-    if (features >= kFewestScreened) rounded_.emplace(rows, features, height);
+    if (features >= kFewestScreened || length > height) rounded_.emplace(rows, features, height);
     if (weights) {
       const Indices sample = typical_rows(weights, rows);
       for (Index j = 0; j < features; ++j) {
@@ -146,18 +146,6 @@ class Dense final : public Design {
       }
     }
     return sum(even + odd);
-  }
-
-  // Calls kernel<n>(first) on groups of n vectors, whose sums fit the registers together.
-  template <class Kernel>
-  static void in_registers(Index count, Kernel kernel) {
-    for (Index l = 0; l < count; l += 6) {
-      [&]<int... kCounts>(std::integer_sequence<int, kCounts...>) {
-        ((std::min<Index>(count - l, 6) == kCounts ? kernel.template operator()<kCounts>(l)
-                                                   : void()),
-         ...);
-      }(std::integer_sequence<int, 1, 2, 3, 4, 5, 6>{});
-    }
   }
 
   template <int kCount, int kDepth>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -36,6 +37,15 @@ class Design {
 
   // The most columns whose Hessian is better factored than multiplied by again and again.
   virtual Index worth_factoring() const = 0;
+
+  // A row costs no more to read than a dense one of so many columns.
+  virtual double row_cost() const { return kInfinity; }
+
+  // out[b·|left| + a] = Σ column left[a]·h·column right[b], if that has a quicker way than
+  // products.
+  virtual bool cross(List /*left*/, List /*right*/, const double* /*h*/, double* /*out*/) const {
+    return false;
+  }
 
   virtual Index entries(Index /*j*/) const { return length; }
 
@@ -75,13 +85,19 @@ class Design {
 template <class Visit>
 void by_output(List list, Index outputs, Visit visit) {
   if (outputs == 1) return visit(0, list, [](Index a) { return a; });
-  std::vector<Indices> features(outputs), places(outputs);
-  for (Index a = 0; a < std::ssize(list); ++a) {
-    const Index j = list[a] / outputs, k = list[a] - j * outputs;
-    features[k].push_back(j), places[k].push_back(a);
+  const Index size = std::ssize(list);
+  Indices ends(outputs + 1, 0), features(size), places(size);
+  for (const Index e : list) ++ends[e % outputs + 1];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  for (Index a = 0; a < size; ++a) {
+    const Index at = ends[list[a] % outputs]++;
+    features[at] = list[a] / outputs;
+    places[at] = a;
   }
-  for (Index k = 0; k < outputs; ++k) {
-    if (!places[k].empty()) visit(k, features[k], [&](Index a) { return places[k][a]; });
+  for (Index k = 0, begin = 0; k < outputs; begin = ends[k++]) {
+    if (ends[k] == begin) continue;
+    visit(k, List(features).subspan(begin, ends[k] - begin),
+          [&](Index a) { return places[begin + a]; });
   }
 }
 

@@ -12,6 +12,9 @@ class Hessian {
  public:
   virtual ~Hessian() = default;
 
+  // Called before the entries of `list` are asked about.
+  virtual void extend(List /*list*/) {}
+
   // out[b·|rows| + a] = H[rows[a], columns[b]].
   virtual void block(List rows, List columns, double* out) = 0;
   virtual double diagonal(Index e) = 0;
@@ -49,6 +52,7 @@ class RowHessian : public Hessian {
         products_(design, outputs_) {}
 
   void block(List rows, List columns, double* out) override {
+    if (outputs_ == 1 && !couples_outputs() && X_.cross(rows, columns, h.data(), out)) return;
     const Index height = X_.height, size = std::ssize(rows);
     Values images(std::min<Index>(kChunk, std::ssize(columns)) * height), products;
     double* parts[kChunk];
@@ -189,7 +193,8 @@ class StoredHessian final : public Hessian {
         image_(size, 0.0) {}
 
   // Computes the entries between `list` and all that came before. Other methods read only those.
-  void extend(List list) {
+  void extend(List list) override {
+    if (!source_) return;
     Index first = std::ssize(known_);
     for (const Index e : list) {
       if (place_[e] < 0) place_[e] = std::ssize(known_), known_.push_back(e);

@@ -162,7 +162,9 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
                standardize] = given;
   const Index count = std::ssize(results), features = X.columns - 1;
   require(X.is_finite && outputs > 0 && count > 0 && loss.takes(X.rows, outputs), "the problem");
-  require(count == 1 || (outputs == 1 && X.columns <= 4096 && !request.structure), "the batch");
+  require(count == 1 || (outputs == 1 && !request.structure), "the batch");
+  const bool shares_hessian = count > 1 && dynamic_cast<const Dense*>(&X);
+  require(!shares_hessian || X.columns <= 4096, "the batch");
   request.check(features * outputs);
   const Index columns = Index(y.shape(0)), sets = weights.shape(1) == 1 ? 1 : outputs;
   require(columns == outputs || (columns > 0 && loss.reads_whole_rows && intercepts), "y");
@@ -194,7 +196,7 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
                 Values(data(intercepts), data(intercepts) + (intercepts ? outputs : 0)),
                 fit_intercept,
                 standardize,
-                count > 1};
+                shares_hessian};
     for (Index k = 0; k < outputs && loss.is_of_residual && fit_intercept; ++k) {
       double* const column = &shared.y[k * X.length];  // a large mean would round the residuals
       const double level =
@@ -212,12 +214,12 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
       batch.push_back(&problems.emplace_back(shared, std::move(moments), terms, data(start)));
     }
     if (request.structure) {
-      const bool shares_hessian = loss.is_quadratic && sets == 1;
-      scales = run_structured(batch[0], terms, scale, shares_hessian, results[0], request, solved);
+      const bool is_alike = loss.is_quadratic && sets == 1;
+      scales = run_structured(batch[0], terms, scale, is_alike, results[0], request, solved);
       return;
     }
     const Settings settings{request.tol, request.max_steps, start.has_value(),
-                            2 * features > X.rows};
+                            2 * features > X.rows, shares_hessian};
     scales = run(batch, results.data(), request, settings, solved);
   });
   return scales;
@@ -253,7 +255,7 @@ Scales solve_gram(const In<2>& xx, const In<2>& yx, const In<1>& yy, const In<1>
       const Penalty penalty(its_terms, scales, 1, features);
       GramProblem problem(loss, penalty, norms, matrix, yx.data() + t * features, yy.data()[t]);
       problem.centre = flat(centre), problem.level[0] = level.data()[t];
-      const Settings settings{request.tol, request.max_steps, false, false};
+      const Settings settings{request.tol, request.max_steps, false, false, false};
       const Scales own =
           request.structure
               ? run_structured(&problem, its_terms, scales, false, results[t], request, solved)
@@ -303,7 +305,8 @@ void bind_linear(nb::module_& module) {
       .def("__init__", make_dense<double>, given, maybe, maybe, any)
       .def("__init__", make_dense<float>, given, maybe, maybe, any);
   nb::class_<Sparse, Design>(module, "Sparse")
-      .def("__init__", make_sparse, any, any, any, any, maybe);
+      .def("__init__", make_sparse, any, any, any, any, maybe)
+      .def_prop_ro("is_tall", &Sparse::is_tall);
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<In<1>, double, Index, bool, std::shared_ptr<const Structure>, nb::object>(),

@@ -13,6 +13,7 @@ struct Sums {
   double size = 0;  // of |loss|: the scale of the value's rounding
   double slope_squares = 0, slope_sizes = 0;
   double curvature = 0, steepest = 0;  // the mean of ∂²loss/∂z², and its largest value
+  double pearson = 0;                  // of slope²/curvature, if the loss `has_entropy`
   double exact = 0, gap = 0;           // under an envelope: the loss itself, and its duality gap
 };
 
@@ -65,6 +66,7 @@ class Loss {
 struct Expansion {
   Vec value, slope, curvature;
 };
+struct Entropic : Expansion {};
 struct Enveloped : Expansion {
   Vec exact, gap;
 };
@@ -91,6 +93,8 @@ class Tally {
     value_ = total, size_ += abs(value);
     squares_ += weight * slope * slope, sizes_ += abs(weight * slope);
     curvature_ += weight * second, steepest_ = max(steepest_, second);
+    if constexpr (std::is_same_v<Row, Entropic>)
+      pearson_ += slope == 0 ? Vec{} : weight * slope * slope / second;
     if constexpr (std::is_same_v<Row, Enveloped>) {
       exact_ += weight * kept(row.exact), gap_ += weight * kept(row.gap);
     }
@@ -102,24 +106,48 @@ class Tally {
     sums.value += sum(value_) + (std::isfinite(lost) ? lost : 0), sums.size += sum(size_);
     sums.slope_squares += sum(squares_), sums.slope_sizes += sum(sizes_);
     sums.curvature += sum(curvature_), sums.exact += sum(exact_), sums.gap += sum(gap_);
+    sums.pearson += sum(pearson_);
     for (int k = 0; k < kWidth; ++k) sums.steepest = std::max(sums.steepest, steepest_[k]);
   }
 
  private:
   const Rows rows_;
   Vec value_{}, lost_{}, size_{}, squares_{}, sizes_{}, curvature_{}, steepest_{}, exact_{}, gap_{};
+  Vec pearson_{};
 };
 
-// For a loss that is a sum over rows and outputs: formula(y, z, rows, place) is its expansion.
-template <class Formula>
-[[gnu::flatten]] void expand_each(std::span<const Rows> batch, Formula formula) {
-  for (const Rows& rows : batch) {
+// Some rows, as a formula sees them.
+struct Entries {
+  Vec y, z;
+  Vec first, second;  // what the stages found
+  const Rows& rows;
+  Index at;
+};
+
+// For a loss that is a sum over rows and outputs, whose expansion the `formula` gives. Up to two
+// `stages` go before it, each in a loop of its own, since only a short loop's turns can overlap.
+template <class Formula, class... Stages>
+[[gnu::flatten]] void expand_each(std::span<const Rows> batch, Formula formula, Stages... stages) {
+  for (const Rows rows : batch) {
     Tally tally(rows);
     for (Index k = 0; k < rows.outputs; ++k) {
-      for (Index i = 0; i < rows.count; i += kWidth) {
-        const Index at = k * rows.stride + i;
-        tally.add(i, k, formula(load(rows.y + at), load(rows.z + at), rows, at));
-      }
+      const Index top = k * rows.stride;
+      double* const found[] = {rows.slope + k * rows.out_stride,
+                               rows.curvature + k * rows.out_stride};
+      auto entries = [&](Index i) {
+        return Entries{load(rows.y + top + i),
+                       load(rows.z + top + i),
+                       load(found[0] + i),
+                       load(found[1] + i),
+                       rows,
+                       top + i};
+      };
+      [[maybe_unused]] auto run = [&, out = found](auto stage) mutable {
+        for (Index i = 0; i < rows.count; i += kWidth) store(*out + i, stage(entries(i)));
+        ++out;
+      };
+      (run(stages), ...);
+      for (Index i = 0; i < rows.count; i += kWidth) tally.add(i, k, formula(entries(i)));
     }
     tally.finish();
   }
@@ -151,7 +179,8 @@ class Piecewise final : public Loss {
   }
 
   void expand(std::span<const Rows> batch) const override {
-    expand_each(batch, [*this](Vec y, Vec z, const Rows& rows, Index at) {
+    expand_each(batch, [*this](const Entries& entries) {
+      const auto& [y, z, first, second, rows, at] = entries;
       Vec knot = y, lower = all(lower_), upper = all(upper_);
       if (margin_) {
         knot = y > 0 ? all(*margin_) : all(-*margin_);
@@ -182,12 +211,16 @@ class Logistic final : public Loss {
   Logistic() { has_entropy = true; }
 
   void expand(std::span<const Rows> batch) const override {
-    expand_each(batch, [](Vec y, Vec z, const Rows& /*rows*/, Index /*at*/) {
-      const Vec odds = exp(-abs(z)), likely = 1 / (1 + odds), unlikely = odds * likely;
-      const Vec wrong = z > 0 ? 1 - y : y;
-      return Expansion{wrong * abs(z) + log1p(odds), z > 0 ? wrong - unlikely : unlikely - wrong,
-                       unlikely * likely};
-    });
+    auto odds = [](const Entries& e) { return exp(-abs(e.z)); };
+    auto softplus = [](const Entries& e) { return log1p(e.first); };
+    auto formula = [](const Entries& e) {
+      const Vec likely = 1 / (1 + e.first);
+      const Vec unlikely = e.first * likely;
+      const Vec wrong = e.z > 0 ? 1 - e.y : e.y;
+      return Entropic{{wrong * abs(e.z) + e.second, e.z > 0 ? wrong - unlikely : unlikely - wrong,
+                       unlikely * likely}};
+    };
+    expand_each(batch, formula, odds, softplus);
   }
 };
 
@@ -197,17 +230,16 @@ class Tweedie final : public Loss {
   explicit Tweedie(double power) : up_(2 - power), down_(1 - power) { has_entropy = power == 1; }
 
   void expand(std::span<const Rows> batch) const override {
-    if (down_ == 0) {
-      return expand_each(batch, [](Vec y, Vec z, const Rows& /*rows*/, Index /*at*/) {
-        const Vec mean = exp(z);
-        return Expansion{mean - y * z, mean - y, mean};
-      });
-    }
-    expand_each(batch, [up = up_, down = down_](Vec y, Vec z, const Rows& /*rows*/, Index /*at*/) {
-      const Vec rising = exp(up * z), falling = y * exp(down * z);
-      return Expansion{(up == 0 ? z : rising * (1 / up)) - falling * (1 / down), rising - falling,
-                       up * rising - down * falling};
-    });
+    auto rising = [up = up_](const Entries& e) { return exp(up * e.z); };
+    auto falling = [down = down_](const Entries& e) { return e.y * exp(down * e.z); };
+    auto poisson = [](const Entries& e) {
+      return Entropic{{e.first - e.y * e.z, e.first - e.y, e.first}};
+    };
+    auto formula = [up = up_, down = down_](const Entries& e) {
+      return Expansion{(up == 0 ? e.z : e.first * (1 / up)) - e.second * (1 / down),
+                       e.first - e.second, up * e.first - down * e.second};
+    };
+    down_ == 0 ? expand_each(batch, poisson, rising) : expand_each(batch, formula, rising, falling);
   }
 
  private:
@@ -221,13 +253,17 @@ class NegativeBinomial final : public Loss {
 
   void expand(std::span<const Rows> batch) const override {
     const double theta = theta_, shift = std::log(theta_);
-    expand_each(batch, [=](Vec y, Vec z, const Rows& /*rows*/, Index /*at*/) {
-      const Vec x = z - shift, odds = exp(-abs(x)), likely = 1 / (1 + odds);
-      const Vec unlikely = odds * likely;
-      return Expansion{(y + theta) * log1p(odds) + (x > 0 ? theta * x - y * shift : -y * z),
-                       x > 0 ? theta * likely - y * unlikely : theta * unlikely - y * likely,
-                       (y + theta) * unlikely * likely};
-    });
+    auto odds = [=](const Entries& e) { return exp(-abs(e.z - shift)); };
+    auto softplus = [](const Entries& e) { return log1p(e.first); };
+    auto formula = [=](const Entries& e) {
+      const Vec x = e.z - shift;
+      const Vec likely = 1 / (1 + e.first);
+      const Vec unlikely = e.first * likely;
+      return Expansion{(e.y + theta) * e.second + (x > 0 ? theta * x - e.y * shift : -e.y * e.z),
+                       x > 0 ? theta * likely - e.y * unlikely : theta * unlikely - e.y * likely,
+                       (e.y + theta) * unlikely * likely};
+    };
+    expand_each(batch, formula, odds, softplus);
   }
 
  private:
@@ -265,7 +301,7 @@ class Multinomial final : public Loss {
         for (Index k = 0; k < rows.outputs; ++k) {
           const Vec chance = load(odds(k)) * share;
           const Vec slope = top == double(k) ? rest_y - rest * share : chance - y(k);
-          tally.add(i, k, Expansion{k ? Vec{} : log1p(rest) + behind, slope, chance});
+          tally.add(i, k, Entropic{{k ? Vec{} : log1p(rest) + behind, slope, chance}});
         }
       }
       tally.finish();

@@ -8,18 +8,22 @@
 #include "certificate.hpp"
 #include "descent.hpp"
 #include "group_sweeps.hpp"
+#include "lanes.hpp"
 #include "line_search.hpp"
 #include "newton_rules.hpp"
 #include "status.hpp"
+#include "trend.hpp"
 
 namespace jaxreg {
 
-// At each λ:  begin → kGuessed or kArrived → kReady ⇄ kStepped → [kZeroed →] kFinished.
-// `judge` leads out of the four states that await an evaluation, and `advance` out of kReady.
+// At each λ:  begin → kGuessed or kArrived → kReady ⇄ [kModelled →] kStepped → [kZeroed →]
+// kFinished. `judge` leads out of the four states that await an evaluation, `advance` out of
+// kReady, and `correct` out of kModelled.
 enum class State : std::uint8_t {
   kArrived,   // at a point that no line search led to, as when an envelope has moved
-  kGuessed,   // on the line through the last two solutions, which the search may cut short
+  kGuessed,   // where the last solutions lead, which the search may cut short
   kStepped,   // after a round's move, likewise
+  kModelled,  // partway through a round, where only the quadratic model gives the gradient
   kZeroed,    // proved, and then given exact zeros that may have to be undone
   kReady,     // for the next round
   kFinished,  // `status` says how
@@ -42,13 +46,15 @@ class Newton {
         search_(problem),
         max_steps_(max_steps),
         violation_(problem.size(), 0.0),
-        earlier_w_(problem.w),
-        earlier_g_(problem.g) {}
+        trend_(problem) {}
 
-  // Begins at a new λ, from the line through the last two solutions. The point must be evaluated.
+  // Begins at a new λ, where the last solutions lead. The point must be evaluated.
   void begin(const Goal& goal) {
-    const double share = std::clamp(divide(goal.lam - lams_[1], lams_[1] - lams_[0]), 0.0, 1.0);
-    lams_[0] = std::exchange(lams_[1], goal.lam);
+    if (status == Status::kConverged && goal_.lam > 0) {
+      trend_.note(goal_.lam);
+    } else {
+      trend_.forget();
+    }
     goal_ = goal;
     now_ = {};
     state_ = State::kArrived;
@@ -60,17 +66,14 @@ class Newton {
     if (p_.loss.may_be_flat)
       damping = std::max(damping, p_.loss.is_kinked ? rules::kFirstDamping : rules::kLeastDamping);
 
-    // With an exact factor, the first round goes along that line anyway.
+    // With an exact factor, the first round follows the trend anyway.
     const bool is_exact = is_direct_ && p_.loss.is_quadratic && !is_stale_;
-    const bool extrapolates = p_.penalty.is_convex() && status == Status::kConverged && !is_exact;
-    bool has_moved = false;
+    const bool has_factor = is_direct_ && hessian_ && !p_.loss.is_piecewise;
+    const bool has_trend = trend_.aim(goal.lam, has_factor);
     search_.remember();
-    for (const Index e : p_.working) {
-      const double w = p_.w[e], move = share * (w - std::exchange(earlier_w_[e], w));
-      if (!extrapolates || w == 0) continue;
-      p_.w[e] = p_.penalty.face(e, w).clip(w + move);
-      has_moved |= p_.w[e] != w;
-    }
+    const bool extrapolates = p_.penalty.is_convex() && !is_exact;
+    const bool has_moved = has_trend && extrapolates && trend_.move();
+    if (has_moved && has_factor) step_on_trend();
     if (p_.loss.is_kinked) {
       p_.open_envelope();
     } else if (has_moved) {
@@ -78,18 +81,14 @@ class Newton {
     } else {
       judge();
     }
-    // The gradient has a line too, and most violators will follow it back within their limits.
-    const Values& g = search_.g;
-    std::erase_if(violators_, [&](Index e) {
-      return is_exact &&
-             p_.penalty.violation(e, p_.w[e], g[e] + share * (g[e] - earlier_g_[e])) == 0;
-    });
-    for (const Index e : p_.working) earlier_g_[e] = g[e];
+    // Most violators will follow their gradient's trend back within their limits.
+    if (is_exact && has_trend)
+      std::erase_if(violators_,
+                    [&](Index e) { return p_.penalty.violation(e, p_.w[e], trend_.g(e)) == 0; });
   }
 
   // After the null model, which is no point of the path.
   void forget() {
-    lams_[0] = lams_[1] = 0;
     is_stale_ = true;
     hessian_.reset();
   }
@@ -114,7 +113,7 @@ class Newton {
       return finish(Status::kNoMinimizer, residual_so_far());
     }
     // The last digits are dear without a factor, so a feature that was missed should come in first.
-    const bool has_settled = was_round && violators_.empty() && kkt_ > goal_.tol;
+    const bool has_settled = was_round && (violators_.empty() || p_.has_lanes) && kkt_ > goal_.tol;
     if (!is_direct_ && has_settled && !std::exchange(now_.is_screened, true)) {
       p_.screen(0, goal_.lam);
       measure();
@@ -144,10 +143,11 @@ class Newton {
     if (now_.is_poor || now_.is_careful || p_.loss.is_kinked) return true;
     // In multiply-adds. Products of matrices are 3× as fast.
     const double rows = p_.rows_read, columns = double(p_.working.size());
-    const double round = rows * (count + columns + rules::kLossCost) +
+    const double read = std::min(count, p_.row_cost);
+    const double round = rows * (read + std::min(columns, p_.row_cost) + rules::kLossCost) +
                          count * (2 * count + (rows ? 0 : columns)) + rules::kRoundOverhead;
     const double cost =
-        rows * ((count * count / 6 + rules::kGatherCost * count) / sharers + rules::kLossCost) +
+        rows * ((read * read / 6 + rules::kGatherCost * read) / sharers + rules::kLossCost) +
         count * count * count / 6;
     if (goal_.needs_proof && goal_.tol >= rules::kLooseTol && sharers == 1 &&
         cost < rules::kCheapHessian)
@@ -176,19 +176,42 @@ class Newton {
 
   // Makes the move of one round.
   void advance() {
-    search_.remember();
-    now_.had_violators = !violators_.empty();
+    open_round();
     if (is_direct_) {
+      hessian_->extend(p_.working);
+      if (may_correct()) return open_corrections();
       active_set_.step(violation_, violators_);
     } else {
       descend();
     }
-    is_stale_ |= !p_.loss.is_quadratic;
-    steps = std::max<Index>(steps, 1);
-    debt_ += rules::kWastePerRound;
-    ++now_.rounds;
-    ++now_.age;
-    set_out(State::kStepped);
+    close_round();
+  }
+  // Goes on with the round, once g has followed the move from `last_point`.
+  bool awaits_product() const { return state_ == State::kModelled; }
+  const Values& last_point() const { return model_.w; }
+  void correct() {
+    const double last = worst_;
+    measure();
+    debt_ += rules::kWastePerProduct;
+    if (!std::ranges::all_of(p_.working, [&](Index e) { return std::isfinite(p_.g[e]); }))
+      return close_corrections();
+    model_.gain = std::min(worst_ / last, 1.0);
+    active_set_.learn(model_.w, model_.g);
+    step_on_model();
+  }
+  // Or has `LaneSteps` make it, between `ask` and `accept`.
+  bool is_rough() const { return is_rough_ && !is_direct_; }
+  Move ask() {
+    open_round();
+    const double left = residual_so_far();
+    const double trusted =
+        std::clamp(rules::kLeftPerResidual * kkt_, rules::kLeastLeft, rules::kLeftInLane);
+    return {p_, dynamic_cast<RowHessian&>(*hessian_).h, violation_,
+            std::max(trusted, enough(left))};
+  }
+  void accept(const Move& move) {
+    count_failure(!move.is_solved);
+    close_round();
   }
 
   bool is_ready() const { return state_ == State::kReady; }
@@ -212,28 +235,88 @@ class Newton {
     bool is_careful = false;  // whether it has stopped trusting old Hessians and rough noise levels
   };
 
+  // A round whose step is corrected by products with the true Hessian.
+  struct Corrections {
+    Values w, g;       // before the last correction
+    double first = 0;  // the worst violation when the round began
+    double goal = 0;
+    double gain = rules::kFirstGain;  // the share of the worst violation that the last one left
+    int count = 0;
+  };
+
+  // A round on the gradient's trend, which needs no evaluation.
+  void step_on_trend() {
+    hessian_->extend(p_.working);
+    trend_.move_gradient(*hessian_);
+    measure();
+    active_set_.step(violation_, violators_);
+  }
+
   bool needs_factor() const { return is_hard_ || now_.is_careful; }
 
-  // Later rounds make up for a rounded X, unless outliers or collinear columns need its digits.
+  // Later rounds make up for rounding, unless outliers or collinear columns need the digits.
   bool may_be_rough() const {
     return !is_direct_ && !needs_factor() && rough_misses_ < rules::kMostRoughMisses &&
            p_.repays_rounding();
   }
 
+  void open_round() {
+    search_.remember();
+    now_.had_violators = !violators_.empty();
+  }
+  void close_round() {
+    is_stale_ |= !p_.loss.is_quadratic;
+    steps = std::max<Index>(steps, 1);
+    debt_ += rules::kWastePerRound;
+    ++now_.rounds;
+    ++now_.age;
+    set_out(State::kStepped);
+  }
+
+  bool may_correct() const {
+    return p_.has_products && is_stale_ && !needs_factor() && damping < rules::kFirstDamping &&
+           rough_misses_ < rules::kMostRoughMisses;
+  }
+  // They stop where the quadratic model does, at about the square of the KKT residual.
+  void open_corrections() {
+    model_.first = worst_;
+    model_.goal = worst_ * std::max(enough(residual_so_far()), kkt_);
+    model_.count = 0;
+    step_on_model();
+  }
+  void step_on_model() {
+    model_.w = p_.w;
+    model_.g = p_.g;
+    active_set_.step(violation_, violators_);
+    state_ = State::kModelled;
+    if (worst_ * model_.gain <= model_.goal || ++model_.count > rules::kMostProducts)
+      close_corrections();
+  }
+  void close_corrections() {
+    worst_ = model_.first;
+    close_round();
+  }
+
   void descend() {
     const double left = residual_so_far();
-    const double enough = std::min(std::max(rules::kAimBelowTol * goal_.tol / left,
-                                            noise() / (rules::kAimBelowNoise * worst_)),
-                                   rules::kMostLeft);
     if (is_rough_ && group_sweeps_.can_step())
-      return group_sweeps_.step(dynamic_cast<RowHessian&>(*hessian_), worst_, enough);
-    const double reduction = std::max(trust(left), enough);
-    now_.failures +=
-        !descent_.step(*hessian_, violation_, now_.had_violators, reduction, needs_factor());
-    // Conjugate gradients give way once their failures at one λ have cost about a factor.
+      return group_sweeps_.step(dynamic_cast<RowHessian&>(*hessian_), worst_, enough(left));
+    const double reduction = std::max(trust(left), enough(left));
+    count_failure(
+        !descent_.step(*hessian_, violation_, now_.had_violators, reduction, needs_factor()));
+  }
+  // Conjugate gradients give way once their failures at one λ have cost about a factor.
+  void count_failure(bool has_failed) {
+    now_.failures += has_failed;
     is_hard_ |= now_.failures > std::pow(double(p_.working.size()) / rules::kFactorPerDescent, 3);
   }
 
+  // The share of the violations that would end this λ, from a residual of `left`.
+  double enough(double left) const {
+    return std::min(std::max(rules::kAimBelowTol * goal_.tol / left,
+                             noise() / (rules::kAimBelowNoise * worst_)),
+                    rules::kMostLeft);
+  }
   // The share of the violations that a round by descent may leave.
   double trust(double left) const {
     if (now_.had_violators) return rules::kLeftUnsettled;
@@ -268,7 +351,11 @@ class Newton {
       const double found = std::max({kkt_, proof.gap, kEpsilon});
       const bool holds = found <= goal_.tol && escapes_ == 0;
       if (!holds && !(is_spent && (now_.is_careful || !goal_.needs_proof))) break;
-      if (!p_.screen(holds ? proof.slack : 0, goal_.next_lam)) {
+      // With a factor and few rows, a round is cheap, so it is better to miss a feature than to
+      // watch many.
+      const double ahead =
+          is_direct_ && p_.is_wide() ? std::midpoint(goal_.lam, goal_.next_lam) : goal_.next_lam;
+      if (!p_.screen(holds ? proof.slack : 0, ahead)) {
         finish(holds ? Status::kConverged : Status::kStalled, found);
         if (holds && goal_.needs_proof && p_.loss.is_kinked) make_zeros_exact();
         return true;
@@ -290,7 +377,7 @@ class Newton {
     Proof best = certificate_.first_order(false);
     if (best.gap <= goal_.tol || (row_gap() > goal_.tol && !is_spent)) return best;
     auto consider = [&](bool with_support) {
-      const Proof other = certificate_.second_order(violation_, with_support);
+      const Proof other = certificate_.second_order(violation_, with_support, goal_.tol);
       if (other.gap < best.gap) best = other;
     };
     auto is_open = [&](Index e) { return e != p_.shrinkable && certificate_.is_unpenalized(e); };
@@ -365,7 +452,8 @@ class Newton {
     now_.idle = has_gained ? 0 : now_.idle + 1;
     now_.best = std::min(now_.best, worst_);
     now_.is_poor = length < 1 || is_slow;
-    if (is_rough_) rough_misses_ = now_.is_poor ? rough_misses_ + 1 : 0;
+    if (is_rough_ || std::exchange(model_.count, 0) > 0)
+      rough_misses_ = now_.is_poor ? rough_misses_ + 1 : 0;
     if (length == 1 && has_gained) {
       // With an outlier in X, even the least damping can outweigh the other rows' curvature.
       const double least =
@@ -397,13 +485,13 @@ class Newton {
   Goal goal_{};
   State state_ = State::kArrived;
   Progress now_;
+  Corrections model_;
 
   Values violation_;
   Indices violators_;
   double worst_ = 0, kkt_ = 0;
 
-  double lams_[2] = {0, 0};  // of the last two solutions
-  Values earlier_w_, earlier_g_;
+  Trend trend_;
   int escapes_ = 0;
 
   std::shared_ptr<Hessian> hessian_;

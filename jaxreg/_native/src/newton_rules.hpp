@@ -29,9 +29,15 @@ constexpr double kWastePerRound = 0.5;  // a new one would save about half of th
 constexpr double kSharedPatience = 8;   // more rounds, since a shared one is never exact
 constexpr double kLossCost = 40;        // of one row, in multiply-adds
 constexpr double kGatherCost = 20;      // of one entry, on its way into a product of matrices
-constexpr double kRoundOverhead = 2000;
+constexpr double kRoundOverhead = 2e4;
 constexpr double kLooseTol = 1e-6;     // ends after few rounds, so each had better be a true step
 constexpr double kCheapHessian = 1e6;  // multiply-adds, well under a millisecond
+
+// On tall X, products with the true Hessian correct a step that an old one gave.
+constexpr double kWastePerProduct = 0.15;  // in rounds
+constexpr double kFirstGain =
+    0.05;  // the share of a violation that a correction is expected to leave
+constexpr int kMostProducts = 12;  // in one round
 
 // The share of the violations that a round by descent may leave.
 constexpr double kMostLeft = 0.3;          // or the round would count as slow
@@ -43,6 +49,7 @@ constexpr double kLeftPerResidual = 3;     // which makes the convergence quadra
 constexpr double kLeastLeft = 1e-5;        // what products in float32 can reach
 constexpr double kLeftQuadratic = 1e-3;    // at most, on a settled support
 constexpr double kLeftCurved = 1e-2;       // the same, where the penalty curves too
+constexpr double kLeftInLane = 1e-2;       // at most: such a step settles its own support
 constexpr double kFactorPerDescent = 500;  // the support whose factor costs about one failed solve
 
 // Under a loss with a kink.

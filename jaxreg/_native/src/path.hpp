@@ -12,6 +12,7 @@ struct Settings {
   Index max_steps;
   bool is_warm;  // whether the problems start from the caller's coefficients
   bool is_wide;  // whether far jumps in λ are better made in stages
+  bool shares_hessian;
 };
 
 template <class Kind>
@@ -21,12 +22,7 @@ class Path {
       : problems_(std::move(problems)), settings_(settings) {
     solvers_.reserve(problems_.size());
     for (Kind* problem : problems_) solvers_.emplace_back(*problem, settings.max_steps);
-    if constexpr (std::is_same_v<Kind, RowProblem>) {
-      if (problems_.size() == 1 && NearRows::serves(*problems_[0]))
-        near_rows_.emplace(*problems_[0]);
-      if (problems_.size() == 1 && DualAscent::serves(*problems_[0]))
-        dual_ascent_.emplace(*problems_[0]);
-    }
+    if constexpr (std::is_same_v<Kind, RowProblem>) choose_helpers(*problems_[0]);
     Kind::evaluate(problems_);
   }
 
@@ -85,6 +81,19 @@ class Path {
   }
 
  private:
+  void choose_helpers(RowProblem& first) {
+    const Design& X = first.design();
+    if (problems_.size() == 1 && NearRows::serves(first)) near_rows_.emplace(first);
+    if (problems_.size() == 1 && DualAscent::serves(first)) dual_ascent_.emplace(first);
+    if (LaneSteps::serves(X, first, problems_.size())) lanes_.emplace(X);
+    if (first.repays_products()) products_.emplace(dynamic_cast<const Rounded&>(*X.rounded()));
+    for (RowProblem* problem : problems_) {
+      problem->has_lanes = lanes_.has_value();
+      problem->has_products = products_.has_value();
+      if (lanes_) problem->worth_factoring = LaneSteps::kWorthFactoring;
+    }
+  }
+
   // Rough solutions on a geometric way down to just above `lam`.
   void approach(double lam) {
     if (!(last_ > lam && lam > 0)) return;
@@ -104,6 +113,7 @@ class Path {
       if (near_rows_) leap(*near_rows_);
       if (dual_ascent_) leap(*dual_ascent_, goal.tol);
       step();
+      if constexpr (std::is_same_v<Kind, RowProblem>) correct();
       moved.clear();
       for (size_t b = 0; b < solvers_.size(); ++b) {
         if (solvers_[b].awaits_evaluation()) moved.push_back(problems_[b]);
@@ -114,6 +124,24 @@ class Path {
         if (solver.awaits_evaluation()) solver.judge();
       }
       poll();
+    }
+  }
+
+  // Takes the steps that were made with an old or shared Hessian nearer to Newton's.
+  void correct() {
+    while (products_) {
+      std::vector<Kind*> batch;
+      std::vector<const Values*> from;
+      for (size_t b = 0; b < solvers_.size(); ++b) {
+        if (!solvers_[b].awaits_product()) continue;
+        batch.push_back(problems_[b]);
+        from.push_back(&solvers_[b].last_point());
+      }
+      if (batch.empty()) return;
+      Kind::linearize(batch, from, *products_);
+      for (Newton& solver : solvers_) {
+        if (solver.awaits_product()) solver.correct();
+      }
     }
   }
 
@@ -137,7 +165,9 @@ class Path {
 
   // Folds have nearly the same Hessian, so one serves all those for which it does well.
   void step() {
-    const double sharers = double(solvers_.size());
+    const double sharers = settings_.shares_hessian ? double(solvers_.size()) : 1;
+    std::vector<Newton*> asking;
+    std::vector<Move> moves;
     is_sharing_.resize(solvers_.size(), false);
     bool is_renewed = false;
     for (size_t b = 0; b < solvers_.size(); ++b) {
@@ -157,9 +187,15 @@ class Path {
         }
         solver.use(is_sharing_[b] ? shared_ : solver.own_hessian(), !is_sharing_[b]);
       }
-      if (is_sharing_[b]) shared_->extend(problems_[b]->working);
-      solver.advance();
+      if (lanes_ && solver.is_rough()) {
+        asking.push_back(&solver);
+        moves.push_back(solver.ask());
+      } else {
+        solver.advance();
+      }
     }
+    if (lanes_) lanes_->step(moves);
+    for (size_t a = 0; a < moves.size(); ++a) asking[a]->accept(moves[a]);
   }
 
   std::vector<Kind*> problems_;
@@ -169,6 +205,8 @@ class Path {
   std::vector<Newton> solvers_;
   std::optional<NearRows> near_rows_;
   std::optional<DualAscent> dual_ascent_;
+  std::optional<Rounded::Products> products_;
+  std::optional<LaneSteps> lanes_;
   std::vector<char> is_sharing_;
   std::shared_ptr<StoredHessian> shared_;
 };

@@ -68,6 +68,7 @@ class Problem {
 
   Index size() const { return std::ssize(w); }
   bool has_classes() const { return loss.is_shift_invariant && outputs > 1; }
+  bool is_wide() const { return rows_read > 0 && double(size()) > rows_read; }
   double slope() const { return std::sqrt(sums.slope_squares); }
   double exact_loss() const { return loss.is_kinked ? sums.exact : sums.value; }
   // The loss above its infimum. Where that is not known, 0 stands in for it.
@@ -117,12 +118,15 @@ class Problem {
   Sums sums;
   Values level;  // already taken off y, and owed to the intercept
   std::span<const double> centre;
-  Index worth_factoring = 0;  // the largest support for which a factor beats iterating
-  double rows_read = 0;       // in a product with X
-  Index shrinkable = -1;      // the intercept, if it is the only one
+  Index worth_factoring = 0;    // the largest support for which a factor beats iterating
+  double rows_read = 0;         // in a product with X
+  double row_cost = kInfinity;  // as `Design` has it
+  Index shrinkable = -1;        // the intercept, if it is the only one
   double least = 0, null_excess = 0, offset_size = 0, terms = 0;
-  double width = 0;        // of the envelope
-  bool is_single = false;  // whether the results are returned in float32
+  double width = 0;           // of the envelope
+  bool has_lanes = false;     // whether `LaneSteps` makes its rough steps
+  bool has_products = false;  // whether its Hessian can be applied, roughly, without forming it
+  bool is_single = false;     // whether the results are returned in float32
 };
 
 // The squared loss ½·wᵀ·xx·w − yxᵀ·w + ½·yy, with the intercept eliminated.

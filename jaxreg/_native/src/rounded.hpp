@@ -30,6 +30,8 @@ class Rounded final : public Design {
   }
 
   class Image;
+  class Curvatures;
+  class Products;
 
   // Products are in float32, on vectors that are scaled to a largest size of 1.
   void predict(Index top, List list, const double* w, Index count, double** z) const override {

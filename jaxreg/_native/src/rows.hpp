@@ -2,6 +2,7 @@
 #pragma once
 
 #include "problem.hpp"
+#include "rough_products.hpp"
 
 namespace jaxreg {
 
@@ -15,7 +16,7 @@ struct Data {
   Values least;       // each row's infimum, in each output or in all; empty if it is not known
   Values intercepts;  // to start from; empty if the usual links are to be tried
   bool fit_intercept, standardize;
-  bool is_batch;
+  bool shares_hessian;
 };
 
 class RowProblem final : public Problem {
@@ -76,6 +77,7 @@ class RowProblem final : public Problem {
         z_(n_ * outputs) {
     centre = X_.centre, level = data.level;
     worth_factoring = X_.worth_factoring(), rows_read = double(n_);
+    row_cost = X_.row_cost();
     if (has_classes()) worth_factoring = std::min(worth_factoring, kLargestSoftmaxFactor);
     least = data.least.empty() ? loss.infimum(weights_.data())
                                : weighted_mean(data.least, [](double x) { return x; });
@@ -97,7 +99,8 @@ class RowProblem final : public Problem {
     }
     if (data.fit_intercept && outputs == 1 && !loss.is_shift_invariant)
       shrinkable = first_intercept;
-    set.begin(penalty, w, outputs, X_.columns <= 32 ? 0 : X_.columns / (data.is_batch ? 2 : 1));
+    set.begin(penalty, w, outputs,
+              X_.columns <= 32 ? 0 : X_.columns / (data.shares_hessian ? 2 : 1));
   }
 
   // Sets z, `sums` and the working set's g, for each problem's w.
@@ -105,13 +108,8 @@ class RowProblem final : public Problem {
     RowProblem& first = *batch[0];
     const Design& X = first.X_;
     const Index outputs = first.outputs, n = X.length, count = std::ssize(batch) * outputs;
-    Indices joint, support;
-    if (batch.size() > 1) {
-      for (Index j = 0; j < X.columns; ++j) {
-        if (std::ranges::any_of(batch, [&](auto* each) { return each->set.contains(j); }))
-          joint.push_back(j);
-      }
-    }
+    const Indices joint = batch.size() > 1 ? joint_features(batch) : Indices();
+    Indices support;
     const Indices& features = batch.size() > 1 ? joint : first.set.features;
     Values coefficients(features.size() * count), gradients(coefficients.size(), 0.0);
     for (const Index j : features) {
@@ -128,8 +126,12 @@ class RowProblem final : public Problem {
     Values scratch(run < n ? 2 * count * run : 0);
     std::vector<Rows> runs(batch.size());
     std::vector<double*> vectors(count);
-    for (RowProblem* each : batch)
-      each->sums = {}, each->has_rows_ = run == n, each->measure_terms();
+    for (RowProblem* each : batch) {
+      if (each->has_products) each->curvatures_.reset(n, each->sums.curvature);
+      each->sums = {};
+      each->has_rows_ = run == n;
+      each->measure_terms();
+    }
     for (Index begin = 0; begin < n; begin += run) {
       const Index end = std::min(begin + run, n);
       for (Index top = begin; top < end; top += X.height) {
@@ -151,6 +153,10 @@ class RowProblem final : public Problem {
                                        &scratch[(2 * b + 1) * outputs * run], run, each.sums);
       }
       first.loss.expand(runs);
+      for (Index b = 0; b < std::ssize(batch); ++b) {
+        if (batch[b]->has_products)
+          batch[b]->curvatures_.store(begin, end - begin, runs[b].curvature);
+      }
       for (Index top = begin; top < end; top += X.height) {
         for (Index l = 0; l < count; ++l)
           vectors[l] = runs[l / outputs].slope + l % outputs * run + top - begin;
@@ -163,6 +169,35 @@ class RowProblem final : public Problem {
       for (RowProblem* each : batch) {
         for (Index k = 0; k < outputs; ++k) each->g[j * outputs + k] = *in++;
       }
+    }
+  }
+
+  // Whether `linearize` is much quicker than an evaluation, and a good guide to one.
+  bool repays_products() const {
+    return X_.rounded() && n_ > X_.height && outputs == 1 && !loss.is_piecewise &&
+           !loss.couples_rows;
+  }
+  // Adds to each problem's g its Hessian, roughly, times the move of its w `from` another point.
+  // The Hessian is that of the last evaluation.
+  static void linearize(std::span<RowProblem* const> batch, std::span<const Values* const> from,
+                        Rounded::Products& products) {
+    const Indices features = joint_features(batch);
+    std::vector<const Rounded::Curvatures*> curvatures;
+    for (const RowProblem* each : batch) curvatures.push_back(&each->curvatures_);
+    Indices moved;
+    Values moves(features.size() * batch.size()), changes(moves.size());
+    for (const Index j : features) {
+      bool is_moved = false;
+      for (size_t b = 0; b < batch.size(); ++b) {
+        const double move = batch[b]->set.contains(j) ? batch[b]->w[j] - (*from[b])[j] : 0;
+        is_moved |= (moves[moved.size() * batch.size() + b] = move) != 0;
+      }
+      if (is_moved) moved.push_back(j);
+    }
+    products.multiply(curvatures, moved, moves.data(), features, changes.data());
+    const double* change = changes.data();
+    for (const Index j : features) {
+      for (RowProblem* each : batch) each->g[j] += each->set.contains(j) * *change++;
     }
   }
 
@@ -194,12 +229,13 @@ class RowProblem final : public Problem {
     return hessian_at(z_, damped(damping));
   }
   bool repays_rounding() const override {
+    if (has_lanes) return true;
     return outputs == 1 && X_.rounded() && X_.length * std::ssize(working) >= kCachedEntries;
   }
   std::shared_ptr<Hessian> rough_hessian(double damping) override {
     Sums unused;
-    return loss.hessian(*X_.rounded(), rows(0, n_, z_, nullptr, nullptr, n_, unused),
-                        damped(damping));
+    return loss.hessian(has_lanes ? X_ : *X_.rounded(),
+                        rows(0, n_, z_, nullptr, nullptr, n_, unused), damped(damping));
   }
   double rounding() const override { return 2 * kEpsilon * slope(); }
   double close_rounding(Index e) override {
@@ -242,12 +278,7 @@ class RowProblem final : public Problem {
 
   double shrinking_cost() override {
     if (loss.is_quadratic) return excess();
-    if (!loss.has_entropy || !has_rows_) return kInfinity;  // not worth another expansion
-    Vec total{};
-    for (size_t i = 0; i < r_.size(); i += kWidth) {
-      total += load(&r_[i]) == 0 ? Vec{} : load(&r_[i]) * load(&r_[i]) / load(&h_[i]);
-    }
-    return sum(total);
+    return loss.has_entropy ? sums.pearson : kInfinity;
   }
 
   // Under a kink, each row that is within the move of its kink pays in proportion to the move.
@@ -342,6 +373,14 @@ class RowProblem final : public Problem {
 
   // As a share of the gradient of a column of noise.
   static constexpr double kCloseDrift = 0.05;
+
+  static Indices joint_features(std::span<RowProblem* const> batch) {
+    std::vector<char> is_wanted(batch[0]->X_.columns, false);
+    for (const RowProblem* each : batch) {
+      for (const Index j : each->set.features) is_wanted[j] = true;
+    }
+    return flagged(is_wanted);
+  }
 
   const Values& squared_slopes() {
     if (squares_.empty() || squares_of_ != sums.slope_squares) {
@@ -452,11 +491,14 @@ class RowProblem final : public Problem {
     reference_size_ = sums.slope_squares;
     bounds_.resize(size());
     for (const Index e : working) bounds_[e] = std::abs(g[e]) + rounding() * norms[e];
-    Indices outside;
-    for (Index j = 0; j < X_.columns; ++j) {
-      for (Index k = 0; k < outputs && !set.contains(j); ++k) outside.push_back(j * outputs + k);
+    Indices outside(X_.columns);
+    Index count = 0;
+    for (Index j = 0; j < X_.columns; ++j) outside[count] = j, count += !set.contains(j);
+    Values part(count);
+    for (Index k = 0; k < outputs; ++k) {
+      X_.bound(List(outside).first(count), &r_[k * n_], part.data());
+      for (Index a = 0; a < count; ++a) bounds_[outside[a] * outputs + k] = part[a];
     }
-    bound(outside, bounds_);
   }
   // Sets out[e] ≥ |g[e]| for each of `list`.
   void bound(List list, Values& out) const {
@@ -475,6 +517,7 @@ class RowProblem final : public Problem {
   Values reference_, bounds_;  // the slopes at the last full screening, and its bounds on |g|
   Values r_, h_;               // each row's weighted slope and curvature, current if `has_rows_`
   Values squares_;
+  Rounded::Curvatures curvatures_;  // if it `has_products`
   bool has_rows_ = false;
   double last_gap_ = 0, squares_of_ = 0, reference_size_ = 0;
 };

@@ -6,11 +6,20 @@
 
 namespace jaxreg {
 
+// The places of the flags that are set, which may be few.
+inline Indices flagged(const std::vector<char>& flags) {
+  Indices places;
+  const char *const first = flags.data(), *const end = first + flags.size();
+  for (auto* at = first; (at = static_cast<const char*>(std::memchr(at, true, end - at))); ++at)
+    places.push_back(at - first);
+  return places;
+}
+
 class WorkingSet {
  public:
   // It takes every feature once it needs more than `most`, since screening has its cost too.
   void begin(const Penalty& penalty, const Values& w, Index outputs, Index most) {
-    outputs_ = outputs, most_ = most, limits_ = penalty.limits();
+    outputs_ = outputs, most_ = most, outside_ = limits_ = penalty.limits();
     contains_.assign(w.size() / outputs, false);
     Indices chosen;
     for (Index e = 0; e < std::ssize(w); ++e) {
@@ -26,13 +35,20 @@ class WorkingSet {
   // The entries outside the set for which factor·sizes + slack·norms exceeds their limit at λ.
   Indices suspects(const Values& sizes, double factor, const Values& norms, double slack,
                    double lam) const {
-    Values excess(limits_.size());
-    for (size_t e = 0; e < excess.size(); ++e)
-      excess[e] = factor * sizes[e] + slack * norms[e] - lam * limits_[e];
-    for (const Index e : entries) excess[e] = 0;
-    Indices found(excess.size());
-    Index count = 0;
-    for (Index e = 0; e < std::ssize(excess); ++e) found[count] = e, count += excess[e] > 0;
+    const Index size = std::ssize(limits_);
+    Indices found(size);
+    Index count = 0, e = 0;
+    auto note = [&](Index entry, Index is_suspect) {  // a branch would have no pattern
+      found[count] = entry;
+      count += is_suspect;
+    };
+    for (; e + kWidth <= size; e += kWidth) {
+      const Bits exceeds =
+          factor * load(&sizes[e]) + slack * load(&norms[e]) > lam * load(&outside_[e]);
+#pragma GCC unroll 8
+      for (int k = 0; k < kWidth; ++k) note(e + k, exceeds[k] & 1);
+    }
+    for (; e < size; ++e) note(e, factor * sizes[e] + slack * norms[e] > lam * outside_[e]);
     found.resize(count);
     return found;
   }
@@ -92,19 +108,20 @@ class WorkingSet {
     Index count = 0;
     for (const Index j : chosen) count += !std::exchange(wanted[j], true);
     if (count > most_) std::ranges::fill(wanted, true);
-    features.clear(), entries.clear(), arrivals.clear();
-    const char *const first = wanted.data(), *const end = first + wanted.size();
-    for (auto* at = first; (at = static_cast<const char*>(std::memchr(at, true, end - at))); ++at) {
-      const Index j = at - first;
-      features.push_back(j);
+    features = flagged(wanted);
+    for (const Index e : entries) outside_[e] = limits_[e];
+    entries.clear(), arrivals.clear();
+    for (const Index j : features) {
       if (!contains_[j]) arrivals.push_back(j);
       for (Index k = 0; k < outputs_; ++k) entries.push_back(j * outputs_ + k);
     }
+    for (const Index e : entries) outside_[e] = std::nan("");
     contains_ = std::move(wanted);
   }
 
   Index outputs_ = 1, most_ = 0;
   Values limits_;
+  Values outside_;  // the same, but NaN in the set, so that nothing there exceeds it
   Indices permanent_;
   std::vector<char> contains_;
 };

@@ -1,9 +1,12 @@
 // A sparse design: a copy of X by columns, in one panel.
 #pragma once
 
+#include <mutex>
 #include <numeric>
+#include <optional>
 
 #include "design.hpp"
+#include "sparse_copies.hpp"
 #include "sparse_gram.hpp"
 
 namespace jaxreg {
@@ -90,7 +93,32 @@ class Sparse final : public Design {
       each(j, [&](Pair x, Index i, Index k) { x *= factor, u[i] += x[0], u[k] += x[1]; });
     }
   }
-  Index worth_factoring() const override { return 128; }
+  // The rows of a tall one give its Hessian cheaply. A factor then repays until a solve with it
+  // costs about as much as a product with X.
+  Index worth_factoring() const override {
+    return Index(std::max(is_tall() ? 1.5 * std::sqrt(double(values_.size())) : 0, 128.0));
+  }
+  double row_cost() const override {
+    return is_tall() ? kCostPerEntry * double(values_.size()) / double(rows) : kInfinity;
+  }
+  // Each column meets the others only on its own rows.
+  bool cross(List left, List right, const double* h, double* out) const override {
+    if (!is_tall()) return false;
+    std::call_once(has_rows_, [this] { by_rows_.emplace(by_columns(), rows); });
+    Values sums(columns);
+    for (const Index j : right) {
+      if (j == columns - 1) {
+        for (const Index e : left) *out++ = dot(e, h, nullptr);
+        continue;
+      }
+      std::ranges::fill(sums, 0.0);
+      each_entry(j, [&](Index i, double x) { by_rows_->add(i, x * h[i], sums.data()); });
+      sums.back() = dot(j, h, nullptr);
+      for (const Index e : left) *out++ = sums[e];
+      poll();
+    }
+    return true;
+  }
   Index entries(Index j) const override {
     return j == columns - 1 ? length : starts_[j + 1] - starts_[j];
   }
@@ -99,6 +127,20 @@ class Sparse final : public Design {
   template <class Visit>
   void each_entry(Index j, Visit visit) const {
     for (Index k = starts_[j]; k < starts_[j + 1]; ++k) visit(rows_[k], values_[k]);
+  }
+
+  // Whether the rows far outnumber the columns, and are short, as in a table of categories.
+  bool is_tall() const {
+    return rows >= kTall * columns &&
+           std::ssize(values_) <= rows * std::min(kLongestRow, columns / 4);
+  }
+  // Whether most of its entries lie in columns that are not full.
+  bool is_scattered() const {
+    return 2 * rows * std::ranges::count(is_full_, true) < std::ssize(values_);
+  }
+  const SparseSingles& singles() const {
+    std::call_once(has_singles_, [this] { singles_.emplace(by_columns(), sizes); });
+    return *singles_;
   }
 
   Product rough_gram(List list, const double* h, bool is_long) const override {
@@ -117,6 +159,10 @@ class Sparse final : public Design {
 
  private:
   using Pair = double __attribute__((vector_size(16)));
+  static constexpr Index kTall = 16, kLongestRow = 16;
+  static constexpr double kCostPerEntry = 8;  // in entries of a dense X
+
+  SparseColumns by_columns() const { return {starts_, rows_, values_}; }
 
   // Several vectors are laid side by side, so that each entry of X meets them in one cache line.
   static constexpr Index kLine = 8, kFewestInLine = 3;
@@ -207,6 +253,9 @@ class Sparse final : public Design {
   std::vector<double> values_;
   std::vector<char> is_full_;  // whether a column has every row, in order
   Values ones_;
+  mutable std::once_flag has_rows_, has_singles_;
+  mutable std::optional<SparseRows> by_rows_;
+  mutable std::optional<SparseSingles> singles_;
 };
 
 }  // namespace jaxreg

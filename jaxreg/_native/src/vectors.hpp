@@ -9,6 +9,7 @@
 #include <cstring>
 #include <limits>
 #include <span>
+#include <utility>
 #include <vector>
 
 #ifdef __linux__
@@ -94,6 +95,17 @@ auto sum(V x) {
     Half halves[2];
     std::memcpy(halves, &x, sizeof x);
     return sum(halves[0] + halves[1]);
+  }
+}
+
+// Calls kernel<n>(first) on groups of n vectors, whose sums fit the registers together.
+template <class Kernel>
+void in_registers(Index count, Kernel kernel) {
+  for (Index l = 0; l < count; l += 6) {
+    [&]<int... kCounts>(std::integer_sequence<int, kCounts...>) {
+      ((std::min<Index>(count - l, 6) == kCounts ? kernel.template operator()<kCounts>(l) : void()),
+       ...);
+    }(std::integer_sequence<int, 1, 2, 3, 4, 5, 6>{});
   }
 }
 
