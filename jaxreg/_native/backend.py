@@ -94,7 +94,7 @@ class RowsBackend(_CoreBackend):
             and not isinstance(data.loss, losses._Kinked)
         )
         most = min(-(-problems // job.shares), _MOST_TOGETHER if data.is_dense else _LANES)
-        entries = 8 * rows + _PER_COEFFICIENT * features
+        entries = 8 * rows if data.is_dense else 16 * rows + 2 * _PER_COEFFICIENT * features
         self._together = job.fitting(entries, most) if goes_together else 1
         # Spare cores take turns at the λ. A nonconvex answer would depend on the start.
         is_large = data.X.size > 2**15 and job.n_lams >= 16 and not job.is_checkpointed

@@ -4,6 +4,7 @@
 // are the moves, so their rounding shrinks with them, and the next round corrects it.
 #pragma once
 
+#include "lane_products.hpp"
 #include "problem.hpp"
 #include "sparse.hpp"
 
@@ -22,9 +23,10 @@ struct Move {
 template <class Lane>
 class Lanes {
  public:
-  static constexpr size_t kCount = sizeof(Lane) / sizeof(float);
+  static constexpr size_t kCount = sizeof(Lane) / 4;
 
-  explicit Lanes(const Sparse& X) : X_(X), singles_(X.singles()) {}
+  explicit Lanes(const Sparse& X)
+      : X_(X), singles_(X.singles()), products_(singles_, X.rows, X.columns) {}
 
   void step(std::span<Move> moves) {
     read(moves);
@@ -70,7 +72,7 @@ class Lanes {
   };
   // A column that is free in some lane. In the others its `inverse` is 0.
   struct Free {
-    Lane ridge, mean, inverse, move, residual, direction;
+    Lane ridge, mean, inverse, move, residual, origin;
   };
   // A lane's slopes are in units of `slope`, and its curvatures in units of `curvature`.
   struct Units {
@@ -139,9 +141,11 @@ class Lanes {
       lane(centring_, b) = p.shrinkable >= 0;
     }
     columns_.clear();
+    moving_.clear();
     for (const Index j : singles_.by_length) {
-      if (is_moving_[j]) columns_.push_back(column_of(j, moves));
+      if (is_moving_[j]) moving_.push_back(j);
     }
+    for (const Index j : moving_) columns_.push_back(column_of(j, moves));
     share_ = std::ssize(columns_) > X_.rows ? kWideShare : 1;
   }
 
@@ -259,25 +263,27 @@ class Lanes {
       left = most(left, inverse * residual * residual);
     }
     auto is_going = left > aim;
+    if (any(is_going)) products_.cover(features_, moving_);
     for (int product = 0; product < kMostProducts && any(is_going); ++product) {
-      std::ranges::fill(z_, Lane{});
       Lane level{}, curvature{};
       for (size_t a = 0; a < free_.size(); ++a) {
-        Free& f = free_[a];
-        const Lane direction = f.direction = f.inverse * f.residual + keep * f.direction;
+        const Free& f = free_[a];
+        auto& slot = products_.slot(features_[a]);
+        const Lane direction = f.inverse * f.residual + keep * slot.move;
+        slot = {direction, f.ridge * direction};
         level += f.mean * direction;
         curvature += f.ridge * direction * direction;
-        scatter(features_[a], direction);
       }
-      curvature += weigh(level);
+      const auto [excess, energy] = products_.multiply(h_.data(), level);
+      curvature += energy - excess * excess * centring_;
       const Lane length = is_going ? over(fit, curvature) : Lane{};
       const Lane last = std::exchange(fit, Lane{});
-      const Lane excess = excess_;
       left = Lane{};
       for (size_t a = 0; a < free_.size(); ++a) {
         Free& f = free_[a];
-        f.move += length * f.direction;
-        f.residual -= length * (correlate(features_[a]) - f.mean * excess + f.ridge * f.direction);
+        const auto& [direction, image] = products_.slot(features_[a]);
+        f.move += length * direction;
+        f.residual -= length * (image - f.mean * excess);
         const Lane size = f.inverse * f.residual * f.residual;
         fit += size;
         left = most(left, size);
@@ -293,13 +299,13 @@ class Lanes {
   bool advance() {
     Lane before{};
     for (const Column& c : columns_) before += linear_part(c) + c.slope * c.move / 2;
-    for (size_t a = 0; a < free_.size(); ++a) free_[a].direction = columns_[places_[a]].move;
+    for (size_t a = 0; a < free_.size(); ++a) free_[a].origin = columns_[places_[a]].move;
     Lane length = Lane{} + 1;
     for (int attempt = 0;; ++attempt) {
       Lane bent{};
       for (size_t a = 0; a < free_.size(); ++a) {
         Column& c = columns_[places_[a]];
-        const Lane from = free_[a].direction;
+        const Lane from = free_[a].origin;
         const Lane straight = from + length * free_[a].move;
         const Lane on_side = from > c.kink ? most(straight, c.kink) : least(straight, c.kink);
         c.move = least(most(on_side, c.lower), c.upper);
@@ -328,11 +334,13 @@ class Lanes {
 
   const Sparse& X_;
   const SparseSingles& singles_;
+  LaneProducts<Lane> products_;
   std::array<Units, kCount> units_{};
   Array<Lane> h_, z_;  // along the rows. Each lane's h sums to 1
   Array<Column> columns_;
   Array<Free> free_;
   Indices places_, features_;  // of the free columns, in `columns_` and in X
+  Indices moving_;
   std::vector<char> is_moving_;
   Lane centring_{};  // 1 in the lanes that have an intercept
   Lane level_{};     // that z has been centred on

@@ -128,7 +128,8 @@ struct Entries {
 // `stages` go before it, each in a loop of its own, since only a short loop's turns can overlap.
 template <class Formula, class... Stages>
 [[gnu::flatten]] void expand_each(std::span<const Rows> batch, Formula formula, Stages... stages) {
-  for (const Rows rows : batch) {
+  for (const Rows& given : batch) {
+    const Rows rows = given;  // which no store can change
     Tally tally(rows);
     for (Index k = 0; k < rows.outputs; ++k) {
       const Index top = k * rows.stride;

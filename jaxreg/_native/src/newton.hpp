@@ -195,19 +195,18 @@ class Newton {
     debt_ += rules::kWastePerProduct;
     if (!std::ranges::all_of(p_.working, [&](Index e) { return std::isfinite(p_.g[e]); }))
       return close_corrections();
-    model_.gain = std::min(worst_ / last, 1.0);
+    model_.gain = std::clamp(divide(worst_, last), rules::kBestGain, 1.0);
     active_set_.learn(model_.w, model_.g);
     step_on_model();
   }
-  // Or has `LaneSteps` make it, between `ask` and `accept`.
+  // In place of `advance`, `LaneSteps` may make a rough move, between `ask` and `accept`.
   bool is_rough() const { return is_rough_ && !is_direct_; }
   Move ask() {
     open_round();
-    const double left = residual_so_far();
     const double trusted =
         std::clamp(rules::kLeftPerResidual * kkt_, rules::kLeastLeft, rules::kLeftInLane);
     return {p_, dynamic_cast<RowHessian&>(*hessian_).h, violation_,
-            std::max(trusted, enough(left))};
+            std::max(trusted, enough(residual_so_far()))};
   }
   void accept(const Move& move) {
     count_failure(!move.is_solved);

@@ -35,9 +35,9 @@ constexpr double kCheapHessian = 1e6;  // multiply-adds, well under a millisecon
 
 // On tall X, products with the true Hessian correct a step that an old one gave.
 constexpr double kWastePerProduct = 0.15;  // in rounds
-constexpr double kFirstGain =
-    0.05;  // the share of a violation that a correction is expected to leave
-constexpr int kMostProducts = 12;  // in one round
+constexpr double kFirstGain = 0.05;        // the share of a violation that one is expected to leave
+constexpr double kBestGain = 1e-3;  // at least, or one lucky correction would end all later ones
+constexpr int kMostProducts = 12;   // in one round
 
 // The share of the violations that a round by descent may leave.
 constexpr double kMostLeft = 0.3;          // or the round would count as slow

@@ -1,9 +1,9 @@
 // A sparse design: a copy of X by columns, in one panel.
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <numeric>
-#include <optional>
 
 #include "design.hpp"
 #include "sparse_copies.hpp"
@@ -104,7 +104,8 @@ class Sparse final : public Design {
   // Each column meets the others only on its own rows.
   bool cross(List left, List right, const double* h, double* out) const override {
     if (!is_tall()) return false;
-    std::call_once(has_rows_, [this] { by_rows_.emplace(by_columns(), rows); });
+    std::call_once(has_rows_,
+                   [this] { by_rows_ = std::make_unique<SparseRows>(by_columns(), rows); });
     Values sums(columns);
     for (const Index j : right) {
       if (j == columns - 1) {
@@ -139,7 +140,8 @@ class Sparse final : public Design {
     return 2 * rows * std::ranges::count(is_full_, true) < std::ssize(values_);
   }
   const SparseSingles& singles() const {
-    std::call_once(has_singles_, [this] { singles_.emplace(by_columns(), sizes); });
+    std::call_once(has_singles_,
+                   [this] { singles_ = std::make_unique<SparseSingles>(by_columns(), sizes); });
     return *singles_;
   }
 
@@ -254,8 +256,8 @@ class Sparse final : public Design {
   std::vector<char> is_full_;  // whether a column has every row, in order
   Values ones_;
   mutable std::once_flag has_rows_, has_singles_;
-  mutable std::optional<SparseRows> by_rows_;
-  mutable std::optional<SparseSingles> singles_;
+  mutable std::unique_ptr<SparseRows> by_rows_;
+  mutable std::unique_ptr<SparseSingles> singles_;
 };
 
 }  // namespace jaxreg
