@@ -111,6 +111,11 @@ def test_folds_together_and_alone_meet_the_optimality_conditions(design, seed):
         np.testing.assert_allclose(cv.held_out[:, held_out], z, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize("seed", [23, 173, 1463, 2528, 2558])
+def test_an_old_hessian_of_nearly_equal_columns_stalls_no_fold(seed):
+    assert Case(tall, seed).cross_validate().converged.all()
+
+
 @pytest.mark.parametrize("design", [text, categories, tall])
 def test_a_group_with_no_events_has_no_minimizer(design):
     case = Case(design, 5)

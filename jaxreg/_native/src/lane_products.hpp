@@ -21,20 +21,33 @@ class LaneProducts {
   LaneProducts(const SparseSingles& X, Index rows, Index columns)
       : X_(X), rows_(rows), slot_of_(columns, -1) {}
 
-  // Makes sure that the `needed` columns have slots, and clears all the slots. If X must be laid
-  // out anew, then that is for the `likely` ones, which include them.
-  void cover(List needed, List likely) {
+  // Makes sure that the `needed` columns have slots. If X must be laid out anew, then that is for
+  // the `likely` ones, which include them. The rows that are empty or faint are left out, and each
+  // slot's image is set to their share of the diagonal.
+  template <class Test>
+  void cover(List needed, List likely, const Lane* h, Test is_faint) {
     if (std::ranges::any_of(needed, [&](Index j) { return slot_of_[j] < 0; })) lay_out(likely);
     slots_.assign(laid_.size() + 1, Slot{});
+    kept_.clear();
+    left_out_ = Lane{};
+    for (const Row& row : order_) {
+      if (row.count > 0 && !is_faint(row.row)) {
+        kept_.push_back(row);
+        continue;
+      }
+      left_out_ += h[row.row];
+      for (const auto [slot, x] : std::span(entries_).subspan(row.start, row.count))
+        slots_[slot].image += x * x * h[row.row];
+    }
   }
   Slot& slot(Index j) { return slots_[slot_of_[j]]; }
 
   // Adds to each slot's image.
   Totals multiply(const Lane* h, Lane level) {
-    Totals totals{};
+    Totals totals{-level * left_out_, level * level * left_out_};
     Slot* const slots = slots_.data();
-    const Entry* first = entries_.data();
-    for (const auto [row, count] : order_) {
+    for (const auto [start, row, count] : kept_) {
+      const Entry* first = entries_.data() + start;
       const Entry* const end = first + count;
       Lane even = -level, odd{};
       for (const Entry* e = first; e < end; e += 2) {
@@ -61,6 +74,7 @@ class LaneProducts {
     float x;
   };
   struct Row {
+    Index start;
     std::int32_t row, count;
   };
 
@@ -77,10 +91,10 @@ class LaneProducts {
     for (std::int32_t& count : counts) ++places[(count += count % 2) / 2 + 1];
     std::partial_sum(places.begin(), places.end(), places.begin());
     order_.resize(rows_);
-    for (std::int32_t i = 0; i < rows_; ++i) order_[places[counts[i] / 2]++] = {i, counts[i]};
+    for (std::int32_t i = 0; i < rows_; ++i) order_[places[counts[i] / 2]++] = {0, i, counts[i]};
     Indices next(rows_);
     Index size = 0;
-    for (const auto [row, count] : order_) next[row] = std::exchange(size, size + count);
+    for (Row& row : order_) next[row.row] = row.start = std::exchange(size, size + row.count);
     entries_.assign(size, {std::int32_t(columns.size()), 0});  // the padding has a slot of its own
     for (const Index j : columns) {
       X_.each(j, [&, slot = slot_of_[j]](int /*turn*/, Index i, float x) {
@@ -91,9 +105,10 @@ class LaneProducts {
 
   const SparseSingles& X_;
   Index rows_;
+  Lane left_out_{};  // the sum of h over the rows that are not kept
   Indices laid_;
   std::vector<std::int32_t> slot_of_;
-  std::vector<Row> order_;
+  std::vector<Row> order_, kept_;
   std::vector<Entry, Aligned<Entry>> entries_;
   std::vector<Slot, Aligned<Slot>> slots_;
 };

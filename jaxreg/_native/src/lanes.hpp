@@ -52,12 +52,14 @@ class Lanes {
   }
 
  private:
-  static constexpr int kCycles = 8, kMostProducts = 400, kAttempts = 6;
+  static constexpr int kCycles = 8, kMostProducts = 400, kAttempts = 4;
+  static constexpr float kShortening = 0.3F, kJustBeyond = 1.0001F;
   // While the face may change, a solve on it aims no lower than these shares of `measure`.
   static constexpr float kBelowStuck = 0.1F, kLeftUnsettled = 1e-3F;
   static constexpr double kFar = 1e30;          // stands for infinity
   static constexpr float kFaintest = 1e-25F;    // the least curvature that can be divided by
   static constexpr float kLeastSpread = 1e-4F;  // of a column's squares, that centring must leave
+  static constexpr float kFaint = 1e-5F;        // of the mean curvature, as in `SparseGram`
   static constexpr float kWideShare = 0.1F;     // as in `Descent`
 
   template <class T>
@@ -67,12 +69,13 @@ class Lanes {
   struct Column {
     Lane left, right, kink, lower, upper;
     Lane ridge, mean, inverse;  // of the diagonal; 0 for a column that cannot move
+    Lane weight;                // of its violation's square in `measure`
     Lane move, slope;           // of the quadratic
     Index j;
   };
   // A column that is free in some lane. In the others its `inverse` is 0.
   struct Free {
-    Lane ridge, mean, inverse, move, residual, origin;
+    Lane ridge, mean, inverse, weight, move, residual, origin;
   };
   // A lane's slopes are in units of `slope`, and its curvatures in units of `curvature`.
   struct Units {
@@ -173,10 +176,12 @@ class Lanes {
       set(c.kink, l1 > 0 ? -w * per_move : -kFar);
       set(c.lower, (p.penalty.bounds(j).lower - w) * per_move);
       set(c.upper, (p.penalty.bounds(j).upper - w) * per_move);
+      set(c.weight, divide(1, square(p.norms[j] * singles_.factor(j))));
       set(c.ridge, p.penalty.l2(j) * square(singles_.factor(j)) / units_[b].curvature);
     }
     const Lane spread = most(squares - c.mean * c.mean, kLeastSpread * squares);
     c.inverse = c.lower < c.upper ? over(Lane{} + 1, spread + c.ridge) : Lane{};
+    c.weight = c.inverse > 0 ? c.weight : Lane{};
     return c;
   }
   double move_unit(Index j, size_t b) const {
@@ -210,12 +215,13 @@ class Lanes {
     const Lane ahead = c.move < c.upper ? c.slope + (c.move < c.kink ? c.left : c.right) : Lane{};
     return most(behind, Lane{}) + least(ahead, Lane{});
   }
-  // The largest square of a violation, over its curvature. `stuck_` gets that of those at a wall.
+  // The largest square of a violation, per unit of its column's norm. `stuck_` gets that of those
+  // at a wall.
   Lane measure() {
     Lane worst{};
     stuck_ = Lane{};
     for (const Column& c : columns_) {
-      const Lane size = violation(c) * violation(c) * c.inverse;
+      const Lane size = violation(c) * violation(c) * c.weight;
       worst = most(worst, size);
       stuck_ = most(stuck_, is_inside(c) ? Lane{} : size);
     }
@@ -256,14 +262,19 @@ class Lanes {
       if (!any(whole > 0)) continue;
       const Lane inverse = whole / (share_ + (1 - share_) * c.ridge * whole);
       const Lane residual = -violation(c);
-      free_.push_back({c.ridge, c.mean, inverse, Lane{}, residual, Lane{}});
+      const Lane weight = whole > 0 ? c.weight : Lane{};
+      free_.push_back({c.ridge, c.mean, inverse, weight, Lane{}, residual, Lane{}});
       places_.push_back(&c - columns_.data());
       features_.push_back(c.j);
       fit += inverse * residual * residual;
-      left = most(left, inverse * residual * residual);
+      left = most(left, weight * residual * residual);
     }
     auto is_going = left > aim;
-    if (any(is_going)) products_.cover(features_, moving_);
+    if (!any(is_going)) return left;
+    auto is_faint = [&, floor = kFaint / float(X_.rows)](Index i) { return !any(h_[i] > floor); };
+    products_.cover(features_, moving_, h_.data(), is_faint);
+    for (size_t a = 0; a < free_.size(); ++a)
+      free_[a].ridge += std::exchange(products_.slot(features_[a]).image, Lane{});
     for (int product = 0; product < kMostProducts && any(is_going); ++product) {
       Lane level{}, curvature{};
       for (size_t a = 0; a < free_.size(); ++a) {
@@ -284,9 +295,9 @@ class Lanes {
         const auto& [direction, image] = products_.slot(features_[a]);
         f.move += length * direction;
         f.residual -= length * (image - f.mean * excess);
-        const Lane size = f.inverse * f.residual * f.residual;
-        fit += size;
-        left = most(left, size);
+        const Lane squared = f.residual * f.residual;
+        fit += f.inverse * squared;
+        left = most(left, f.weight * squared);
       }
       is_going = (length > 0) & (left > aim);
       keep = is_going ? over(fit, last) : Lane{};
@@ -299,22 +310,30 @@ class Lanes {
   bool advance() {
     Lane before{};
     for (const Column& c : columns_) before += linear_part(c) + c.slope * c.move / 2;
-    for (size_t a = 0; a < free_.size(); ++a) free_[a].origin = columns_[places_[a]].move;
+    // Up to the first wall the model falls, however flat it is.
+    Lane safe = Lane{} + 1;
+    for (size_t a = 0; a < free_.size(); ++a) {
+      const Column& c = columns_[places_[a]];
+      const Lane move = free_[a].move;
+      const Lane room = on_face(c, c.move, move > 0 ? c.upper : c.lower) - c.move;
+      safe = move != 0 ? least(safe, kJustBeyond * room / move) : safe;
+      free_[a].origin = c.move;
+    }
     Lane length = Lane{} + 1;
     for (int attempt = 0;; ++attempt) {
-      Lane bent{};
       for (size_t a = 0; a < free_.size(); ++a) {
         Column& c = columns_[places_[a]];
         const Lane from = free_[a].origin;
-        const Lane straight = from + length * free_[a].move;
-        const Lane on_side = from > c.kink ? most(straight, c.kink) : least(straight, c.kink);
-        c.move = least(most(on_side, c.lower), c.upper);
-        bent = c.move != straight ? length : bent;
+        c.move = on_face(c, from, from + length * free_[a].move);
       }
-      const auto has_risen = (model() > before) & (bent > 0);
-      if (!any(has_risen)) return attempt == 0 && !any(bent > 0);
-      length = has_risen ? length * (attempt + 1 < kAttempts ? 0.3F : 0) : length;
+      const auto has_risen = (model() > before) & (length > safe);
+      if (!any(has_risen)) return !any(safe < 1);
+      length = has_risen ? most(safe, length * (attempt < kAttempts ? kShortening : 0)) : length;
     }
+  }
+  // The nearest move to `to` on the face that holds the move `from`.
+  static Lane on_face(const Column& c, Lane from, Lane to) {
+    return least(most(from > c.kink ? most(to, c.kink) : least(to, c.kink), c.lower), c.upper);
   }
   static Lane linear_part(const Column& c) {
     return c.right * (most(c.move, c.kink) - most(Lane{}, c.kink)) +

@@ -193,8 +193,12 @@ class Newton {
     const double last = worst_;
     measure();
     debt_ += rules::kWastePerProduct;
-    if (!std::ranges::all_of(p_.working, [&](Index e) { return std::isfinite(p_.g[e]); }))
+    auto is_finite = [&](Index e) { return std::isfinite(p_.g[e]); };
+    if (worst_ > last || !std::ranges::all_of(p_.working, is_finite)) {
+      // The products may lack the digits of nearly equal columns, so a bad correction is undone.
+      if (model_.count > 1) p_.w = model_.w;
       return close_corrections();
+    }
     model_.gain = std::clamp(divide(worst_, last), rules::kBestGain, 1.0);
     active_set_.learn(model_.w, model_.g);
     step_on_model();
@@ -230,6 +234,7 @@ class Newton {
     int zeroings = 0;
     double best = kInfinity;  // the least violation so far
     bool had_violators = false, is_screened = false;
+    bool was_fresh = false;   // whether the last round had the Hessian of its own point
     bool is_poor = false;     // whether the last round did badly
     bool is_careful = false;  // whether it has stopped trusting old Hessians and rough noise levels
   };
@@ -262,6 +267,7 @@ class Newton {
   void open_round() {
     search_.remember();
     now_.had_violators = !violators_.empty();
+    now_.was_fresh = !is_stale_;
   }
   void close_round() {
     is_stale_ |= !p_.loss.is_quadratic;
@@ -451,8 +457,10 @@ class Newton {
     now_.idle = has_gained ? 0 : now_.idle + 1;
     now_.best = std::min(now_.best, worst_);
     now_.is_poor = length < 1 || is_slow;
+    // Float32 is seldom to blame for a slow round that still lowers the objective.
+    const bool is_miss = now_.is_poor && !(p_.has_lanes && search_.has_gained(value));
     if (is_rough_ || std::exchange(model_.count, 0) > 0)
-      rough_misses_ = now_.is_poor ? rough_misses_ + 1 : 0;
+      rough_misses_ = is_miss ? rough_misses_ + 1 : 0;
     if (length == 1 && has_gained) {
       // With an outlier in X, even the least damping can outweigh the other rows' curvature.
       const double least =
@@ -462,7 +470,8 @@ class Newton {
       // A step that ends where a row begins to curve is little sign of a poor model.
       const double least = length < rules::kVanishingStep ? rules::kLeastDamping : 0;
       damping = std::clamp(rules::kDampingRise * damping, least, rules::kMostFlatDamping);
-    } else if (length < rules::kShortStep && !p_.loss.is_quadratic) {
+    } else if (length < rules::kShortStep && !p_.loss.is_quadratic && now_.was_fresh) {
+      // An old Hessian is only renewed. Damping on its account could stall the last steps.
       const double raised =
           rules::kDampingRise * damping / std::max(length, rules::kShortestCounted);
       damping = std::clamp(raised, rules::kLeastHardDamping, rules::kMostDamping);
