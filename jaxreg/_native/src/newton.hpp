@@ -68,12 +68,13 @@ class Newton {
 
     // With an exact factor, the first round follows the trend anyway.
     const bool is_exact = is_direct_ && p_.loss.is_quadratic && !is_stale_;
-    const bool has_factor = is_direct_ && hessian_ && !p_.loss.is_piecewise;
-    const bool has_trend = trend_.aim(goal.lam, has_factor);
+    const bool is_tall = p_.rows_read >= rules::kRowsForTrend * double(p_.working.size());
+    const bool predicts = is_direct_ && hessian_ && !p_.loss.is_piecewise && is_tall;
+    const bool has_trend = trend_.aim(goal.lam, predicts);
     search_.remember();
     const bool extrapolates = p_.penalty.is_convex() && !is_exact;
     const bool has_moved = has_trend && extrapolates && trend_.move();
-    if (has_moved && has_factor) step_on_trend();
+    if (has_moved && predicts) step_on_trend();
     if (p_.loss.is_kinked) {
       p_.open_envelope();
     } else if (has_moved) {

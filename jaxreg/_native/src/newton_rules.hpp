@@ -33,6 +33,9 @@ constexpr double kRoundOverhead = 2e4;
 constexpr double kLooseTol = 1e-6;     // ends after few rounds, so each had better be a true step
 constexpr double kCheapHessian = 1e6;  // multiply-adds, well under a millisecond
 
+// With fewer rows than this for each working entry, a round on the trend only churns the support.
+constexpr double kRowsForTrend = 8;
+
 // On tall X, products with the true Hessian correct a step that an old one gave.
 constexpr double kWastePerProduct = 0.15;  // in rounds
 constexpr double kFirstGain = 0.05;        // the share of a violation that one is expected to leave
