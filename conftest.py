@@ -17,6 +17,7 @@ from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_diabetes
 
 import jaxreg as jr
+from jaxreg._core import xla
 
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # skglm takes far longer to compile than to solve
 gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and few cycles
@@ -94,3 +95,10 @@ def _free_compiled_code():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _forget_only_between_tests(monkeypatch):
+    """jaxreg drops its programs now and then, which a test would take for a recompilation."""
+    xla.enter(may_forget=True)
+    monkeypatch.setattr(xla, "_MOST_PROGRAMS", np.inf)
