@@ -33,6 +33,7 @@ from jaxreg._penalties.ordered import monotone, total_variation
 from jaxreg._penalties.penalty import Penalty, on
 from jaxreg._penalties.simplex import simplex
 from jaxreg._penalties.slope import slope
+from jaxreg._penalties.smooth import smooth
 from jaxreg._penalties.tikhonov import tikhonov
 from jaxreg._solvers.entry import Solution
 from jaxreg._solvers.gradient import GradientDescent, ProjectedGradient, ProximalGradient
@@ -133,6 +134,7 @@ __all__ = [
     "scad",
     "simplex",
     "slope",
+    "smooth",
     "sparse_group_lasso",
     "static",
     "survival",

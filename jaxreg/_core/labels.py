@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -12,6 +12,26 @@ from jaxreg._core.checks import column_names, listing
 Names: TypeAlias = tuple[Any, ...] | None
 
 INDEX = "index"  # the field in which a structured array keeps the labels of its rows
+
+
+class Roughness(NamedTuple):
+    """The penalty of a smooth term. Each part, such as ∫f″², is a weighted sum of squares."""
+
+    columns: tuple[Any, ...]  # the names of the term's coefficients
+    parts: np.ndarray  # (parts, columns): the weights
+    control_points: np.ndarray | None  # (points, columns) for one curve, which rises if they do
+
+    def parts_among(self, columns: "Columns") -> np.ndarray:
+        """``parts``, with an entry for each of these coefficients."""
+        parts = np.zeros((len(self.parts), len(columns)))
+        for name, values in zip(self.columns, self.parts.T, strict=True):
+            parts[:, columns.find(name)] = values[:, None]
+        return parts
+
+    def without(self, names: tuple[Any, ...]) -> "Roughness":
+        kept = [j for j, name in enumerate(self.columns) if name not in names]
+        points = None if self.control_points is None else self.control_points[:, kept]
+        return Roughness(tuple(self.columns[j] for j in kept), self.parts[:, kept], points)
 
 
 class Columns(tuple[Any, ...]):
@@ -24,12 +44,14 @@ class Columns(tuple[Any, ...]):
             place among them all. It has no coefficient, and counts as 0.
         objections: for the name of a penalty on neighbours and that of a term or column, why the
             order of its coefficients does not serve that penalty.
+        smooths: for each smooth term, its `Roughness`.
     """
 
     terms: tuple[Any, ...]
     sources: Mapping[Any, Any]
     references: Mapping[Any, int]
     objections: Mapping[tuple[str, Any], str]
+    smooths: Mapping[Any, Roughness]
 
     def __new__(
         cls,
@@ -38,13 +60,20 @@ class Columns(tuple[Any, ...]):
         sources: Mapping[Any, Any] | None = None,
         references: Mapping[Any, int] | None = None,
         objections: Mapping[tuple[str, Any], str] | None = None,
+        smooths: Mapping[Any, Roughness] | None = None,
     ) -> "Columns":
         self = super().__new__(cls, names)
         self.terms = tuple(self if terms is None else terms)
         self.sources = sources or {}
         self.references = references or {}
         self.objections = objections or {}
+        self.smooths = smooths or {}
         return self
+
+    def take(self, places: Iterable[int]) -> "Columns":
+        """Some of the coefficients."""
+        names, terms = zip(*((self[j], self.terms[j]) for j in places), strict=True)
+        return Columns(names, terms, self.sources, self.references, self.objections, self.smooths)
 
     @functools.cached_property
     def _places(self) -> dict[Any, list[int]]:

@@ -17,9 +17,10 @@ from jaxreg._core.labels import Columns
 from jaxreg._core.resources import require_room
 from jaxreg._data.by_row import require_unchanged
 from jaxreg._data.columns import Frame
-from jaxreg._data.expressions import Code, columns_of
+from jaxreg._data.expressions import Code, columns_of, is_smooth
 from jaxreg._data.factors import Entries, Factor, FormulaTerm, Product, require_columns
 from jaxreg._data.orders import objections_to, spline_of
+from jaxreg._data.smooth_terms import roughness
 
 _FEWEST_SPARSE = 64  # columns of a sparse matrix; a narrower one is quicker dense
 _MOST_FILLED = 0.25  # the share of a sparse matrix's entries that may be non-zero
@@ -35,6 +36,8 @@ class Encoding:
     factors: tuple[Factor, ...]
     terms: tuple[FormulaTerm, ...]
     formula: str | None = None
+    # The columns of smooths that other terms span. They follow from the matrix, so need no digest.
+    dropped: tuple[Any, ...] = dataclasses.field(default=(), compare=False)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -64,11 +67,25 @@ class Encoding:
     @functools.cached_property
     def columns(self) -> Columns:
         """The names of the matrix's columns, and what each is made from."""
-        names, terms, sources, references = [], [], {}, {}
+        return self._every_column.take(self._kept) if self.dropped else self._every_column
+
+    @property
+    def _kept(self) -> list[int]:
+        return [j for j, name in enumerate(self._every_column) if name not in self.dropped]
+
+    def kept_of(self, matrix: Any) -> Any:
+        """``matrix``, without the dropped columns."""
+        return matrix[:, self._kept] if self.dropped else matrix
+
+    @functools.cached_property
+    def _every_column(self) -> Columns:
+        names, terms, sources, references, smooths = [], [], {}, {}, {}
         for term in self.terms:
             own = [name for product in term.products for name in self._names(term, product)]
             names += own
             terms += [term.name] * len(own)
+            if any(is_smooth(self.factors[j].expression) for p in term.products for j, _ in p):
+                smooths[term.name] = roughness(term, self.factors, own).without(self.dropped)
             if len(term.products) == 1 and len(term.products[0]) == 1:
                 ((place, is_reduced),) = term.products[0]
                 factor = self.factors[place]
@@ -79,7 +96,7 @@ class Encoding:
                 elif _lacks_first_function(factor, is_reduced):
                     references[term.name] = 0
         objections = objections_to(self.terms, self.factors, sources)
-        return Columns(names, terms, sources, references, objections)
+        return Columns(names, terms, sources, references, objections, smooths)
 
     def _names(self, term: FormulaTerm, product: Product) -> list[Any]:
         labels = [self.factors[place].labels(is_reduced) for place, is_reduced in product]
@@ -103,14 +120,14 @@ class Encoding:
 
     def matrix(self, values: list[np.ndarray]) -> Any:
         """From what each factor reads. It is sparse where levels make it wide and mostly zero."""
-        rows, width = len(values[0]), len(self.columns)
+        rows, width = len(values[0]), len(self._every_column)
         parts = [part for part in self._parts(values) if part.width]
         starts = np.cumsum([0, *(part.width for part in parts)])
         if starts[-1] != width:
             raise ValueError(f"the formula gave {starts[-1]} columns, but the model has {width}")
         filled = sum(part.values.shape[1] for part in parts)
         if width >= _FEWEST_SPARSE and filled <= _MOST_FILLED * width:
-            return _sparse(parts, starts, filled)
+            return self.kept_of(_sparse(parts, starts, filled))
         require_room("the encoded X", rows * width, float, "use fewer rows or terms")
         matrix = np.zeros((rows, width), order="F")
         for start, part in zip(starts, parts, strict=False):
@@ -118,7 +135,7 @@ class Encoding:
                 matrix[:, start + part.places[0]] = part.values
             else:
                 np.put_along_axis(matrix, start + part.places, part.values, axis=1)
-        return matrix
+        return self.kept_of(matrix)
 
     def _parts(self, values: list[np.ndarray]) -> Iterator[Entries]:
         for term in self.terms:

@@ -9,6 +9,7 @@ from jaxreg._data.arithmetic import EQUALITIES, FUNCTIONS, ORDERINGS, apply
 from jaxreg._data.columns import Category, as_level, as_numbers
 from jaxreg._data.expressions import Call, Code, Column, formulaic
 from jaxreg._data.running import run
+from jaxreg._data.splines import SMOOTHS, smooth_columns
 
 
 def compute(name: Any, expression: Any, columns: Mapping[Any, Any], is_exact: bool = True) -> Any:
@@ -60,6 +61,8 @@ def _call(call: Call, columns: Mapping[Any, Any], is_exact: bool) -> Any:
             values[k] = np.asarray(values[k], float)
     count = len(call.arguments)
     named = dict(zip(call.options, values[count:], strict=True))
+    if call.function in SMOOTHS:
+        return smooth_columns(call.function, values[:count], named, call.state)
     if function is None:
         transform = formulaic().transforms.TRANSFORMS[call.function]
         return transform(*values[:count], **named, _state=call.state)

@@ -14,6 +14,7 @@ from typing import Any
 
 from jaxreg._data.arithmetic import BARE, FUNCTIONS
 from jaxreg._data.scope import rebound
+from jaxreg._data.splines import SMOOTHS
 
 # Formulaic's, which learn their knots and centres from the training rows.
 TRANSFORMS = ("bs", "cr", "cs", "cc", "poly", "center", "scale", "standardize")
@@ -32,7 +33,7 @@ class Call:
     state: dict[str, Any]  # what a transform learnt, which its first evaluation fills in
 
     def __post_init__(self) -> None:
-        if self.function not in FUNCTIONS and self.function not in TRANSFORMS:
+        if self.function not in (*FUNCTIONS, *TRANSFORMS, *SMOOTHS):
             raise KeyError(self.function)
 
 
@@ -82,6 +83,10 @@ def columns_of(expression: Any) -> list[Any]:
         case Call(_, arguments, options):
             return [name for each in (*arguments, *options.values()) for name in columns_of(each)]
     return []
+
+
+def is_smooth(expression: Any) -> bool:
+    return isinstance(expression, Call) and expression.function in SMOOTHS
 
 
 def built_in() -> dict[str, Any]:

@@ -25,6 +25,7 @@ from jaxreg._data.expressions import (
     formulaic,
 )
 from jaxreg._data.scope import frozen, is_data
+from jaxreg._data.splines import SMOOTHS
 
 _QUOTED = re.compile(r"""`([^`]*)`|\bQ\('([^']*)'\)|\bQ\("([^"]*)"\)|'[^']*'|"[^"]*\"""")
 _PLAIN = str, int, float, list, tuple, range, np.ndarray, np.generic
@@ -36,6 +37,7 @@ class Variable(NamedTuple):
 
     expression: Any
     coding: dict[str, Any] | None = None  # the ``contrasts`` and ``levels`` of a C(...)
+    by: "_Piece | None" = None  # the factor that multiplies a smooth
 
 
 class Formula(NamedTuple):
@@ -76,7 +78,12 @@ def read_formula(text: Any, names: tuple[Any, ...]) -> Formula:
     if not right:
         raise ValueError(f"the formula {text!r} has no terms but the intercept")
     named = [tuple(factor.text for factor in term) for term in right]
-    terms = {":".join(term): term for term in named}
+    by = {name: variable.by for name, variable in variables.items() if variable.by}
+    variables |= {factor.text: _variable(factor, columns) for factor in by.values()}
+    terms = {
+        ":".join(term): tuple(dict.fromkeys([*term, *(by[f].text for f in term if f in by)]))
+        for term in named
+    }
     if len(terms) < len(named):
         raise ValueError("a column of X has the name of an interaction in the formula; rename it")
     return Formula(variables, terms, has_intercept, responses)
@@ -167,6 +174,10 @@ class _Python:
         return name
 
     def variable(self) -> Variable:
+        match self._root:
+            case ast.Call(ast.Name(name), arguments, options) if name in SMOOTHS:
+                if self._coding is None and not callable(self._scope.get(name)):
+                    return self._smooth(name, arguments, options)
         self._variables_in(self._root)  # which refuses an unknown name
         columns = self._columns_in(self._root)
         if not columns:
@@ -181,6 +192,35 @@ class _Python:
         if unknown := coding.keys() - {"contrasts", "levels"}:
             raise ValueError(f"C takes contrasts and levels, but no {unknown.pop()}")
         return Variable(expression, coding)
+
+    def _smooth(self, name: str, arguments: list[ast.expr], options: list[ast.keyword]) -> Variable:
+        named = {str(option.arg): option.value for option in options}
+        by = named.pop("by", None)
+        for node in (*arguments, *named.values()):
+            self._variables_in(node)  # which refuses an unknown name
+        if not all(map(self._columns_in, arguments)) or any(map(self._columns_in, named.values())):
+            raise ValueError(
+                f"{self._factor} takes columns, and then options by name, as in s(age, k=20)"
+            )
+        try:
+            variables = tuple(map(self._tree, arguments))
+        except _Unlisted:
+            raise ValueError(
+                f"{self._factor} may smooth a column, or arithmetic and common NumPy functions of "
+                "columns. Make anything else a column of X"
+            ) from None
+        values = {key: np.asarray(self._value(node)).tolist() for key, node in named.items()}
+        return Variable(Call(name, variables, values, {}), by=self._piece(by) if by else None)
+
+    def _piece(self, node: ast.expr) -> _Piece:
+        """A part of it, as it would be written if it were a factor of its own."""
+        if isinstance(node, ast.Name):
+            return _Piece(self._quoted.get(node.id, node.id), "lookup")
+        text = re.sub(r"\w+", self._requote, ast.unparse(node))
+        return _Piece(text, "python")
+
+    def _requote(self, word: re.Match[str]) -> str:
+        return f"`{self._quoted[word[0]]}`" if word[0] in self._quoted else word[0]
 
     def source(self, stored: Mapping[str, Any]) -> Source:
         scope = dict(self._outside(self._root, stored))
@@ -277,7 +317,10 @@ def _bound(node: ast.AST) -> set[str]:
 
 
 def _no_function(name: str) -> ValueError:
+    if name in SMOOTHS:
+        return ValueError(f"a smooth {name}(...) must be a whole factor, and not inside another")
     return ValueError(
-        f"the formula calls {name!r}, which is not defined. It has the splines bs, cr and cc, "
-        "poly, center, scale, log, C for a category, I for arithmetic, and np for NumPy"
+        f"the formula calls {name!r}, which is not defined. It has the smooths s and te, the "
+        "splines bs, cr and cc, poly, center, scale, log, C for a category, I for arithmetic, and "
+        "np for NumPy"
     )

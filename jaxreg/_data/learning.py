@@ -22,11 +22,12 @@ from jaxreg._data.columns import (
 )
 from jaxreg._data.encoding import Encoding, read_columns
 from jaxreg._data.evaluation import compute
-from jaxreg._data.expressions import Code, Column, columns_of, formulaic
+from jaxreg._data.expressions import Code, Column, columns_of, formulaic, is_smooth
 from jaxreg._data.factors import Factor, FormulaTerm, Product, require_columns
 from jaxreg._data.formula import Formula
 from jaxreg._data.kinds import kinds_of
 from jaxreg._data.orders import spline_of
+from jaxreg._data.smooth_terms import repeated_columns
 
 
 def learn(
@@ -68,7 +69,15 @@ def learn(
     encoding = Encoding(tuple(factors), terms, text)
     if not encoding.columns:
         raise ValueError("X gives no columns to fit, since each of its categories has one level")
-    return encoding, encoding.matrix(values), tuple(np.flatnonzero(is_stand_in).tolist())
+    matrix = encoding.matrix(values)
+    if encoding.columns.smooths:
+        training = matrix if used is None else matrix[used]
+        repeated = repeated_columns(
+            terms, factors, encoding.columns, training, formula.has_intercept
+        )
+        encoding = dataclasses.replace(encoding, dropped=repeated)
+        matrix = encoding.kept_of(matrix)
+    return encoding, matrix, tuple(np.flatnonzero(is_stand_in).tolist())
 
 
 def _draft(name: Any, expression: Any, columns: Mapping[Any, Any]) -> Factor:
@@ -98,6 +107,8 @@ def _numbers(draft: Factor, values: Any, rows: int, identifiable: bool) -> Facto
         )
     if not isinstance(values, dict) and np.ndim(values) == 1:
         return draft
+    if is_smooth(draft.expression):
+        return dataclasses.replace(draft, fields=tuple(range(matrix.shape[1])), reference=0)
     if (spline := spline_of(draft)) and (np.diff(spline.knots) < 0).any():
         raise ValueError(f"the knots of {draft.name} must be in order, and within its bounds")
     about = getattr(values, "__formulaic_metadata__", None)
@@ -158,8 +169,8 @@ def _terms(
     """
     places = {factor.name: place for place, factor in enumerate(factors)}
     spanned: set[frozenset[int]] = {frozenset()} if formula.has_intercept else set()
-    terms = []
-    for name, members in formula.terms.items():
+    terms = {}
+    for name, members in sorted(formula.terms.items(), key=lambda term: len(term[1])):
         own = [places[member] for member in members]
         optional = [j for j in own if drops_references and factors[j].reference is not None]
         pieces: list[dict[int, bool]] = []
@@ -170,8 +181,8 @@ def _terms(
                     spanned.add(frozenset(piece))
                     pieces = _joined(pieces, piece)
         products: tuple[Product, ...] = tuple(tuple(piece.items()) for piece in pieces)
-        terms.append(FormulaTerm(name, products))
-    return tuple(terms)
+        terms[name] = FormulaTerm(name, products)
+    return tuple(terms[name] for name in formula.terms)
 
 
 def _joined(pieces: list[dict[int, bool]], new: dict[int, bool]) -> list[dict[int, bool]]:

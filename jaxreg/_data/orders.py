@@ -1,7 +1,8 @@
 """Whether the order of a term's coefficients is that of its effect, as `monotone` needs.
 
 A B-spline rises wherever its coefficients do, and varies no more than they do. A natural spline's
-coefficients are its values at the knots, between which it may overshoot.
+coefficients are its values at the knots, between which it may overshoot. For a smooth, the
+penalty acts on control points, which are like the coefficients of a B-spline.
 """
 
 import ast
@@ -33,7 +34,7 @@ class Spline(NamedTuple):
 def spline_of(factor: Factor) -> Spline | None:
     """The spline that a factor is, if it is one."""
     match factor.expression:
-        case Call(name, arguments, options, state) if name in _SPLINES:
+        case Call(name, arguments, options, state) if name in (*_SPLINES, "s"):
             given = dict(zip(("x", *range(6), "extrapolation"), arguments, strict=False)) | options
             return Spline(name, given.get("x"), given.get("extrapolation"), state)
         case Code(source, _, states):
@@ -95,6 +96,9 @@ def _objection(penalty: str, factors: list[tuple[Factor, bool]]) -> str | None:
         if penalty == "monotone" and spline.extrapolation not in (None, "raise", "clip", "na"):
             return f"{factor.name} may turn beyond its bounds. Use extrapolation='clip'"
         return None
+    if spline and spline.name == "s":
+        is_cyclic = spline.state["margins"][0]["is_cyclic"]
+        return "it is cyclic, so it ends where it starts" * (is_cyclic and penalty == "monotone")
     if spline and spline.name != "cc" and spline.state.get("constraints") is None:
         overshoots = f"{factor.name} may fall between its knots though its coefficients rise"
         return f"{overshoots}. Use bs(...) in its place" if penalty == "monotone" else None

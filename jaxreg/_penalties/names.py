@@ -15,7 +15,7 @@ from jaxreg._core.checks import listing
 from jaxreg._core.labels import Columns, Names
 from jaxreg._penalties.atom import ColumnMask, Elementwise, PerEntry, Term, find_columns
 from jaxreg._penalties.groups import GroupsById, GroupsByName, Rows
-from jaxreg._penalties.maps import Composed, Pick
+from jaxreg._penalties.maps import Composed, DenseMatrix, Pick
 from jaxreg._penalties.ordered import Ordered
 from jaxreg._penalties.penalty import Penalty
 
@@ -36,13 +36,11 @@ def match(penalty: Penalty, names: tuple[Names, Names], shape: tuple[int, ...]) 
 
 def _by_term(term: Term, columns: Names) -> Term:
     """A penalty on the order of all the coefficients, held to the rules for naming their terms."""
-    is_ordered = isinstance(term.atom, Ordered) and term.atom.axis == 0 and not term.masks
-    if not (is_ordered and isinstance(columns, Columns)):
+    if term.masks or not (_is_about_order(term) and isinstance(columns, Columns)):
         return term
     names = tuple(dict.fromkeys(columns.terms))
-    special = [
-        v for v in names if v in columns.references or (term.atom.name, v) in columns.objections
-    ]
+    known = {*columns.references, *columns.smooths}
+    special = [v for v in names if v in known or (term.atom.name, v) in columns.objections]
     if special and len(names) > 1:
         raise ValueError(
             f"{term.atom.name} would run through the coefficients of several terms, such as "
@@ -66,10 +64,10 @@ def _matched(
     inner, matched = term._replace(masks=tuple(m for m in term.masks if m is not masks[-1])), []
     for chain in _chains(term, masks[-1].names, columns, has_names=names[0] is not None):
         places = chain[chain >= 0]
-        labels, terms = ([each[place] for place in places] for each in (columns, columns.terms))
-        own = Columns(labels, terms, columns.sources, columns.references, columns.objections)
+        own = columns.take(places)
         for part, _ in _matched(inner, (names[0] and own, names[1]), (len(places), *shape[1:])):
-            matched.append((_widened(part, chain, shape), places))
+            curve = _on_curve(part, own, places, shape[0])
+            matched.append((curve or _widened(part, chain, shape), places))
     return list(matched)
 
 
@@ -88,7 +86,7 @@ def _chains(
     counts = collections.Counter(place for places in found for place in places)
     if repeated := [columns[place] for place, count in counts.items() if count > 1]:
         raise ValueError(f"columns names {listing(repeated)} more than once")
-    if not (isinstance(term.atom, Ordered) and term.atom.axis == 0):
+    if not _is_about_order(term):
         return [np.concatenate(found)]
     chains, singles = [], list[int]()
     for name, places in zip(wanted, found, strict=True):
@@ -107,6 +105,22 @@ def _chains(
             "coefficient; make it a category, or bound its sign with jr.nonnegative() or jr.box()"
         )
     return chains + [np.array(singles)] * bool(singles)
+
+
+def _on_curve(term: Term, own: Columns, places: np.ndarray, width: int) -> Term | None:
+    """A penalty on the order of a smooth's values acts on its control points."""
+    roughness = own.smooths.get(own.terms[0])
+    if not (_is_about_order(term) and roughness and roughness.columns == own):
+        return None
+    assert roughness.control_points is not None  # or there was an objection
+    matrix = np.zeros((len(roughness.control_points), width))
+    matrix[:, places] = roughness.control_points
+    points = DenseMatrix("columns", matrix.shape, matrix, None)
+    return term._replace(atom=Composed(Term(1.0, term.atom), points))
+
+
+def _is_about_order(term: Term) -> bool:
+    return isinstance(term.atom, Ordered) and term.atom.axis == 0
 
 
 def _widened(term: Term, places: np.ndarray, shape: tuple[int, ...]) -> Term:

@@ -5,10 +5,12 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from jaxreg._core.boundary import Boundary
+from jaxreg._core.boundary import Boundary, under_transformation
+from jaxreg._core.checks import number
 from jaxreg._core.module import Module, static
 from jaxreg._core.result import Certified
 from jaxreg._linear.results import Fit, Path
+from jaxreg._sweep.conformal import conformal_interval, require_amounts
 from jaxreg.losses._links import predicted_mean
 
 _NEEDS_PATH = "needs the path, which was not kept; use best or best_1se, or pass keep_path=True"
@@ -77,6 +79,8 @@ class CrossValidation(Certified):
     path: Path
     score: str = static()
     held_out: Any = None
+    _y: Any = None  # kept along with ``held_out``, as are the rows' weights
+    _weights: Any = None
 
     @property
     def lams(self) -> Any:
@@ -112,6 +116,37 @@ class CrossValidation(Certified):
             raise ValueError("held-out predictions need cross_validate(..., keep=True)")
         z = self.held_out[*cell[:-1], :, cell[-1]].T if self._by_target else self.held_out[cell]
         return predicted_mean(loss, z)
+
+    def interval(
+        self, X: Any, offset: Any = None, *, level: float = 0.9, lam: str = "min"
+    ) -> tuple[Any, Any]:
+        """The lower and upper ends of a conformal interval for the y of each new row.
+
+        It holds about the share ``level`` of rows that are drawn as the training rows were, even if
+        the model is wrong. Its width comes from the held-out errors, so it needs ``keep=True``.
+        Under a loss with a log link, it widens with the prediction as that loss's noise does.
+
+        >>> cv = jr.cross_validate(X[:300], y[:300], keep=True)
+        >>> lower, upper = cv.interval(X[300:], level=0.9)
+        >>> print(np.mean((lower <= y[300:]) & (y[300:] <= upper)).round(1))
+        0.9
+        """
+        if under_transformation():
+            raise TypeError("interval cannot run under jit, grad or vmap")
+        loss = self._fit(lam).loss
+        require_amounts(loss)
+        if not 0 < (level := float(number("level", level))) < 1:
+            raise ValueError(f"level must be strictly between 0 and 1, not {level}")
+        if self._y is None:
+            raise ValueError(
+                "an interval needs the held-out errors of cross_validate(..., keep=True)"
+            )
+        predicted = self.predict(X, offset, lam=lam)
+        arrays = predicted, self.held_out_mean(lam), self._y, self._weights
+        predictions, held_out, y, weights = (np.asarray(each, float) for each in arrays)
+        boundary = Boundary.of(predicted)
+        ends = conformal_interval(loss, predictions, held_out, y, weights, level)
+        return boundary.export(boundary.cast(ends))
 
     @property
     def _by_target(self) -> bool:

@@ -1,0 +1,32 @@
+"""Each term's part of the linear predictor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def places_by_term(terms: Sequence[Any]) -> dict[Any, list[int]]:
+    """The coefficients of each term, given the term of each coefficient."""
+    places: dict[Any, list[int]] = {}
+    for place, term in enumerate(terms):
+        places.setdefault(term, []).append(place)
+    return places
+
+
+def effects_frame(
+    X: Any, coef: np.ndarray, terms: Sequence[Any], outputs: dict[str, Any], index: Any
+) -> Any:
+    """A pandas frame with a column for each term, or for each term and each of the ``outputs``."""
+    import pandas
+
+    if X.shape[1] != len(coef):
+        raise ValueError(f"X has {X.shape[1]} columns, but the fit has {len(coef)}")
+    places = places_by_term(terms)
+    values = np.column_stack([X[:, own] @ coef[own] for own in places.values()])
+    columns = pandas.Index(list(places), name="term", tupleize_cols=False)
+    if outputs:
+        columns = pandas.MultiIndex.from_product(
+            [columns, *outputs.values()], names=["term", *outputs]
+        )
+    return pandas.DataFrame(values, index, columns)
