@@ -320,7 +320,7 @@ def _no_function(name: str) -> ValueError:
     if name in SMOOTHS:
         return ValueError(f"a smooth {name}(...) must be a whole factor, and not inside another")
     return ValueError(
-        f"the formula calls {name!r}, which is not defined. It has the smooths s and te, the "
-        "splines bs, cr and cc, poly, center, scale, log, C for a category, I for arithmetic, and "
+        f"the formula calls {name!r}, which is not defined. It has the splines bs, cr and cc, "
+        "the smooths s and te, poly, center, scale, log, C for a category, I for arithmetic, and "
         "np for NumPy"
     )
