@@ -38,9 +38,15 @@ def under_transformation() -> bool:
 
 
 def _is_float(leaf: Any) -> bool:
+    """Whether it is an array of floating-point numbers, real or complex."""
     if not isinstance(leaf, _ARRAYS):
         return False
-    return getattr(leaf.dtype, "kind", None) == "f" or jnp.issubdtype(leaf.dtype, jnp.floating)
+    return getattr(leaf.dtype, "kind", None) == "f" or jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _is_complex(leaf: Any) -> bool:
+    kind = getattr(getattr(leaf, "dtype", None), "kind", None)
+    return kind == "c" or isinstance(leaf, complex)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +72,7 @@ class Boundary:
         devices = (
             () if traced else {d for leaf in given if not is_traced(leaf) for d in leaf.devices()}
         )
-        sizes = [leaf.dtype.itemsize for leaf in arrays if _is_float(leaf)]
+        sizes = [v.dtype.itemsize // (1 + _is_complex(v)) for v in arrays if _is_float(v)]
         dtype = np.dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
         dtype = dtype if on_host else jax.dtypes.canonicalize_dtype(dtype)
         return cls(dtype, on_host, traced, next(iter(devices)) if len(devices) == 1 else None)
@@ -87,14 +93,13 @@ class Boundary:
             yield
 
     def cast(self, tree: Tree) -> Tree:
-        """Give all floating-point leaves one type, so that new numbers never recompile."""
+        """Give all floating-point leaves one precision, so that new numbers never recompile."""
 
         def convert(leaf: Any) -> Any:
             if is_traced(leaf) and _is_float(leaf):
-                return jax.lax.convert_element_type(leaf, self.dtype)
-            if isinstance(leaf, float) or _is_float(leaf):
-                xp: Any = jnp if isinstance(leaf, jax.Array) else np
-                return xp.asarray(leaf, self.dtype)
+                return jax.lax.convert_element_type(leaf, self._type_of(leaf))
+            if isinstance(leaf, float | complex) or _is_float(leaf):
+                return self._as_float(leaf)
             return leaf
 
         cast: Tree = jax.tree.map(convert, tree)
@@ -102,11 +107,14 @@ class Boundary:
 
     def as_floats(self, tree: Tree) -> Tree:
         """Like `cast`, but integers and booleans become floats too."""
-        cast: Tree = jax.tree.map(
-            lambda leaf: (jnp if isinstance(leaf, jax.Array) else np).asarray(leaf, self.dtype),
-            tree,
-        )
+        cast: Tree = jax.tree.map(self._as_float, tree)
         return cast
+
+    def _as_float(self, leaf: Any) -> Any:
+        return (jnp if isinstance(leaf, jax.Array) else np).asarray(leaf, self._type_of(leaf))
+
+    def _type_of(self, leaf: Any) -> np.dtype[Any]:
+        return np.promote_types(self.dtype, np.complex64) if _is_complex(leaf) else self.dtype
 
     def tolerance(self, tol: Any, float64: float, float32: float) -> Any:
         """The checked tolerance, or the default for this precision."""
