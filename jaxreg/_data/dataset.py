@@ -22,6 +22,7 @@ from jaxreg._core.processes import SharedRows, from_each, own_rows
 from jaxreg._core.sparse import intact
 from jaxreg._data.encoding import Encoding
 from jaxreg._data.frames import has_sparse_columns, model_matrix
+from jaxreg._data.linear_operator import Operator, refuse_operator, verified
 from jaxreg._data.precision import amounts_precision, precision_of
 from jaxreg._data.response import check_rows, in_order_of, read_response
 from jaxreg.losses._classification import Classifier
@@ -32,7 +33,8 @@ from jaxreg.losses._own import check_own
 class Dataset:
     """Arrays are NumPy's unless they are traced, or X was asked to keep to its device."""
 
-    X: Any  # (rows, features): dense in its own dtype, CSR or CSC, a traced BCOO, or `SharedRows`
+    # Dense in its own dtype, CSR or CSC, a traced BCOO, `SharedRows`, or an `Operator`.
+    X: Any  # (rows, features)
     y: Any  # (rows,) or (rows, columns), with class labels encoded
     offset: Any  # broadcast to the shape of z
     weights: Any  # (rows,), summing to 1
@@ -53,7 +55,11 @@ class Dataset:
 
     @property
     def is_dense(self) -> bool:
-        return not is_sparse(self.own_rows[0])
+        return not (self.is_operator or is_sparse(self.own_rows[0]))
+
+    @property
+    def is_operator(self) -> bool:
+        return isinstance(self.X, Operator)
 
     @property
     def is_shared(self) -> bool:
@@ -95,6 +101,10 @@ class Dataset:
             arrays = {"y": y, "offset": offset, "weights": weights}
             yield dataclasses.replace(self, **arrays, target_names=None, target_weights=None)
 
+    def require_columns(self, what: str) -> None:
+        if self.is_operator:
+            refuse_operator(what)
+
     def require_row_weights(self, what: str) -> None:
         if self.target_weights is not None:
             raise ValueError(
@@ -106,8 +116,9 @@ class Dataset:
 
         That takes a pass over it, so it is left to whatever reads X first.
         """
-        # A shared X is checked on entry, so that every process hears of an error.
-        if not (self.is_shared or checks.is_traced(self.X)):
+        # A shared X is checked on entry, so that every process hears of an error. An operator
+        # checks each product.
+        if not (self.is_shared or self.is_operator or checks.is_traced(self.X)):
             _require_usable(self.X, self._sizes, self.feature_names, dtype)
 
     @functools.cached_property
@@ -129,12 +140,14 @@ def read_dataset(
     given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
     indexes = _read_indexes(matrix.index, y=y, sample_weight=sample_weight, offset=offset)
     X, is_mapped = read_features(X, keeps_device), isinstance(X, np.memmap)
+    X = verified(X) if isinstance(X, Operator) else X
     widest = Boundary.of(None, given).dtype
     (response, classes, _), weights = read_response(y, sample_weight, loss, X.shape[0], widest)
     shape = loss._shape_of_z(response)
     target_names = target_names if len(shape) == 2 and loss.outputs is None else None
     shift = read_offset(offset, shape, classes if loss._is_joint else target_names)
-    of_X = Boundary.of(X.data if is_sparse(X) else X).dtype.type(0)  # float64 for integers
+    entries = X.dtype.type(0) if isinstance(X, Operator) else X.data if is_sparse(X) else X
+    of_X = Boundary.of(entries).dtype.type(0)  # float64 for integers
     precisions = [of_X, precision_of(offset, shift)]
     if classes is None and not loss._couples_rows:
         precisions.append(precision_of(y, response))
@@ -181,6 +194,8 @@ def read_shared_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: A
         nonlocal own, matrix
         matrix = model_matrix(X)
         own, names = read_features(own_rows(matrix.values)), matrix.names
+        if isinstance(own, Operator):
+            refuse_operator("a fit on the rows of several processes")
         own = own.tocsr() if is_sparse(own) else own
         _require_usable(own, column_sizes(own), names, np.float64)
         return own.shape[0], (
@@ -215,9 +230,12 @@ def read_features(X: Any, keeps_device: bool = False) -> Any:
     """A matrix with at least one row and one column. A JAX array stays one if ``keeps_device``."""
     if has_sparse_columns(X):
         X = X.sparse.to_coo() if all(kind.fill_value == 0 for kind in X.dtypes) else X
-    X = _read_sparse(X) if is_sparse(X) else checks.numeric("X", X)
-    if not (is_sparse(X) or checks.is_traced(X) or (keeps_device and isinstance(X, jax.Array))):
-        X = np.asarray(X)
+    if is_sparse(X):
+        X = _read_sparse(X)
+    elif not isinstance(X, Operator):
+        X = checks.numeric("X", X)
+        stays = checks.is_traced(X) or (keeps_device and isinstance(X, jax.Array))
+        X = X if stays else np.asarray(X)
     if X.ndim != 2:
         raise ValueError(
             f"X must have shape (rows, features), not {X.shape}; for one feature use X[:, None]"
@@ -232,7 +250,7 @@ def require_finite(X: Any, names: tuple[Any, ...] | None) -> None:
         with jax.core.eval_context():
             if jnp.isfinite(X).all():  # so that it need not leave its device
                 return
-    if not is_sparse(X):
+    if not (is_sparse(X) or isinstance(X, Operator)):
         checks.finite("X", X, names)
     elif scipy.sparse.issparse(X) and not np.isfinite(X.data).all():
         entries = X.tocoo()

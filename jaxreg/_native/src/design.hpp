@@ -14,6 +14,13 @@ namespace jaxreg {
 // Sets its second argument to a matrix times its first.
 using Product = std::function<void(const double*, double*)>;
 
+// What random products tell of a matrix whose columns cannot be read.
+struct Probed {
+  Values norms;   // about the root mean square of each column; 0 only for a column of zeros
+  Values errors;  // the rounding that each column brings to a product, in the same units
+  double cost;    // of a product with any columns, in multiply-adds
+};
+
 // The rows are cut into panels that stay in the cache, so that one reading of a panel serves both
 // X·w and Xᵀ·r. Row vectors have `length` entries.
 class Design {
@@ -56,6 +63,9 @@ class Design {
   }
   // The same matrix to about five digits, in fewer bytes; or null.
   virtual const Design* rounded() const { return nullptr; }
+
+  // Not null if to read one column costs as much as a product with all.
+  virtual const Probed* probed() const { return nullptr; }
 
   // Sets bounds[c] ≥ |column list[c]·r|.
   virtual void bound(List list, const double* r, double* bounds) const {

@@ -6,6 +6,7 @@
 
 #include "arrays.hpp"
 #include "dense.hpp"
+#include "operator.hpp"
 #include "path.hpp"
 #include "sparse.hpp"
 #include "structured/structure.hpp"
@@ -163,6 +164,7 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
   const Index count = std::ssize(results), features = X.columns - 1;
   require(X.is_finite && outputs > 0 && count > 0 && loss.takes(X.rows, outputs), "the problem");
   require(count == 1 || (outputs == 1 && !request.structure), "the batch");
+  require(!X.probed() || (request.structure && !standardize), "a problem on an operator");
   const bool shares_hessian = count > 1 && dynamic_cast<const Dense*>(&X);
   require(!shares_hessian || X.columns <= 4096, "the batch");
   request.check(features * outputs);
@@ -307,6 +309,8 @@ void bind_linear(nb::module_& module) {
   nb::class_<Sparse, Design>(module, "Sparse")
       .def("__init__", make_sparse, any, any, any, any, maybe)
       .def_prop_ro("is_tall", &Sparse::is_tall);
+  nb::class_<Operator, Design>(module, "Operator")
+      .def(nb::init<Index, nb::callable, nb::callable, const In<1>&, const In<1>&, const In<1>&>());
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<In<1>, double, Index, bool, std::shared_ptr<const Structure>, nb::object>(),

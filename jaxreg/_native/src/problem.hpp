@@ -108,6 +108,14 @@ class Problem {
     for (const Index e : working) terms += norms[e] * std::abs(w[e]);
   }
 
+  // The root mean square of what an operator's own rounding puts into z.
+  double product_error() const {
+    double squares = 0;
+    for (Index e = 0; e < size() && probed; ++e)
+      squares += square(probed->errors[e / outputs] * w[e]);
+    return 4 * std::sqrt(squares);
+  }
+
   const Loss& loss;
   Penalty penalty;
   const Values norms;  // the root mean square of each entry's column
@@ -118,10 +126,11 @@ class Problem {
   Sums sums;
   Values level;  // already taken off y, and owed to the intercept
   std::span<const double> centre;
-  Index worth_factoring = 0;    // the largest support for which a factor beats iterating
-  double rows_read = 0;         // in a product with X
-  double row_cost = kInfinity;  // as `Design` has it
-  Index shrinkable = -1;        // the intercept, if it is the only one
+  const Probed* probed = nullptr;  // as `Design` has it
+  Index worth_factoring = 0;       // the largest support for which a factor beats iterating
+  double rows_read = 0;            // in a product with X
+  double row_cost = kInfinity;     // as `Design` has it
+  Index shrinkable = -1;           // the intercept, if it is the only one
   double least = 0, null_excess = 0, offset_size = 0, terms = 0;
   double width = 0;           // of the envelope
   bool has_lanes = false;     // whether `LaneSteps` makes its rough steps

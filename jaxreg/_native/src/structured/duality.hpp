@@ -137,7 +137,8 @@ class Duality {
     for (const Index e : sub_.working) {
       energy += m_.added[e] * square(at.move[e]);
       own -= (sub_.misses[e] - at.gradient[e]) * (p_.w[e] - z[e]);
-      errors += square(noise[e]) / m_.reference[e];
+      const double of_product = p_.probed ? p_.probed->errors[e / p_.outputs] * p_.slope() : 0;
+      errors += square(noise[e] + of_product) / m_.reference[e];
     }
     double total = 2 * energy + std::abs(own) + errors + p_.sums.gap;
     for (const Coupling& each : m_.couplings) total += each.gap(each.image);

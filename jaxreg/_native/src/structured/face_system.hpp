@@ -117,7 +117,7 @@ class FaceSystem {
     return m_.loss.product_cost(support) + couplings_cost() + jacobian_cost() + 20.0 * size_ + 1000;
   }
   double factoring_cost() const {
-    if (size_ > kMostStored) return kInfinity;
+    if (size_ > m_.loss.most_stored) return kInfinity;
     const auto k = double(size_);
     // The entries of a quadratic loss are stored for good, so they serve many steps.
     const double storing = m_.loss.storing_cost(support) / (m_.p.loss.is_quadratic ? 20 : 2);

@@ -11,7 +11,11 @@ constexpr Index kMostStored = 2500;  // rows of a dense matrix, which then takes
 class LossHessian {
  public:
   LossHessian(Problem& problem, bool is_shared)
-      : p_(problem), repeats_(is_shared ? problem.outputs : 1), place_(p_.size() / repeats_, -1) {}
+      : p_(problem), repeats_(is_shared ? problem.outputs : 1), place_(p_.size() / repeats_, -1) {
+    // An operator's user counts on there being nothing of the matrix's size.
+    const double side = std::sqrt(p_.rows_read * double(p_.centre.size()));
+    if (p_.probed) most_stored = std::clamp(Index(side / 8), kAlwaysStored, kMostStored);
+  }
 
   // Moves to the problem's present point.
   void renew() {
@@ -25,6 +29,7 @@ class LossHessian {
   bool is_fresh() const { return source_ == exact_; }
 
   double diagonal(Index e) {
+    if (p_.probed) return p_.sums.curvature / double(p_.outputs) * square(p_.norms[e]);
     double& found = diagonal_[key(e)];
     if (found < 0) found = exact_->diagonal(e);
     return found;
@@ -62,11 +67,12 @@ class LossHessian {
   }
   double storing_cost(List list, bool anew = false) const {
     if (!anew && known_.size() == place_.size()) return 0;
-    if (keys_of(list) > kMostStored) return kInfinity;
+    if (keys_of(list) > double(most_stored)) return kInfinity;
     double missing = 0;
     each_key(list, [&](Index /*e*/, Index j) { missing += anew || place_[j] < 0; });
     if (missing == 0) return 0;
     missing /= double(repeats_);
+    if (p_.probed) return missing * 2 * p_.probed->cost;
     const double others = anew ? 0 : double(known_.size());
     const double length = std::max(entries_of(list) / double(list.size()), 1.0);
     return missing * ((others + missing / 2) * length / 3 + p_.rows_read);
@@ -74,7 +80,7 @@ class LossHessian {
 
   void store(List list, bool must_be_fresh) {
     Indices fresh = missing(list);
-    if ((must_be_fresh && !is_fresh()) || std::ssize(known_) + std::ssize(fresh) > kMostStored) {
+    if ((must_be_fresh && !is_fresh()) || std::ssize(known_) + std::ssize(fresh) > most_stored) {
       for (const Index e : known_) place_[key(e)] = -1;
       known_.clear();
       source_ = exact_;
@@ -109,7 +115,10 @@ class LossHessian {
     }
   }
 
+  Index most_stored = kMostStored;
+
  private:
+  static constexpr Index kAlwaysStored = 512;
   static constexpr Index kChunk = 24;  // columns that `Hessian::block` multiplies together
 
   Index key(Index e) const { return repeats_ == 1 ? e : e / repeats_; }
@@ -128,6 +137,7 @@ class LossHessian {
     return double(count);
   }
   double entries_of(List list) const {
+    if (p_.probed) return p_.probed->cost;
     if (!exact_->has_rows()) return double(list.size() * place_.size()) + 1;
     double total = 0;
     for (const Index e : list) total += double(p_.entries(e));
@@ -148,7 +158,7 @@ class LossHessian {
   void reserve(Index size) {
     if (padded(size) <= stride_) return;
     const Index stride =
-        padded(std::min(2 * size, std::min<Index>(kMostStored, std::ssize(place_)))) + 8;
+        padded(std::min(2 * size, std::min<Index>(most_stored, std::ssize(place_)))) + 8;
     Values wider(stride * stride, 0.0);
     for (Index a = 0; a < std::ssize(known_); ++a)
       std::copy_n(&matrix_[a * stride_], known_.size(), &wider[a * stride]);

@@ -267,7 +267,8 @@ class Solver {
   // What rounding may put into the merit.
   double rounding() const {
     double total = 64 * kEpsilon * (p_.sums.size + std::abs(model.penalty())) +
-                   4 * kEpsilon * p_.slope() * p_.terms + 2 * p_.value_rounding();
+                   p_.slope() * (4 * kEpsilon * p_.terms + p_.product_error()) +
+                   2 * p_.value_rounding();
     for (const Coupling& each : model.couplings) {
       const Values sizes = each.sizes_of(p_.w), errors = each.errors();
       for (Index i = 0; i < each.map.rows; ++i)
@@ -361,7 +362,7 @@ class Solver {
     const double rise = tidy(tol_ * size - gap);
 
     // Rounding in z, and in the intercepts that are returned, moves the predictions this far.
-    double moved = square(kEpsilon * p_.terms);
+    double moved = square(kEpsilon * p_.terms + p_.product_error());
     for (Index k = 0; k < p_.outputs; ++k) moved += square(p_.intercept(k).second);
     const double rounding = p_.rounding_cost(moved);
     const bool is_at_kinks = is_exact && p_.loss.is_kinked && p_.fits_kinks(0, rise + rounding);

@@ -25,7 +25,7 @@ class Subproblem {
     for (const Index e : m_.entries) sparse += prox.l1[e] > 0 || prox.lower[e] == 0;
     for (const Coupling& each : m_.couplings) rows += each.is_envelope() ? each.map.rows : 0;
     const bool selects = 2 * sparse > prox.size() || (prox.block && prox.block->selects);
-    screens_ = selects && prox.size() > 4 * kFirstRoom && 8 * rows < prox.size();
+    screens_ = selects && !m_.p.probed && prox.size() > 4 * kFirstRoom && 8 * rows < prox.size();
     if (!screens_) working = m_.entries;
   }
 
