@@ -87,6 +87,7 @@ PENALTIES = BUILT_IN | {
 IN_THE_DATAS_UNITS = "simplex", "own set"
 SMOOTH = "squared", "logistic", "poisson", "gamma", "tweedie", "negative_binomial", "huber"
 LOSSES = *SMOOTH, "squared_hinge", "multinomial", "cox", "hinge", "absolute", QUANTILE, log_cosh
+AS_IN_CVXPY = {"cox": jr.losses.Cox("breslow"), "negative_binomial": jr.losses.NegativeBinomial(1)}
 
 
 def penalty_of(name, outputs=1):
@@ -126,7 +127,7 @@ def test_the_optimum_is_cvxpys(turn, name, loss):
     fit = jr.fit(
         scipy.sparse.csr_array(X) if turn % 4 < 2 else X,
         y,
-        jr.losses.Cox(ties="breslow") if loss == "cox" else loss,
+        AS_IN_CVXPY.get(loss, loss),
         LAM * penalty_of(name, outputs),
         sample_weight=weights,
         offset=offset,

@@ -22,6 +22,7 @@ from jaxreg._linear.ridge import ridge
 from jaxreg._penalties.elementwise import is_plain_ridge, l2
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.sweeps import read_concrete
+from jaxreg.losses._negative_binomial import lacks_theta
 
 
 class BiasVariance(Certified):
@@ -103,6 +104,8 @@ def bias_variance(
     data = read_concrete("bias_variance", first, y.reshape(-1, n).T, loss, None, None)
     if data.classes is not None:
         raise ValueError(f"bias_variance needs a loss for regression, not {data.loss}")
+    if lacks_theta(data.loss):
+        raise ValueError("bias_variance cannot estimate θ; pass jr.losses.NegativeBinomial(theta)")
     data.require_finite(data.boundary.dtype)
     if X_test.shape[1:] != (p,):
         raise ValueError(f"X_test must have shape (rows, {p}), not {X_test.shape}")

@@ -27,6 +27,7 @@ from jaxreg._data.dataset import read_features
 from jaxreg._data.frames import encode
 from jaxreg._linear.results import Fit, Path
 from jaxreg._sweep.sweeps import cross_validate, read_concrete
+from jaxreg.losses._negative_binomial import is_estimated
 
 
 def effective_dim(
@@ -144,7 +145,9 @@ def information_criteria(
 
     With the mean deviance D and the `effective_dim` d, GCV is D/(1 − d/N)², AIC is L + 2d, and BIC
     is L + d·log N. For counts and labels, L is the weighted sum of the rows' deviances. For the
-    rest, whose dispersion is unknown, L is N·log D. N counts the observations.
+    rest, whose dispersion is unknown, L is N·log D. N counts the observations. Under the
+    negative binomial loss the criteria can compare values of θ, and an estimated θ adds 1 to d in
+    AIC and BIC.
 
     The formulas fail as a fit nears interpolation. So a path with fewer than five observations for
     each degree of freedom is cross-validated, and the criteria are infinite where that shows a fit
@@ -170,6 +173,9 @@ def information_criteria(
     is_known = has_unit_dispersion(data, sample_weight)
     n = counts.sum()
     freedom = n * study.free_outputs
+    # A negative binomial's deviance has a part that depends on θ, and that no fit can lower.
+    floors = data.loss._least_deviance(np.asarray(data.y, float))
+    floor = data.weights @ floors if np.ndim(floors) else 0.0
 
     def tabulate(part: Study) -> np.ndarray:
         return part.tabulate(lambda fit: (_dimension(fit), fit.weights @ fit.rows.deviance))
@@ -177,7 +183,7 @@ def information_criteria(
     def errors(table: np.ndarray) -> np.ndarray:
         """GCV. Near interpolation it falls for no good reason, which must not draw the grid on."""
         share = table[:, 0] / freedom
-        gcv = table[:, 1] / (1 - np.minimum(share, 0.5)) ** 2
+        gcv = (table[:, 1] - floor) / (1 - np.minimum(share, 0.5)) ** 2
         return np.asarray(np.where(share < 0.5, gcv, gcv[0]))
 
     study, both = study.extended(tabulate, errors)
@@ -193,17 +199,18 @@ def information_criteria(
     outputs = data.n_outputs // (study.n_targets or 1)
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has no finite criterion
         misfit = weights.sum() * deviance if is_known else n * outputs * np.log(deviance / outputs)
-        gcv = deviance / np.maximum(1 - dim / freedom, 0) ** 2
-    values = {"gcv": gcv, "aic": misfit + 2 * dim, "bic": misfit + np.log(trials) * dim}
+        gcv = floor + (deviance - floor) / np.maximum(1 - dim / freedom, 0) ** 2
+    size = dim + is_estimated(data.loss)
+    values = {"gcv": gcv, "aic": misfit + 2 * size, "bic": misfit + np.log(trials) * size}
 
     doubts = _doubts(study, dim, counts, weights if is_known else None)
     if np.any(list(doubts.values())):
         options.pop("checkpoint", None)  # it holds the path
         folds = fold_count(int(np.count_nonzero(counts)), data.X.shape[1])
         checked = cross_validate(
-            X, y, loss, penalty, study.result.lams, folds, score="deviance", **options
+            X, y, data.loss, penalty, study.result.lams, folds, score="deviance", **options
         )
-        is_lost = is_saturated(deviance, checked)
+        is_lost = is_saturated(deviance, checked, floor)
         values = {name: np.where(doubts[name] & is_lost, np.inf, v) for name, v in values.items()}
     chosen = {name: study.choose(badness) for name, badness in values.items()}
     return InformationCriteria(

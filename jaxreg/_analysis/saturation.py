@@ -5,6 +5,8 @@ freedom. As a fit comes to interpolate the rows, or to separate the classes, the
 whatever y is, and the charge does not keep up. Only held-out rows can tell that from a good fit.
 """
 
+from typing import Any
+
 import numpy as np
 
 from jaxreg._data.dataset import Dataset
@@ -42,13 +44,13 @@ def fold_count(rows: int, columns: int) -> int:
     return min(max(wanted, 10), rows, _MOST_FOLDS)
 
 
-def is_saturated(deviance: np.ndarray, cv: CrossValidation) -> np.ndarray:
+def is_saturated(deviance: np.ndarray, cv: CrossValidation, floor: Any) -> np.ndarray:
     """Whether a fit is closer than cross-validation supports, and far closer than any predicts.
 
     The support ends at ``lam_1se``, since on noise the held-out deviance is flat, and may be least
-    anywhere.
+    anywhere. ``floor`` is the deviance of a perfect fit.
     """
     place = np.equal.outer(np.asarray(cv.lams), np.asarray(cv.lam_1se)).argmax(0, keepdims=True)
     supported = np.take_along_axis(deviance, place, axis=0)
     held_out = np.fmin.reduce(np.asarray(cv.mean))
-    return np.asarray(deviance < np.fmin(supported, _LEAST_DEVIANCE * held_out))
+    return np.asarray(deviance < np.fmin(supported, floor + _LEAST_DEVIANCE * (held_out - floor)))

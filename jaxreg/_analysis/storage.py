@@ -49,7 +49,7 @@ _PARTS = (
     *(Encoding, Factor, FormulaTerm, Column, Call, Kind, Sample, Category),
 )
 _RECORDS: dict[str, Any] = {
-    stored_name(kind): kind for kind in (*_RESULTS, *_PARTS, *losses._NAMED.values())
+    stored_name(kind): kind for kind in (*_RESULTS, *_PARTS, *losses._STORED)
 }
 
 

@@ -37,6 +37,7 @@ from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.extension import has_failed, next_extension
 from jaxreg._sweep.sweeps import path, read_concrete
+from jaxreg.losses._negative_binomial import lacks_theta
 
 _ALONG_PATH = "lams", "coef", "intercept", "value", "steps", "multiplier", "status", "residual"
 
@@ -90,9 +91,11 @@ class Study:
         penalty = l1() if penalty is None and lams is not None else as_penalty(penalty)
         arguments = X, y, loss, penalty
         result = fit(*arguments, **options) if lams is None else path(*arguments, lams, **options)
+        if lacks_theta(data.loss):
+            data = dataclasses.replace(data, loss=result.loss)
         is_automatic = isinstance(lams, numbers.Integral) and options.get("lam_ratio") is None
         further: dict[str, Any] = options | {"checkpoint": None}  # it holds the first stretch
-        solve_at = functools.partial(path, *arguments, **further)
+        solve_at = functools.partial(path, X, y, data.loss, penalty, **further)
         matched = match_columns(data, penalty)
         return cls(data, y, matched, result, options, solve_at if is_automatic else None)
 

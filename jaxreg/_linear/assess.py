@@ -1,11 +1,13 @@
 """The score of a fitted model on given rows."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from jaxreg import losses
 from jaxreg._core import checks
+from jaxreg._core.arrays import lead
 from jaxreg._core.boundary import EXACT
 from jaxreg._core.labels import Names
 from jaxreg._data.columns import Frame
@@ -14,6 +16,7 @@ from jaxreg._data.response import in_order_of, read_response
 from jaxreg._linear.engines import solve_lone
 from jaxreg._linear.problem import Settings
 from jaxreg._linear.scores import Score, read_score
+from jaxreg._linear.theta import at_theta, joint_theta
 from jaxreg._native.survival import held_out_deviance
 from jaxreg._penalties.penalty import Penalty
 from jaxreg.losses._classification import Classifier
@@ -23,26 +26,24 @@ def assess(data: Dataset, z: np.ndarray, score: Any) -> Any:
     """`LinearResult.score`, from z of shape (..., rows[, outputs])."""
     axes = z.shape[: z.ndim - data.offset.ndim]
     z = z.reshape(-1, *data.offset.shape)
-    by_target = bool(data.outputs) and not data.loss._is_joint
-    used = data.weights > 0
-
-    def measure(score: Any, z: np.ndarray) -> Any:
-        chosen = read_score(score, data, [])
-        if isinstance(data.loss, losses.Cox) and chosen == Score("deviance"):
-            return held_out_deviance(data.loss, data.y, 0 * data.weights, data.weights, z)
-        with np.errstate(all="ignore"):
-            return chosen.of_rows(
-                data, by_target, data.y[used], z[:, used], data.entry_weights[used]
-            )
-
     score = _default(data.loss) if score is None else score
     if score == "deviance_explained":
-        deviance = measure("deviance", z)
-        null = measure("deviance", _null_predictor(data)[None])
+        deviance = _measure(data, "deviance", z)
+        null = _null_deviance(data)
         scores = np.where(null > 0, 1 - deviance / np.where(null > 0, null, 1), deviance == 0)
     else:
-        scores = measure(score, z)
+        scores = _measure(data, score, z)
     return np.reshape(scores, axes + np.shape(scores)[1:])[()]
+
+
+def _measure(data: Dataset, score: Any, z: np.ndarray) -> Any:
+    chosen = read_score(score, data, [])
+    if isinstance(data.loss, losses.Cox) and chosen == Score("deviance"):
+        return held_out_deviance(data.loss, data.y, 0 * data.weights, data.weights, z)
+    by_target = bool(data.outputs) and not data.loss._is_joint
+    used = data.weights > 0
+    with np.errstate(all="ignore"):
+        return chosen.of_rows(data, by_target, data.y[used], z[:, used], data.entry_weights[used])
 
 
 def _default(loss: losses.Loss) -> str:
@@ -84,6 +85,18 @@ def read_scored(
         has_offset=bool(offset.any()),
         target_weights=None if weights.ndim == 1 else weights,
     )
+
+
+def _null_deviance(data: Dataset) -> Any:
+    """A negative binomial's null model has its own θ, so that it is one baseline for every θ."""
+    if isinstance(data.loss, losses.NegativeBinomial) and data.loss._is_built_in:
+        if data.outputs:
+            weights = np.broadcast_to(lead(data.entry_weights, data.y), data.y.shape)
+            targets = dataclasses.replace(data, target_weights=weights).by_target()
+            return np.stack([_null_deviance(each) for each in targets], axis=-1)
+        if data.y[data.weights > 0].any():
+            data = at_theta(data, joint_theta(data, Penalty(), Settings()))
+    return _measure(data, "deviance", _null_predictor(data)[None])
 
 
 def _null_predictor(data: Dataset) -> Any:

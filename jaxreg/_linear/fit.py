@@ -17,6 +17,7 @@ from jaxreg._linear.assembly import result_fields
 from jaxreg._linear.engines import solve_lone
 from jaxreg._linear.problem import Settings, is_least_squares, match_columns
 from jaxreg._linear.results import Fit
+from jaxreg._linear.theta import with_theta
 from jaxreg._penalties.elementwise import is_plain_ridge
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._penalties.per_target import factor_out
@@ -117,6 +118,7 @@ def fit(
         history=history,
     )
     start = None if start is None else _read_start(start, data)
+    data = with_theta(data, penalty, settings)
     lams = None
     is_called = data.boundary.traced and method == "coordinates"
     if solver is None and not is_called and (kernel is not None or is_least_squares(data)):

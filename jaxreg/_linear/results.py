@@ -29,6 +29,7 @@ from jaxreg._linear.tables import coefficient_table, data_frame, feature_labels
 from jaxreg._solvers.watch import History
 from jaxreg.losses._classification import Classifier
 from jaxreg.losses._links import log_odds, predicted_mean
+from jaxreg.losses._negative_binomial import is_estimated
 
 _SHOWN = 8  # values of λ in a printed path
 
@@ -450,6 +451,7 @@ class Path(LinearResult):
             extent = Table(["lam", "non-zero", "value"], rows, extent)
         return {
             "loss": self.loss,
+            "theta": "one estimate, held along the path" if is_estimated(self.loss) else None,
             "formula": self.formula,
             "axes": ", ".join(
                 f"{name} {n}" for name, n in zip(self.axes, coef.shape, strict=False)

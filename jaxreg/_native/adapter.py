@@ -57,7 +57,7 @@ def loss_of(loss: losses.Loss, y: np.ndarray) -> Any:
         case losses.Multinomial():
             return core().Multinomial()
         case losses.NegativeBinomial():
-            return core().NegativeBinomial(float(loss.theta))
+            return core().NegativeBinomial(float(loss._known_theta))
         case losses.Poisson():
             return core().Tweedie(1.0)
         case losses.Tweedie():

@@ -25,6 +25,7 @@ from jaxreg._penalties.custom import Custom, CustomProx, CustomSet
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.plan import Options, Plan
 from jaxreg._sweep.tables import Tables
+from jaxreg.losses._negative_binomial import is_estimated
 
 Marks = Callable[[bool], dict[str, str]]
 Chunk = tuple[int, Task]  # at a grid point
@@ -159,12 +160,14 @@ def fingerprints(
     with jax.enable_x64(data.y.dtype == np.float64 or jax.config.jax_enable_x64):
         sample = X[:_PROBED_ROWS]
         gram = rounded(Kernel(function)(sample, sample)) if callable(function) else 0
+    # An estimate follows from the other arguments, but for its last digits.
+    loss = data.loss._replace(theta=None) if is_estimated(data.loss) else data.loss
     arguments_by_name = {
         "X": X if data.is_dense else (X.shape, X.data, X.indices, X.indptr),
         "y": data.y,
         "offset": data.offset,
         "sample_weight": data.entry_weights,
-        "loss": (data.loss, rounded(losses)),
+        "loss": (loss, rounded(losses)),
         "penalty or grid": (penalties, rounded(values)),
         "lams": (plan.n_lams, plan.ratio) if plan.given is None else plan.given,
         "folds or resamples": [(split, split.test) for split in job.splits],

@@ -15,6 +15,7 @@ from jaxreg._linear.scores import read_score
 from jaxreg._sweep.plan import Options, known_part
 from jaxreg._sweep.run import run_sweep
 from jaxreg._sweep.selection import CrossValidation
+from jaxreg._sweep.theta import with_held_theta
 
 
 def path(
@@ -46,7 +47,8 @@ def path(
     """Fit mean loss + λ·penalty at every λ, each from the solutions before it.
 
     Given the values of ``lams``, the call is pure, so it composes with ``jit``, ``vmap`` and
-    derivatives. Arguments that are not listed here are those of `fit`.
+    derivatives. Arguments that are not listed here are those of `fit`. A negative binomial's
+    unknown θ is estimated once, and held along the path.
 
     Args:
         penalty: Ω, by default ``jr.l1()``, or ``jr.l2()`` with a kernel. Constraints in it are not
@@ -94,6 +96,7 @@ def path(
         progress=progress,
         checkpoint=checkpoint,
     )
+    data = with_held_theta(data, penalty, settings, grid)
     result: Path = run_sweep("path", data, options, [], None)
     return result
 
@@ -184,6 +187,7 @@ def cross_validate(
         keep=keep,
         keep_path=keep_path,
     )
+    data = with_held_theta(data, penalty, settings, grid)
     result: CrossValidation = run_sweep("cross_validate", data, options, splits, score)
     return result
 

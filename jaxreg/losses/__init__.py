@@ -14,7 +14,8 @@ from jaxreg.losses._base import Loss
 from jaxreg.losses._classification import Binomial, Logistic, Multinomial, SquaredHinge
 from jaxreg.losses._cox import Cox
 from jaxreg.losses._kinked import Absolute, Hinge, Perceptron, Quantile
-from jaxreg.losses._regression import Gamma, Huber, NegativeBinomial, Poisson, Squared, Tweedie
+from jaxreg.losses._negative_binomial import NegativeBinomial, _EstimatedNegativeBinomial
+from jaxreg.losses._regression import Gamma, Huber, Poisson, Squared, Tweedie
 
 __all__ = [
     "Absolute",
@@ -40,7 +41,9 @@ _Expansion = _base.Expansion
 _Kinked = _kinked.Kinked
 _CLASSES: list[type[Loss]] = [globals()[name] for name in __all__]
 _NAMED = {kind._built_in_as: kind for kind in _CLASSES if kind is not Loss}
-for _kind in (*_CLASSES, _Custom):  # so that pickles name this module, and outlive a file's move
+_STORED = *_NAMED.values(), _EstimatedNegativeBinomial
+# So that pickles name this module, and outlive a file's move.
+for _kind in (Loss, *_STORED, _Custom):
     _kind.__module__ = __name__
 
 

@@ -209,6 +209,10 @@ class Loss(Module):
         """The infimum over z for a convex loss, which gives a duality gap; None if unknown."""
         return None
 
+    def _least_deviance(self, y: Any) -> Any:
+        """What `_deviances` gives a perfect prediction."""
+        return 0.0
+
     def _pieces(self, y: Any) -> Pieces | None:
         """The dual form of a piecewise quadratic loss; None for any other."""
         return None

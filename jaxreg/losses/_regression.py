@@ -1,9 +1,7 @@
 """Smooth losses of a numeric target."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxreg._core import checks
@@ -53,33 +51,6 @@ class Poisson(LogLink):
 
     def _least(self, y: Any) -> Any:
         return y + special(y).entr(y)
-
-
-class NegativeBinomial(LogLink):
-    """(y + θ)·log(1 + eᶻ/θ) − yz, for counts y ≥ 0 of mean μ = eᶻ and variance μ + μ²/θ.
-
-    θ = ``theta`` is given, not fitted. As it grows, the loss tends to `Poisson`.
-
-    >>> print(jr.losses.NegativeBinomial(theta=1.0)(3.0, 0.0).round(3))
-    2.773
-    """
-
-    _built_in_as = "negative_binomial"
-    theta: Any = 1.0
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "theta", checks.number("theta", self.theta, positive=True))
-
-    def __call__(self, y: Any, z: Any) -> Any:
-        xp = namespace(y, z, self.theta)
-        softplus = jax.nn.softplus if xp is jnp else functools.partial(xp.logaddexp, 0)
-        odds = z - xp.log(self.theta)  # in this form, large counts cancel nothing
-        return self.theta * softplus(odds) + y * (softplus(-odds) - xp.log(self.theta))
-
-    def _least(self, y: Any) -> Any:
-        xp, theta = namespace(y, self.theta), self.theta
-        rest = xp.log1p(theta / xp.where(y > 0, y, 1)) - xp.log(theta)
-        return theta * xp.log1p(y / theta) + y * rest
 
 
 class Gamma(LogLink):

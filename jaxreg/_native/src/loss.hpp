@@ -254,7 +254,9 @@ class NegativeBinomial final : public Loss {
 
   void expand(std::span<const Rows> batch) const override {
     const double theta = theta_, shift = std::log(theta_);
-    auto odds = [=](const Entries& e) { return exp(-abs(e.z - shift)); };
+    auto odds = [=](const Entries& e) {  // z − log θ would lose digits under a large θ
+      return exp(e.z > shift ? -e.z : e.z) * (e.z > shift ? all(theta) : all(1 / theta));
+    };
     auto softplus = [](const Entries& e) { return log1p(e.first); };
     auto formula = [=](const Entries& e) {
       const Vec x = e.z - shift;
