@@ -22,7 +22,7 @@ from jaxreg._core.processes import SharedRows, from_each, own_rows
 from jaxreg._core.sparse import intact
 from jaxreg._data.encoding import Encoding
 from jaxreg._data.frames import has_sparse_columns, model_matrix
-from jaxreg._data.linear_operator import Operator, refuse_operator, verified
+from jaxreg._data.linear_operator import ImplicitMatrix, refuse_operator, verified
 from jaxreg._data.precision import amounts_precision, precision_of
 from jaxreg._data.response import check_rows, in_order_of, read_response
 from jaxreg.losses._classification import Classifier
@@ -33,7 +33,7 @@ from jaxreg.losses._own import check_own
 class Dataset:
     """Arrays are NumPy's unless they are traced, or X was asked to keep to its device."""
 
-    # Dense in its own dtype, CSR or CSC, a traced BCOO, `SharedRows`, or an `Operator`.
+    # Dense in its own dtype, CSR or CSC, a traced BCOO, `SharedRows`, or an `ImplicitMatrix`.
     X: Any  # (rows, features)
     y: Any  # (rows,) or (rows, columns), with class labels encoded
     offset: Any  # broadcast to the shape of z
@@ -59,7 +59,7 @@ class Dataset:
 
     @property
     def is_operator(self) -> bool:
-        return isinstance(self.X, Operator)
+        return isinstance(self.X, ImplicitMatrix)
 
     @property
     def is_shared(self) -> bool:
@@ -140,13 +140,13 @@ def read_dataset(
     given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
     indexes = _read_indexes(matrix.index, y=y, sample_weight=sample_weight, offset=offset)
     X, is_mapped = read_features(X, keeps_device), isinstance(X, np.memmap)
-    X = verified(X) if isinstance(X, Operator) else X
+    X = verified(X) if isinstance(X, ImplicitMatrix) else X
     widest = Boundary.of(None, given).dtype
     (response, classes, _), weights = read_response(y, sample_weight, loss, X.shape[0], widest)
     shape = loss._shape_of_z(response)
     target_names = target_names if len(shape) == 2 and loss.outputs is None else None
     shift = read_offset(offset, shape, classes if loss._is_joint else target_names)
-    entries = X.dtype.type(0) if isinstance(X, Operator) else X.data if is_sparse(X) else X
+    entries = X.dtype.type(0) if isinstance(X, ImplicitMatrix) else X.data if is_sparse(X) else X
     of_X = Boundary.of(entries).dtype.type(0)  # float64 for integers
     precisions = [of_X, precision_of(offset, shift)]
     if classes is None and not loss._couples_rows:
@@ -194,7 +194,7 @@ def read_shared_dataset(X: Any, y: Any, loss: Any, sample_weight: Any, offset: A
         nonlocal own, matrix
         matrix = model_matrix(X)
         own, names = read_features(own_rows(matrix.values)), matrix.names
-        if isinstance(own, Operator):
+        if isinstance(own, ImplicitMatrix):
             refuse_operator("a fit on the rows of several processes")
         own = own.tocsr() if is_sparse(own) else own
         _require_usable(own, column_sizes(own), names, np.float64)
@@ -232,7 +232,7 @@ def read_features(X: Any, keeps_device: bool = False) -> Any:
         X = X.sparse.to_coo() if all(kind.fill_value == 0 for kind in X.dtypes) else X
     if is_sparse(X):
         X = _read_sparse(X)
-    elif not isinstance(X, Operator):
+    elif not isinstance(X, ImplicitMatrix):
         X = checks.numeric("X", X)
         stays = checks.is_traced(X) or (keeps_device and isinstance(X, jax.Array))
         X = X if stays else np.asarray(X)
@@ -250,7 +250,7 @@ def require_finite(X: Any, names: tuple[Any, ...] | None) -> None:
         with jax.core.eval_context():
             if jnp.isfinite(X).all():  # so that it need not leave its device
                 return
-    if not (is_sparse(X) or isinstance(X, Operator)):
+    if not (is_sparse(X) or isinstance(X, ImplicitMatrix)):
         checks.finite("X", X, names)
     elif scipy.sparse.issparse(X) and not np.isfinite(X.data).all():
         entries = X.tocoo()

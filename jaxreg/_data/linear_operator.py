@@ -21,7 +21,7 @@ _HUGE = 1e30  # a trial step so long may overflow, through no fault of the opera
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Operator:
+class ImplicitMatrix:
     """A real matrix, as two functions of one float64 vector. It can be indexed like an array."""
 
     shape: tuple[int, int]
@@ -73,7 +73,7 @@ def refuse_operator(what: str) -> NoReturn:
 
 
 def wrap_operator(X: Any) -> Any:
-    """An `Operator`, if X has a ``shape`` and a ``matvec`` as SciPy's do; else X itself."""
+    """An `ImplicitMatrix`, if X has a ``shape`` and a ``matvec`` as SciPy's do; else X itself."""
     if not (callable(getattr(X, "matvec", None)) and hasattr(X, "shape")):
         return X
     if len(X.shape) != 2:
@@ -82,7 +82,7 @@ def wrap_operator(X: Any) -> Any:
     if dtype.kind == "c":
         _refuse_complex(f"its dtype is {dtype}")
     rows, features = map(int, X.shape)
-    return Operator(
+    return ImplicitMatrix(
         shape=(rows, features),
         dtype=np.dtype(np.float32 if dtype == np.float32 else np.float64),
         times=functools.partial(_product, X, "matvec", rows),
@@ -90,7 +90,7 @@ def wrap_operator(X: Any) -> Any:
     )
 
 
-def verified(X: Operator) -> Operator:
+def verified(X: ImplicitMatrix) -> ImplicitMatrix:
     """X with its measured ``precision``. It must be linear, and ``adjoint`` must be its adjoint."""
     random = np.random.default_rng(0)
     w = random.standard_normal((2, X.shape[1]))

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.special
 
 from jaxreg._core.magnitudes import require_in_range
-from jaxreg._data.linear_operator import Operator
+from jaxreg._data.linear_operator import ImplicitMatrix
 
 _PAIRS = 8  # of probes; the product of each pair's sum shows the rounding
 _LOG_BIAS = scipy.special.digamma(_PAIRS) - np.log(_PAIRS)  # of a mean of squared normals
@@ -26,7 +26,7 @@ class ProbedColumns(NamedTuple):
     errors: np.ndarray  # the rounding that each brings to a product, in the same units
 
 
-def probe_columns(X: Operator, weights: np.ndarray, is_centred: bool) -> ProbedColumns:
+def probe_columns(X: ImplicitMatrix, weights: np.ndarray, is_centred: bool) -> ProbedColumns:
     """Under row ``weights`` that sum to 1. The same arguments always give the same numbers."""
     weights = np.array(weights, float)
     centre = X.adjoint(weights.copy()) if is_centred else np.zeros(X.shape[1])
