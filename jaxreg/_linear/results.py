@@ -25,6 +25,7 @@ from jaxreg._data.precision import precision_of
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._kernels.matrix import Basis
 from jaxreg._linear.assess import assess, read_scored
+from jaxreg._linear.effects import effects_frame
 from jaxreg._linear.tables import coefficient_table, data_frame, feature_labels
 from jaxreg._solvers.watch import History
 from jaxreg.losses._classification import Classifier
@@ -268,6 +269,25 @@ class Fit(LinearResult):
 
     history: History | None = None
 
+    def effects(self, X: Any) -> Any:
+        """Each term's part of the linear predictor, as a pandas frame with a column for each term.
+
+        A row's sum, plus the intercept and the offset, is its `linear_predictor`. Several targets
+        or classes add a second level to the columns.
+
+        >>> jr.fit(X[:, :2], y).effects(X[:2, :2]).round(1)
+        term    x0   x1
+        0     11.5  0.9
+        1     -0.6 -0.8
+        """
+        if self._basis:
+            raise ValueError("a kernel machine has no terms, so it has no effects")
+        matrix = self.design_matrix(X)
+        require_finite(matrix, self.feature_names)
+        coef = np.asarray(self.coef)
+        terms = feature_labels(self.terms, len(coef))
+        return effects_frame(matrix, coef, terms, self._output_labels(), index_of(X))
+
     def _summary(self) -> dict[str, Any]:
         coef = np.asarray(self.coef)
         rows: dict[str, Any] = {"loss": self.loss, "formula": self.formula, "classes": self.classes}
@@ -345,6 +365,7 @@ class Path(LinearResult):
     grid: Mapping[str, Any]
     axes: tuple[str, ...] = static()
     resamples: "Path | None" = None
+    _are_halves: bool = static(default=False)  # whether these are refits on half the rows or fewer
 
     @property
     def selection_frequency(self) -> Any:
@@ -352,6 +373,31 @@ class Path(LinearResult):
         if self.resamples is None:
             raise AttributeError("selection_frequency needs resamples=, such as jr.Subsample(100)")
         return (self.resamples.coef != 0).mean(axis=0)
+
+    def false_selections(self, threshold: float = 0.8) -> Any:
+        """A bound on the expected number of false selections in stability selection, for each λ.
+
+        A coefficient is selected at a λ if its `selection_frequency` there reaches ``threshold``.
+        The bound is q²/((2·threshold − 1)·p), where a refit has q non-zeros on average among its p
+        coefficients (Meinshausen and Bühlmann, 2010). It assumes that the columns with no effect
+        are all equally likely to be selected.
+
+        >>> path = jr.path(X, y, lams=[1.0, 0.5], resamples=jr.Subsample(100))
+        >>> path.false_selections(threshold=0.9).round()
+        array([1., 2.])
+        """
+        if self.resamples is None or not self.resamples._are_halves:
+            raise ValueError(
+                "the bound needs resamples=jr.Subsample(...), on at most half the rows"
+            )
+        if not 0.5 < (threshold := float(checks.number("threshold", threshold))) <= 1:
+            raise ValueError(f"threshold must be above 0.5 and at most 1, not {threshold}")
+        shares = self.selection_frequency
+        shares = (
+            shares.reshape(*shares.shape[: len(self.axes)], -1) if self.loss._is_joint else shares
+        )
+        axis = len(self.axes)
+        return shares.sum(axis) ** 2 / ((2 * threshold - 1) * shares.shape[axis])
 
     def __len__(self) -> int:
         return len(self.coef)

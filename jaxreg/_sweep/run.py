@@ -22,6 +22,7 @@ from jaxreg._sweep.plan import Options, Plan, read_plan
 from jaxreg._sweep.relaxed import report_missing_refits, without_missing_refits
 from jaxreg._sweep.schedule import Schedule
 from jaxreg._sweep.selection import CrossValidation, DroppedPath
+from jaxreg._sweep.splits import Subsample
 from jaxreg._sweep.tables import traced_tables
 
 
@@ -54,7 +55,7 @@ def run_sweep(
 
         if score is None:
             report(cells.status, cells.residual)
-            return _path(fields, plan, cells, lams)._exported(boundary)
+            return _path(fields, plan, cells, lams, options.resamples)._exported(boundary)
 
         scores = plan.arranged(tables.scores, 1)[job.n_kept :]
         status = cells.status[job.n_kept :]
@@ -70,7 +71,7 @@ def run_sweep(
             choice = choice._replace(best=sound.best, best_1se=sound.best_1se)
         path: Any = DroppedPath(lams, plan.grid, plan.axes)
         if options.keep_path or schedule is None:
-            whole = _path(fields, plan, cells, lams)
+            whole = _path(fields, plan, cells, lams, options.resamples)
             best = whole._each_target_at(choice.best)
             best_1se = whole._each_target_at(choice.best_1se)
             path = whole if options.keep_path else path
@@ -92,6 +93,8 @@ def run_sweep(
             "best": best,
             "best_1se": best_1se,
         }
+        if options.keep and not data.loss._couples_rows:
+            arrays |= {"_y": data.y.copy(), "_weights": data.entry_weights}
         return CrossValidation(
             **boundary.export(arrays),
             best_params=_best_params(plan.grid, choice, boundary.traced),
@@ -128,7 +131,11 @@ def _job(
 
 
 def _path(
-    fields: Callable[[Cells], dict[str, Any]], plan: Plan, cells: Cells, lams: Numbers
+    fields: Callable[[Cells], dict[str, Any]],
+    plan: Plan,
+    cells: Cells,
+    lams: Numbers,
+    resampling: object,
 ) -> Path:
     def path_of(splits: int | slice, axes: tuple[str, ...], resamples: Path | None) -> Path:
         own = fields(cells.at(splits))
@@ -136,7 +143,9 @@ def _path(
 
     if len(plan.kept) == 1:
         return path_of(0, plan.axes, None)
-    return path_of(0, plan.axes, path_of(slice(1, len(plan.kept)), ("resample", *plan.axes), None))
+    refits = path_of(slice(1, len(plan.kept)), ("resample", *plan.axes), None)
+    are_halves = isinstance(resampling, Subsample) and resampling.fraction <= 0.5
+    return path_of(0, plan.axes, refits._replace(_are_halves=are_halves))
 
 
 def _refit(schedule: Schedule, plan: Plan, choice: Choice) -> Cells:
