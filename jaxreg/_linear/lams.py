@@ -11,6 +11,7 @@ from jaxreg._core.processes import of_each_part, over_rows
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
 from jaxreg._designs.centring import column_moments
+from jaxreg._designs.probing import probe_columns
 from jaxreg._designs.system import column_scale
 from jaxreg._linear.engines import choose_backend
 from jaxreg._linear.problem import make_job, settings_of
@@ -129,6 +130,8 @@ class Scales:
         features = self.job.data.X.shape[1]
         if self.job.standardize:
             return np.ones(features)
+        if data.is_operator:  # random products give the standard deviations, which serve as well
+            return probe_columns(data.X, data.weights, is_centred=True).norms
         if data.is_dense:
             used = np.flatnonzero(data.weights)
             values = over_rows(data.X, used[:: -(-len(used) // _SAMPLE)], lambda X, rows: X[rows])

@@ -142,7 +142,10 @@ def fingerprints(
     X = job.data.own_rows[0]
     penalties = job.penalties
     kernel = job.kernel
-    X = X if data.is_dense else X.tocsr()
+    is_sparse = not (data.is_dense or data.is_operator)
+    X = X.tocsr() if is_sparse else X
+    if data.is_operator:  # it is known by one patternless sum of its rows
+        X = rounded(X.T @ np.cos(np.arange(X.shape[0]) ** 2.0))[None]
     rows = np.linspace(0, len(data.y) - 1, _PROBED_ROWS).astype(int)
     y = data.y[rows]
     coef = np.empty((X.shape[1], *data.outputs), data.offset.dtype)
@@ -163,7 +166,7 @@ def fingerprints(
     # An estimate follows from the other arguments, but for its last digits.
     loss = data.loss._replace(theta=None) if is_estimated(data.loss) else data.loss
     arguments_by_name = {
-        "X": X if data.is_dense else (X.shape, X.data, X.indices, X.indptr),
+        "X": (X.shape, X.data, X.indices, X.indptr) if is_sparse else X,
         "y": data.y,
         "offset": data.offset,
         "sample_weight": data.entry_weights,

@@ -74,6 +74,8 @@ class RelaxedBackend(Backend):
         form = job.resolved[point].separable
         # The columns that a plain lasso selects are independent, unless it has many solutions too.
         shortens = bool(np.any(form.l2)) or not job.resolved[point].is_elementwise
+        if shortens:
+            data.require_columns(f"relax under {job.penalties[point]}")
         terms = job.penalties[point]._terms
         sets = Penalty(
             tuple(t for t in terms if t.atom.is_constraint and not isinstance(t.atom, Box))

@@ -205,4 +205,5 @@ def read_concrete(what: str, X: Any, y: Any, loss: Any, sample_weight: Any, offs
     data = read_dataset(X, y, loss, sample_weight, offset)
     if data.boundary.traced:
         raise TypeError(f"{what} cannot run under jit, grad or vmap; jr.fit and jr.path can")
+    data.require_columns(what)
     return data

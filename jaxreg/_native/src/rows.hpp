@@ -29,6 +29,15 @@ class RowProblem final : public Problem {
       const Design& X = data.X;
       for (Index k = 0; k < data.outputs; ++k)
         std::copy_n(given + (by_output ? k * X.rows : 0), X.rows, &weights[k * X.length]);
+      if (const Probed* probed = X.probed()) {  // which is centred for these very weights
+        for (const double norm : probed->norms) norms.insert(norms.end(), data.outputs, norm);
+        for (Index j = 0; j + 1 < X.columns; ++j) {
+          if (probed->norms[j] == 0) idle.push_back(j);
+        }
+        scale.assign(X.columns - 1, 1.0);
+        means.assign(X.columns - 1, 0.0);
+        return;
+      }
       Values pooled(weights.begin(), weights.begin() + X.length);
       for (Index k = 1; k < data.outputs && by_output; ++k) {
         for (Index i = 0; i < X.rows; ++i)
@@ -78,6 +87,7 @@ class RowProblem final : public Problem {
     centre = X_.centre, level = data.level;
     worth_factoring = X_.worth_factoring(), rows_read = double(n_);
     row_cost = X_.row_cost();
+    probed = X_.probed();
     if (has_classes()) worth_factoring = std::min(worth_factoring, kLargestSoftmaxFactor);
     least = data.least.empty() ? loss.infimum(weights_.data())
                                : weighted_mean(data.least, [](double x) { return x; });
