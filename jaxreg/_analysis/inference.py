@@ -35,6 +35,7 @@ from jaxreg._linear.engines import solve_lone
 from jaxreg._linear.problem import Settings
 from jaxreg._linear.results import Fit
 from jaxreg._linear.tables import data_frame, feature_labels
+from jaxreg._linear.theta import with_theta
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.sweeps import read_concrete
 from jaxreg.losses._base import Likelihood
@@ -227,6 +228,8 @@ def inference(
         )
     require_room("the covariance", 4 * (size * data.n_outputs) ** 2, float, "use fewer columns")
 
+    data = with_theta(data, Penalty(), Settings(fit_intercept=fit_intercept))
+    loss = data.loss
     fit = _unpenalized(data, fit_intercept, tol, max_steps)
     X = data.X[used].astype(float)
     z = X @ np.asarray(fit.coef, float) + np.asarray(fit.intercept) + data.offset[used]

@@ -30,6 +30,7 @@ from jaxreg._newton.traced import Program, solve_program
 from jaxreg._penalties.names import match
 from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.sweeps import read_concrete
+from jaxreg._sweep.theta import with_held_theta
 
 # How far from its start a hyperparameter may go by default, as a factor. A ridge strength goes with
 # the square of the columns' unit, and float32 must still hold the product.
@@ -112,6 +113,7 @@ def tune(
 
     with boundary.computing(), Workers() as workers:
         first = match_columns(data, as_penalty(penalty(space.params(space.start))))
+        data = with_held_theta(data, first, dataclasses.replace(settings, resources=Resources.of()))
         job = make_job(data, [first], settings, workers, splits=splits)
         job = dataclasses.replace(job, score=Score("deviance").as_pure(boundary.cast(data.loss)))
         weights = fold_weights(data, splits, by_target=False)
@@ -137,7 +139,9 @@ def tune(
         )
     params = space.params(last.point)
     options: dict[str, Any] = {"fit_intercept": fit_intercept, "standardize": standardize}
-    best = fit(X, y, loss, penalty(params), sample_weight=sample_weight, offset=offset, **options)
+    best = fit(
+        X, y, data.loss, penalty(params), sample_weight=sample_weight, offset=offset, **options
+    )
     history = np.array([visit.value for visit in visits], boundary.dtype)
     residual = np.asarray(last.residual, boundary.dtype)
     return boundary.export(Tuning(params, history[-1], best, residual, residual <= tol, history))
