@@ -9,7 +9,8 @@ from jaxreg._analysis.dimension import (
     information_criteria,
     ridge_lam,
 )
-from jaxreg._analysis.inference import Inference, inference
+from jaxreg._analysis.estimates import Inference
+from jaxreg._analysis.inference import inference
 from jaxreg._analysis.loo import LeaveOneOut, loo
 from jaxreg._analysis.storage import load, save
 from jaxreg._analysis.survival import SurvivalCurves, concordance, survival_curves

@@ -1,162 +1,49 @@
-"""`inference`: Wald standard errors, intervals and p-values of an unpenalized fit.
+"""`inference`: Wald standard errors, intervals and p-values.
 
 With H the information and sᵢ the score of row i, the covariance is φ·H⁻¹ for a dispersion φ, or
-the sandwich H⁻¹·(Σ sᵢsᵢᵀ)·H⁻¹ (White, 1982), whose scores are corrected for leverage.
+the sandwich H⁻¹·(Σ sᵢsᵢᵀ)·H⁻¹ (White, 1982), whose scores are corrected for leverage. A quadratic
+penalty with the Hessian S makes it φ·(H + S)⁻¹ (Wahba, 1983). A lasso is debiased first.
 """
 
 import dataclasses
 from typing import Any, Literal
 
 import numpy as np
-import scipy.sparse
-import scipy.special
 
 from jaxreg import losses
-from jaxreg._analysis.information import Matrix, has_pearson_residuals, of_cox, of_rows
-from jaxreg._analysis.sandwich import Middle, middle
-from jaxreg._analysis.weighting import (
-    Weighting,
-    check_weighting,
-    has_unit_dispersion,
-    likelihood_weights,
-    observations,
+from jaxreg._analysis.debiased import debias, require_debiasable
+from jaxreg._analysis.dispersion import (
+    check_dispersion,
+    dispersion_at,
+    known_dispersion,
+    why_no_likelihood,
 )
+from jaxreg._analysis.estimates import Inference, parameter_labels
+from jaxreg._analysis.information import (
+    expected_information,
+    inverse_of,
+    of_cox,
+    of_rows,
+    pearson_sum,
+)
+from jaxreg._analysis.observed import Observed
+from jaxreg._analysis.prior import in_force, kind_of, needs_reference_levels, prior_precision
+from jaxreg._analysis.sandwich import Middle, middle
+from jaxreg._analysis.weighting import Weighting, check_weighting
 from jaxreg._core import checks
 from jaxreg._core.labels import compare_indexes, index_of
-from jaxreg._core.module import static
 from jaxreg._core.resources import require_room
-from jaxreg._core.result import Certified, Table
 from jaxreg._core.status import Status
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.frames import encode
-from jaxreg._designs.centring import less_centre
 from jaxreg._linear.assembly import result_fields
 from jaxreg._linear.engines import solve_lone
-from jaxreg._linear.problem import Settings
+from jaxreg._linear.problem import TOLERANCES, Settings, check_penalty, match_columns
 from jaxreg._linear.results import Fit
-from jaxreg._linear.tables import data_frame, feature_labels
 from jaxreg._linear.theta import with_theta
-from jaxreg._penalties.penalty import Penalty
+from jaxreg._penalties.elementwise import l1
+from jaxreg._penalties.penalty import Penalty, as_penalty
 from jaxreg._sweep.sweeps import read_concrete
-from jaxreg.losses._base import Likelihood
-
-_SHOWN = 40  # rows of a summary
-
-
-class Inference(Certified):
-    """The result of `inference`.
-
-    The properties are shaped like ``coef``, and leave out the intercept. Under the multinomial loss
-    they have a column for each class but the first, with which the others are compared.
-    A robust error is NaN if the estimate rests on a single row or group, which is fitted exactly.
-
-    Attributes:
-        fit: the unpenalized `Fit`.
-        covariance: of the estimates, in the order of ``to_frame(intercept=True)``.
-        dispersion: the φ that scales the plain covariance; None where the errors are robust.
-        df: the degrees of freedom of Student's t; infinite where the normal distribution is used.
-            Robust errors have one for each row of ``covariance``.
-        level: the coverage of the intervals.
-        method: ``"plain"``, ``"robust"`` or ``"clustered"``.
-    """
-
-    fit: Fit
-    covariance: Any
-    dispersion: Any
-    df: Any
-    level: Any
-    method: str = static()
-    _has_intercept: bool = static()
-
-    @property
-    def coef(self) -> Any:
-        """The estimates: (features,), or (features, outputs)."""
-        return self._of_features("coef")
-
-    @property
-    def se(self) -> Any:
-        """Their standard errors."""
-        return self._of_features("se")
-
-    @property
-    def statistic(self) -> Any:
-        """``coef / se``."""
-        return self._of_features("statistic")
-
-    @property
-    def p_value(self) -> Any:
-        """Of the two-sided test that a coefficient is 0."""
-        return self._of_features("p_value")
-
-    @property
-    def lower(self) -> Any:
-        """The lower end of each confidence interval."""
-        return self._of_features("lower")
-
-    @property
-    def upper(self) -> Any:
-        """The upper end of each confidence interval."""
-        return self._of_features("upper")
-
-    @property
-    def intercept(self) -> Any:
-        """The estimate of the intercept; 0 if the model has none."""
-        estimate = _compared(self.fit, self.fit.intercept)
-        return (estimate if self._has_intercept else np.zeros_like(estimate))[()]
-
-    @property
-    def intercept_se(self) -> Any:
-        """Its standard error; NaN if the model has none."""
-        return self._columns()["se"][0] if self._has_intercept else self.intercept * np.nan
-
-    def to_frame(self, intercept: bool = False) -> Any:
-        """A pandas frame with a row for each coefficient, and first for the ``intercept`` if asked.
-
-        Its columns are ``coef``, ``se``, ``statistic``, ``p_value``, ``lower`` and ``upper``.
-        """
-        first, axes = (
-            int(self._has_intercept and not intercept),
-            _axes(self.fit, self._has_intercept),
-        )
-        columns = {name: values[first:] for name, values in self._columns().items()}
-        return data_frame(axes | {"feature": axes["feature"][first:]}, columns)
-
-    def _of_features(self, name: str) -> Any:
-        return self._columns()[name][int(self._has_intercept) :]
-
-    def _columns(self) -> dict[str, Any]:
-        coef = _compared(self.fit, self.fit.coef)
-        coef = np.concatenate([[self.intercept], coef]) if self._has_intercept else coef
-        se, tail = np.sqrt(self.covariance.diagonal()).reshape(coef.shape), (1 - self.level) / 2
-        with np.errstate(all="ignore"):  # a perfect fit has no error
-            statistic = coef / se
-        if np.isfinite(self.df).any():
-            df = np.broadcast_to(self.df, coef.size).reshape(coef.shape)
-            p = scipy.special.stdtr(df, -abs(statistic))
-            margin = -scipy.special.stdtrit(df, tail) * se
-        else:
-            p, margin = scipy.special.ndtr(-abs(statistic)), -scipy.special.ndtri(tail) * se
-        found = {"coef": coef, "se": se, "statistic": statistic, "p_value": 2 * p}
-        return found | {"lower": coef - margin, "upper": coef + margin}
-
-    def _summary(self) -> dict[str, Any]:
-        labels, columns = _labels(self.fit, self._has_intercept), self._columns()
-        numbers = np.reshape(list(columns.values()), (len(columns), -1)).T[:_SHOWN]
-        rows = [
-            [label, *(f"{v:.{digits}g}" for v, digits in zip(row, (5, 4, 3, 2, 4, 4), strict=True))]
-            for label, row in zip(labels, numbers, strict=False)
-        ]
-        header = "", "coef", "se", "t" if np.isfinite(self.df).any() else "z", "p", "lower", "upper"
-        caption = f"with {100 * self.level:g}% intervals"
-        if self.fit.loss._is_shift_invariant and self.fit._classes:
-            caption += f", against class {self.fit._classes[0]}"
-        if np.isnan(columns["se"]).any():
-            caption += "; nan where an estimate rests on a single row or group"
-        if len(labels) > _SHOWN:
-            caption += f"; the first {_SHOWN} of {len(labels)}, and to_frame() has them all"
-        dispersion = None if self.dispersion == 1 else self.dispersion
-        described = {"loss": self.fit.loss, "errors": self.method, "dispersion": dispersion}
-        return described | {"coef": Table(header, rows, caption)}
 
 
 def inference(
@@ -165,24 +52,30 @@ def inference(
     loss: Any = "squared",
     robust: bool | Literal["HC0"] | None = None,
     *,
+    penalty: Penalty | None = None,
     formula: Any = None,
     sample_weight: Any = None,
     weighting: Weighting = None,
     offset: Any = None,
     fit_intercept: bool = True,
+    standardize: bool = False,
     groups: Any = None,
     dispersion: Any = None,
     level: float = 0.95,
     tol: Any = None,
     max_steps: int | None = None,
 ) -> Inference:
-    """Fit with no penalty, and give standard errors, confidence intervals and p-values.
+    """Fit a model, and give standard errors, confidence intervals and p-values.
 
-    **They do not hold if the columns were selected on the same rows,** by a lasso or in any other
-    way. Each category loses a reference level. Arguments that are not listed are those of `fit`.
+    **They do not hold if the columns of X were selected on the same rows,** by a lasso or in any
+    other way. Each category loses a reference level, except under a ridge. Arguments that are not
+    listed are those of `fit`.
 
     Args:
         loss: any smooth loss.
+        penalty: a quadratic one, such as `smooth` or `l2`, gives the Bayesian covariance. Under
+            `l1` the estimates are those of the debiased lasso, and X may have more columns than
+            rows. Neither has robust errors.
         robust: use the sandwich (HC2), which stays right if the variance is not the model's. It is
             the default unless the loss is a built-in likelihood, or ``dispersion`` is given.
             ``"HC0"`` leaves out its corrections for small samples, also with ``groups``.
@@ -201,64 +94,178 @@ def inference(
     """
     loss = losses._as_loss(loss)
     level = float(checks.number("level", level))
-    _check(loss, robust, dispersion, level)
+    _check(loss, robust, level)
+    check_dispersion(loss, dispersion)
     check_weighting(weighting)
+    penalty = as_penalty(penalty)
+    if checks.is_traced(penalty):
+        raise TypeError("inference cannot run under jit, grad or vmap")
+    kind = kind_of(penalty)
+    fit_intercept = fit_intercept or loss._couples_rows
+    identifiable = needs_reference_levels(penalty)
     X, y, fit_intercept = encode(
-        X, y, formula, fit_intercept or loss._couples_rows, sample_weight, identifiable=True
+        X, y, formula, fit_intercept, sample_weight, identifiable=identifiable
     )
     data = read_concrete("inference", X, y, loss, sample_weight, offset)
     if data.outputs and not loss._is_joint:
         raise ValueError("inference takes one target; call it once for each column of y")
-    method = _method(data, sample_weight, robust, groups, dispersion)
+    penalty = in_force(match_columns(data, penalty))
+    is_robust = _is_robust(data, sample_weight, robust, groups, dispersion, kind != "none")
     if groups is not None or not isinstance(dispersion, str | None):
         weighting = "precision"  # both meanings give the same errors
-    used = np.flatnonzero(data.weights)
-    weights = likelihood_weights(data, y, sample_weight)[used]
-    counts = observations(data, sample_weight, weighting)[used]
-    units = np.arange(len(used))
-    if groups is not None:
-        units = _clusters(data, groups, used)
-        counts = np.ones(units.max() + 1)
-    has_intercept = bool(fit_intercept) and not loss._couples_rows
-    size = data.X.shape[1] + has_intercept
-    if size > len(used):
+    observed = Observed.of(data, y, sample_weight, weighting, fit_intercept, standardize)
+    units = None if groups is None else _clusters(data, groups, observed.rows)
+    rows, size = observed.design.shape
+    if size > rows and kind == "none":
         raise ValueError(
-            f"inference needs more rows than coefficients, but there are {len(used)} rows and "
-            f"{size} coefficients"
+            f"inference needs more rows than coefficients, but there are {rows} rows and {size} "
+            "coefficients; give a penalty, such as lam * jr.l1()"
         )
     require_room("the covariance", 4 * (size * data.n_outputs) ** 2, float, "use fewer columns")
+    if kind == "l1":
+        require_debiasable(loss)
 
-    data = with_theta(data, Penalty(), Settings(fit_intercept=fit_intercept))
-    loss = data.loss
-    fit = _unpenalized(data, fit_intercept, tol, max_steps)
-    X = data.X[used].astype(float)
-    z = X @ np.asarray(fit.coef, float) + np.asarray(fit.intercept) + data.offset[used]
-    A, centre = _centred(X, weights, fit_intercept, has_intercept)
-    y = np.asarray(data.y[used], float)
-    if isinstance(loss, losses.Cox):
-        found = of_cox(loss, A, y, z, weights)
-    else:
-        found = of_rows(loss, A, y, z, weights, is_expected=method == "plain")
-    labels = _labels(fit, has_intercept)
-    outputs = len(found.matrix) // size
-    inverse = found.inverse([label for k in range(outputs) for label in labels[k::outputs]])
-    report = _report(centre, has_intercept, outputs)
+    settings = Settings(
+        fit_intercept=fit_intercept, standardize=standardize, tol=tol, max_steps=max_steps
+    )
+    data = with_theta(data, penalty, settings)
+    fit = fit_on(data, penalty, settings)
+    require_minimizer(fit)
+    data.boundary.report(
+        "inference", fit.status, fit.residual, data.boundary.tolerance(tol, *TOLERANCES)
+    )
+    if is_robust:
+        return _robust(observed, fit, units, robust != "HC0", level)
+    known = known_dispersion(loss, dispersion)
+    if kind == "l1":
+        return _debiased(data, observed, fit, penalty, settings, known, level)
+    return model_based(data, observed, fit, penalty, known, level)
 
-    df: float | np.ndarray
-    if method == "plain":
-        dispersion, df = _dispersion(loss, dispersion, found.pearson, counts.sum(), size)
-        covariance = dispersion * report @ (report @ inverse).T
-    else:
-        corrects = robust != "HC0"
-        summed = middle(found, units, counts, report, corrects)
-        covariance = _sandwich(report @ inverse, summed, has_intercept * outputs)
-        df = np.where(summed.is_unknown, np.nan, summed.df) if corrects else np.inf
+
+def fit_on(data: Dataset, penalty: Penalty, settings: Settings, start: Fit | None = None) -> Fit:
+    """One fit of data that has been read, with no warning. A lone first class is the reference."""
+    data = dataclasses.replace(data, is_mapped=False)
+    coef = None if start is None else np.asarray(start.coef)
+    cells, backend = solve_lone(data, penalty, settings, start=coef)
+    cells = cells.at(0)
+    if data.loss._is_shift_invariant and data.outputs and not penalty._terms:
+        coef, level = (values - values[..., :1] for values in cells[:2])
+        cells = cells._replace(coef=coef, level=level)
+    return data.boundary.export(Fit(**result_fields(data, cells, backend.engine)))
+
+
+def require_minimizer(fit: Fit) -> None:
+    if fit.status in (Status.NO_MINIMIZER, Status.DIVERGED):
+        raise ValueError(
+            "the fit has no minimizer, and so no standard errors. That happens under separation: "
+            "some unpenalized columns tell the classes apart, or pick out rows that have no event "
+            "or only zero counts. Drop those columns, or merge their rare levels"
+        )
+
+
+def model_based(
+    data: Dataset,
+    observed: Observed,
+    fit: Fit,
+    penalty: Penalty,
+    dispersion: float | None,
+    level: float,
+) -> Inference:
+    """φ·(H + S)⁻¹, for a quadratic penalty or none. A ``dispersion`` of None is estimated."""
+    loss = fit.loss
+    rows = observed.y, observed.predictor(fit), observed.weights
+    matrix, sizes = expected_information(loss, observed.design, *rows)
+    prior = prior_precision(data, observed, penalty) if penalty._terms else np.zeros_like(matrix)
+    inverse = inverse_of(matrix + prior, sizes + prior.diagonal(), labels_by_output(observed, fit))
+    dimensions = 1 - np.einsum("ij,ij->i", inverse, prior)
+    df = np.inf
+    if dispersion is None:
+        pearson = pearson_sum(loss, *rows)
+        dispersion, df = dispersion_at(loss, pearson, observed.counts.sum(), dimensions.sum())
+    outputs = len(matrix) // observed.design.shape[1]
+    report = observed.report(outputs)
     return Inference(
-        fit.status, fit.residual, fit, covariance, dispersion, df, level, method, has_intercept
+        status=fit.status,
+        residual=fit.residual,
+        fit=fit,
+        covariance=dispersion * report @ (report @ inverse).T,
+        dispersion=dispersion,
+        df=df,
+        level=level,
+        method="bayesian" if penalty._terms else "plain",
+        _has_intercept=observed.has_intercept,
+        _dimensions=dimensions.reshape(outputs, -1).T.ravel() if penalty._terms else None,
     )
 
 
-def _check(loss: losses.Loss, robust: object, dispersion: object, level: float) -> None:
+def _robust(
+    observed: Observed, fit: Fit, clusters: np.ndarray | None, corrects: bool, level: float
+) -> Inference:
+    loss = fit.loss
+    arrays = observed.design, observed.y, observed.predictor(fit), observed.weights
+    found = of_cox(loss, *arrays) if isinstance(loss, losses.Cox) else of_rows(loss, *arrays)
+    inverse = inverse_of(found.matrix, found.sizes, labels_by_output(observed, fit))
+    outputs = len(inverse) // observed.design.shape[1]
+    report = observed.report(outputs)
+    units = np.arange(len(observed.y)) if clusters is None else clusters
+    counts = observed.counts if clusters is None else np.ones(clusters.max() + 1)
+    summed = middle(found, units, counts, report, corrects)
+    return Inference(
+        status=fit.status,
+        residual=fit.residual,
+        fit=fit,
+        covariance=_sandwich(report @ inverse, summed, observed.has_intercept * outputs),
+        dispersion=None,
+        df=np.where(summed.is_unknown, np.nan, summed.df) if corrects else np.inf,
+        level=level,
+        method="robust" if clusters is None else "clustered",
+        _has_intercept=observed.has_intercept,
+    )
+
+
+def _debiased(
+    data: Dataset,
+    observed: Observed,
+    fit: Fit,
+    penalty: Penalty,
+    settings: Settings,
+    known: float | None,
+    level: float,
+) -> Inference:
+    strengths = check_penalty(data, penalty, settings.standardize).separable.l1
+
+    def refit(is_free: np.ndarray) -> Fit:
+        return fit_on(data, l1(np.where(is_free, 0, strengths)), settings, fit)
+
+    def dispersion(pearson: float, size: int) -> tuple[float, float]:
+        count = observed.counts.sum()
+        return (known, np.inf) if known else dispersion_at(data.loss, pearson, count, size)
+
+    found = debias(observed, fit, refit, dispersion, labels_by_output(observed, fit))
+    report = observed.report(1)
+    factor = report @ found.factor.T
+    return Inference(
+        status=fit.status,
+        residual=fit.residual,
+        fit=fit,
+        covariance=factor @ factor.T,
+        dispersion=found.dispersion,
+        df=found.df,
+        level=level,
+        method="debiased",
+        _has_intercept=observed.has_intercept,
+        _estimates=report @ found.parameters,
+    )
+
+
+def labels_by_output(observed: Observed, fit: Fit) -> list[Any]:
+    """Of the parameters, by output and then by feature."""
+    labels = parameter_labels(fit, observed.has_intercept)
+    outputs = len(labels) // observed.design.shape[1]
+    return [label for k in range(outputs) for label in labels[k::outputs]]
+
+
+def _check(loss: losses.Loss, robust: object, level: float) -> None:
     if isinstance(loss, losses._Kinked):
         raise ValueError(
             f"inference needs a smooth loss, but {loss} has a kink; bootstrap it with "
@@ -268,42 +275,31 @@ def _check(loss: losses.Loss, robust: object, dispersion: object, level: float) 
         raise TypeError(f"robust must be True, False or 'HC0', not {robust!r}")
     if not 0 < level < 1:
         raise ValueError(f"level must be strictly between 0 and 1, not {level}")
-    if not isinstance(dispersion, str):
-        checks.number("dispersion", 1 if dispersion is None else dispersion, positive=True)
-    elif dispersion != "pearson":
-        raise ValueError(f"dispersion must be a number or 'pearson', not {dispersion!r}")
-    elif not has_pearson_residuals(loss):
-        raise ValueError(f"{loss} has no Pearson residuals; pass robust=True instead")
 
 
-def _method(
-    data: Dataset, sample_weight: Any, robust: object, groups: object, dispersion: object
-) -> str:
-    """Plain errors, unless others are asked for, or the loss is no likelihood of a known scale."""
+def _is_robust(
+    data: Dataset,
+    sample_weight: Any,
+    robust: object,
+    groups: object,
+    dispersion: object,
+    is_penalized: bool,
+) -> bool:
+    """If that is asked for, or if the loss is no likelihood of a known scale."""
     if robust or groups is not None:
+        if is_penalized:
+            raise ValueError(
+                "there are no robust errors under a penalty; leave out robust and groups"
+            )
         if dispersion is not None:
             raise ValueError("robust errors do not depend on the dispersion, so leave it out")
-        return "robust" if groups is None else "clustered"
-    loss = data.loss
-    if loss._is_built_in and not isinstance(loss, Likelihood | losses.Cox):
-        if robust is None and dispersion is None:
-            return "robust"
-        raise ValueError(f"{loss} is no likelihood, so it has no plain errors; pass robust=True")
-    is_scaled = (
-        _is_dispersed(loss) or loss._couples_rows or has_unit_dispersion(data, sample_weight)
-    )
-    if is_scaled or dispersion is not None:
-        return "plain"
-    if robust is None:
-        return "robust"
-    raise ValueError(
-        f"plain errors need a likelihood, and {loss} need not be one for this y. Pass "
-        "dispersion=1 if it is exactly minus the log-likelihood, or else robust=True"
-    )
-
-
-def _is_dispersed(loss: losses.Loss) -> bool:
-    return loss._is_built_in and isinstance(loss, losses.Squared | losses.Gamma | losses.Tweedie)
+        return True
+    doubt = why_no_likelihood(data, sample_weight, dispersion)
+    if doubt and is_penalized:
+        raise ValueError(f"errors under a penalty need a likelihood, and {doubt}")
+    if doubt and (robust is not None or dispersion is not None):
+        raise ValueError(f"plain errors need a likelihood, and {doubt}; or else pass robust=True")
+    return bool(doubt)
 
 
 def _clusters(data: Dataset, groups: Any, used: np.ndarray) -> np.ndarray:
@@ -319,31 +315,6 @@ def _clusters(data: Dataset, groups: Any, used: np.ndarray) -> np.ndarray:
     return np.asarray(np.unique(codes[used], return_inverse=True)[1])
 
 
-def _dispersion(
-    loss: losses.Loss, given: Any, pearson: float, count: float, size: int
-) -> tuple[float, float]:
-    """φ, and the degrees of freedom of the tests."""
-    if given != "pearson" and not (given is None and _is_dispersed(loss)):
-        return 1.0 if given is None else float(given), np.inf
-    if count <= size:
-        raise ValueError(
-            f"the dispersion cannot be estimated from {count:g} observations and {size} "
-            "coefficients. If sample_weight does not count rows, pass weighting='precision'"
-        )
-    spare = float(count - size)
-    return pearson / spare, spare if isinstance(loss, losses.Squared) else np.inf
-
-
-def _report(centre: np.ndarray, has_intercept: bool, outputs: int) -> Matrix:
-    """The map from the parameters to the estimates, which are ordered by feature, then output."""
-    size = len(centre) + has_intercept
-    block = scipy.sparse.eye_array(size, format="lil")
-    if has_intercept:  # it is that of the centred columns, less centre·w
-        block[0, 1:] = -centre
-    order = np.arange(outputs * size).reshape(outputs, size).T.ravel()
-    return scipy.sparse.csr_array(scipy.sparse.block_diag([block] * outputs))[order]
-
-
 def _sandwich(bread: np.ndarray, summed: Middle, intercepts: int) -> np.ndarray:
     """The covariance, with NaN for each estimate whose variance the scores cannot show."""
     if summed.is_unknown[intercepts:].all():
@@ -354,53 +325,3 @@ def _sandwich(bread: np.ndarray, summed: Middle, intercepts: int) -> np.ndarray:
         )
     covariance = bread @ summed.matrix @ bread.T
     return np.asarray(np.where(summed.is_unknown | summed.is_unknown[:, None], np.nan, covariance))
-
-
-def _unpenalized(data: Dataset, fit_intercept: bool, tol: Any, max_steps: int | None) -> Fit:
-    data = dataclasses.replace(data, is_mapped=False)
-    settings = Settings(fit_intercept=fit_intercept, tol=tol, max_steps=max_steps)
-    cells, backend = solve_lone(data, Penalty(), settings)
-    cells = cells.at(0)
-    if cells.status in (Status.NO_MINIMIZER, Status.DIVERGED):
-        raise ValueError(
-            "the unpenalized fit has no minimizer, and so no standard errors. That happens under "
-            "separation: some columns tell the classes apart, or pick out rows that have no event "
-            "or only zero counts. Drop those columns, or merge their rare levels"
-        )
-    data.boundary.report("inference", cells.status, cells.residual, backend.job.tol)
-    if data.loss._is_shift_invariant and data.outputs:  # the first class becomes the reference
-        coef, level = (values - values[..., :1] for values in cells[:2])
-        cells = cells._replace(coef=coef, level=level)
-    return data.boundary.export(Fit(**result_fields(data, cells, backend.engine)))
-
-
-def _centred(X: Any, weights: Any, centres: bool, has_intercept: bool) -> tuple[Any, np.ndarray]:
-    """The design, with its large means taken off; and those. They belong to well-filled columns."""
-    means = weights @ X / weights.sum()
-    centre = np.where(centres & (2 * means**2 > weights @ X**2 / weights.sum()), means, 0)
-    ones = np.ones((X.shape[0], int(has_intercept)))
-    if not scipy.sparse.issparse(X):
-        return np.hstack([ones, X - centre]), centre
-    parts = scipy.sparse.csr_array(ones), less_centre(X.tocsr(), centre)
-    return scipy.sparse.hstack(parts, format="csr"), centre
-
-
-def _compared(fit: Fit, values: Any) -> Any:
-    """Without the reference class."""
-    values = np.asarray(values, float)
-    return values[..., 1:] if fit.loss._is_shift_invariant and fit._has_outputs else values
-
-
-def _axes(fit: Fit, has_intercept: bool) -> dict[str, list[Any]]:
-    features = ["intercept"] * has_intercept + feature_labels(fit.feature_names, len(fit.coef))
-    if not fit._has_outputs:
-        return {"feature": features}
-    if fit._classes:
-        return {"feature": features, "class": list(fit._classes[1:])}
-    return {"feature": features, "output": list(range(fit.coef.shape[1]))}
-
-
-def _labels(fit: Fit, has_intercept: bool) -> list[Any]:
-    """Of each parameter, by feature and then by output."""
-    features, *rest = _axes(fit, has_intercept).values()
-    return [f"{name}, {output}" for name in features for output in rest[0]] if rest else features

@@ -3,6 +3,7 @@
 Parameters are ordered by output, and within an output as the columns of the design.
 """
 
+import itertools
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,10 +16,12 @@ from jaxreg._native.adapter import derivatives
 from jaxreg.losses._base import Likelihood
 from jaxreg.losses._coupling import convexified
 from jaxreg.losses._links import predicted_mean
+from jaxreg.losses._risk_sets import PartialLikelihood
 
 Matrix: TypeAlias = Any  # a NumPy array, or a SciPy sparse one
 
 _LEAST_PIVOT = 1e-11  # below it, rounding would leave a standard error under five digits
+_BLOCK = 2**16  # entries
 
 
 class Information(NamedTuple):
@@ -33,27 +36,28 @@ class Information(NamedTuple):
     scores: Matrix  # (rows, parameters): the gradient of each row's weighted loss
     design: Matrix
     roots: np.ndarray  # (rows, outputs, outputs)
-    pearson: float = np.nan  # the weighted sum of the squared Pearson residuals
 
-    def inverse(self, labels: list[Any]) -> np.ndarray:
-        """If there is none, the error names the first parameter that the earlier ones explain."""
-        units = np.sqrt(np.where(self.sizes > 0, self.sizes, 1))
-        matrix = self.matrix / units / units[:, None]
-        factor, failure = scipy.linalg.lapack.dpotrf(matrix, lower=True)
-        sound = failure - 1 if failure else len(matrix)
-        is_lost = np.append(~(factor.diagonal()[:sound] ** 2 > _LEAST_PIVOT), True)
-        if (first := int(is_lost.argmax())) == len(matrix):
-            inverse = scipy.linalg.cho_solve((factor, True), np.eye(len(matrix)))
-            return np.asarray(inverse / units / units[:, None])
-        parts = abs(np.linalg.solve(matrix[:first, :first], matrix[:first, first]))
-        others = [labels[j] for j in np.flatnonzero(parts > 1e-6)]
-        others = [label for label in others if label != "intercept"] or others  # centring adds it
-        cause = (
-            f"is collinear with {checks.listing(others)}" if others else "has no effect on the loss"
-        )
-        raise ValueError(
-            f"the coefficients have no standard errors, since {labels[first]!r} {cause}; drop it"
-        )
+
+def inverse_of(matrix: np.ndarray, sizes: np.ndarray, labels: list[Any]) -> np.ndarray:
+    """If there is none, the error names the first parameter that the earlier ones explain.
+
+    ``sizes`` are those of the terms that make up its diagonal.
+    """
+    units = np.sqrt(np.where(sizes > 0, sizes, 1))
+    matrix = matrix / units / units[:, None]
+    factor, failure = scipy.linalg.lapack.dpotrf(matrix, lower=True)
+    sound = failure - 1 if failure else len(matrix)
+    is_lost = np.append(~(factor.diagonal()[:sound] ** 2 > _LEAST_PIVOT), True)
+    if (first := int(is_lost.argmax())) == len(matrix):
+        inverse = scipy.linalg.cho_solve((factor, True), np.eye(len(matrix)))
+        return np.asarray(inverse / units / units[:, None])
+    parts = abs(np.linalg.solve(matrix[:first, :first], matrix[:first, first]))
+    others = [labels[j] for j in np.flatnonzero(parts > 1e-6)]
+    others = [label for label in others if label != "intercept"] or others  # centring adds it
+    cause = f"is collinear with {checks.listing(others)}" if others else "has no effect on the loss"
+    raise ValueError(
+        f"the coefficients have no standard errors, since {labels[first]!r} {cause}; drop it"
+    )
 
 
 def dense(A: Matrix) -> np.ndarray:
@@ -62,7 +66,32 @@ def dense(A: Matrix) -> np.ndarray:
 
 def gram(A: Matrix, weights: np.ndarray) -> np.ndarray:
     """Aᵀ·diag(weights)·A."""
-    return dense(A.T @ (A * weights[:, None]))
+    if scipy.sparse.issparse(A):
+        return dense(A.T @ (A * weights[:, None]))
+    total = np.zeros((A.shape[1],) * 2)
+    for rows in _blocks(A):
+        total += A[rows].T @ (A[rows] * weights[rows, None])
+    return total
+
+
+def row_covariances(A: Matrix, covariance: np.ndarray) -> np.ndarray:
+    """(rows, outputs, outputs): of each row's z, from the ``covariance`` of the parameters."""
+    size = A.shape[1]
+    outputs = len(covariance) // size
+    blocks = covariance.reshape(outputs, size, outputs, size)
+    found = np.empty((A.shape[0], outputs, outputs))
+    for rows in _blocks(A):
+        own = A[rows]
+        for a, b in itertools.combinations_with_replacement(range(outputs), 2):
+            products = np.einsum("ij,ij->i", own @ blocks[a, :, b], dense(own))
+            found[rows, a, b] = found[rows, b, a] = products
+    return found
+
+
+def _blocks(A: Matrix) -> list[slice]:
+    """Of rows, whose temporary arrays stay in the cache."""
+    height = max(_BLOCK // max(A.shape[1], 1), 512)
+    return [slice(top, top + height) for top in range(0, A.shape[0], height)]
 
 
 def grams(A: Matrix, hessians: np.ndarray) -> np.ndarray:
@@ -76,35 +105,63 @@ def side_by_side(A: Matrix, factors: np.ndarray) -> Matrix:
     return scipy.sparse.hstack(parts, "csr") if scipy.sparse.issparse(A) else np.hstack(parts)
 
 
-def of_rows(
-    loss: losses.Loss, A: Any, y: Any, z: Any, weights: Any, is_expected: bool
-) -> Information:
-    """For a loss of each row. A family's expected curvature is that where y is its mean."""
+def of_rows(loss: losses.Loss, A: Any, y: Any, z: Any, weights: Any) -> Information:
+    """For a loss of each row."""
     slopes, curvatures = derivatives(loss, y, z)
-    expected = curvatures
-    pearson = np.nan
-    if has_pearson_residuals(loss):
-        expected = derivatives(loss, predicted_mean(loss, z), z)[1]
-        variances = np.maximum(expected[:, 0, 0], np.finfo(float).tiny)
-        pearson = weights @ (slopes[:, 0] ** 2 / variances)
-    free = slice(int(loss._is_shift_invariant), None)  # the first class is the reference
-    curvatures, expected = (
-        weights[:, None, None] * v[:, free, free] for v in (curvatures, expected)
-    )
-    matrix = grams(A, expected if is_expected else curvatures)
+    free = _free(loss)
+    matrix = grams(A, weights[:, None, None] * curvatures[:, free, free])
     scores = side_by_side(A, weights * slopes.T[free])
-    return Information(matrix, abs(matrix.diagonal()), scores, A, _roots(expected), pearson)
+    roots = roots_of(_expected_curvatures(loss, y, z, weights))
+    return Information(matrix, abs(matrix.diagonal()), scores, A, roots)
+
+
+def expected_information(
+    loss: losses.Loss, A: Any, y: Any, z: Any, weights: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix of the plain errors, and the sizes of the terms that make up its diagonal."""
+    if isinstance(loss, losses.Cox):
+        return of_cox(loss, A, y, z, weights)[:2]
+    matrix = grams(A, _expected_curvatures(loss, y, z, weights))
+    return matrix, abs(matrix.diagonal())
+
+
+def pearson_sum(loss: losses.Loss, y: Any, z: Any, weights: Any) -> float:
+    """The weighted sum of the squared Pearson residuals."""
+    variances = _expected_curvatures(loss, y, z, np.ones(len(y)))[:, 0, 0]
+    slopes = derivatives(loss, y, z)[0][:, 0]
+    return float(weights @ (slopes**2 / np.maximum(variances, np.finfo(float).tiny)))
+
+
+def _expected_curvatures(loss: losses.Loss, y: Any, z: Any, weights: Any) -> np.ndarray:
+    """Times the weights. A family's expected curvature is that where y is its mean."""
+    y = predicted_mean(loss, z) if has_pearson_residuals(loss) else y
+    free = _free(loss)
+    return np.asarray(weights[:, None, None] * derivatives(loss, y, z)[1][:, free, free])
+
+
+def _free(loss: losses.Loss) -> slice:
+    """The outputs that have parameters. The first class is the reference."""
+    return slice(int(loss._is_shift_invariant), None)
 
 
 def has_pearson_residuals(loss: losses.Loss) -> bool:
     return loss._is_built_in and isinstance(loss, Likelihood) and not loss._is_joint
 
 
-def _roots(hessians: np.ndarray) -> np.ndarray:
-    """Of the Hessians of shape (rows, k, k), once they are positive semidefinite."""
+def roots_of(hessians: np.ndarray) -> np.ndarray:
+    """R with RᵀR the matrices of shape (rows, k, k), once they are positive semidefinite."""
+    if hessians.shape[1] == 1:
+        return np.asarray(np.sqrt(np.maximum(hessians, 0)))
     diagonal, cross = convexified(hessians)
     values, vectors = np.linalg.eigh(cross + diagonal[..., None] * np.eye(hessians.shape[1]))
     return np.asarray(np.sqrt(np.maximum(values, 0))[..., None] * vectors.swapaxes(1, 2))
+
+
+def cox_slopes(likelihood: PartialLikelihood, weights: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """(rows, 1): the gradient in z of the sum of the losses."""
+    _, risks, tie_weights, shares, denominators = likelihood.at(z, weights)
+    expected = risks * likelihood.spread(tie_weights / denominators, shares)
+    return np.asarray(expected - likelihood.to_rows(weights[likelihood.events]))[:, None]
 
 
 def of_cox(loss: losses.Cox, A: Any, y: Any, z: Any, weights: Any) -> Information:

@@ -1,12 +1,57 @@
-"""Descent within bounds on a costly function that may fail or have kinks."""
+"""The space of hyperparameters, and descent there on a costly function that may have kinks."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import scipy.optimize
 
+from jaxreg._core import checks
+from jaxreg._core.arrays import Layout
+from jaxreg._core.module import PyTree
+
 _MOST_DECADES = 18  # a bound may be infinite
+# How far from its start a hyperparameter may go by default, as a factor. A ridge strength goes with
+# the square of the columns' unit, and float32 must still hold the product.
+_REACH = 1e18
+
+
+def flatten(tree: PyTree) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(float)
+
+
+class LogSpace(NamedTuple):
+    """The logarithms of the hyperparameters, as one vector within bounds."""
+
+    layout: Layout
+    dtype: Any
+    start: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+    @classmethod
+    def of(cls, start: PyTree, bounds: tuple[Any, Any] | None, dtype: Any) -> "LogSpace":
+        start = jax.tree.map(functools.partial(checks.strengths, "start"), start)
+        if not jax.tree.leaves(start):
+            raise ValueError("start holds no numbers")
+
+        def spread(bound: PyTree) -> np.ndarray:
+            each = jax.tree.broadcast(bound, start)
+            return flatten(jax.tree.map(lambda b, s: np.broadcast_to(b, s.shape), each, start))
+
+        values = flatten(start)
+        lower, upper = (values / _REACH, values * _REACH) if bounds is None else map(spread, bounds)
+        checks.require("start", values, values > 0, "> 0", "entry")
+        checks.require("bounds", lower, lower > 0, "> 0", "entry")
+        checks.require("start", values, (lower <= values) & (values <= upper), "in bounds", "entry")
+        return cls(Layout.of(start), dtype, *np.log([values, lower, upper]))
+
+    def params(self, logs: np.ndarray) -> PyTree:
+        values: Any = np.exp(logs).astype(self.dtype)
+        layout = self.layout
+        return layout.unpack(values.reshape(layout.shapes[0]) if layout.is_lone else values)
 
 
 class Visit(NamedTuple):

@@ -53,6 +53,10 @@ def observations(data: Dataset, sample_weight: Any, weighting: Weighting) -> np.
     return np.where(data.weights > 0, counts, 0)
 
 
+def may_be_repeats(data: Dataset, sample_weight: Any) -> bool:
+    return _are_whole(_given(data, sample_weight)[data.weights > 0])
+
+
 def has_unit_dispersion(data: Dataset, sample_weight: Any) -> bool:
     """Whether the loss is the likelihood of counts or labels. Rates need their exposures."""
     return _is_of_counts(data.loss) and (sample_weight is not None or not _has_rates(data))

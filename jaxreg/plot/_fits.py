@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxreg._analysis.inference import Inference
+from jaxreg._analysis.estimates import Inference
 from jaxreg._core import checks
 from jaxreg._core.labels import compare_indexes, index_of
 from jaxreg._linear.assess import read_scored
@@ -47,12 +47,14 @@ def coefficients(
     >>> [label.get_text() for label in ax.get_yticklabels()]
     ['x2', 'x3', 'x8']
     """
-    table = getattr(result, "best", result)
+    table = getattr(result, "inference", None) or getattr(result, "best", result)
     fit = getattr(table, "fit", table)
     if hasattr(fit, "axes") or not hasattr(fit, "coef"):
         raise TypeError("coefficients draws one fit of a linear model, such as path.at(lam)")
     place = place_of(target, fit)
-    coef = of_target(np.asarray(fit.coef), place)
+    # In an inference, other classes are compared with the first, which has no interval.
+    padding = [(0, 0), *[(len(fit.coef.T) - len(table.coef.T), 0)] * fit._has_outputs]
+    coef = of_target(np.pad(table.coef, padding), place)
     names = names_of(len(coef), names, fit.feature_names)
     sources = fit.terms or names
     if unknown := [term for term in terms or () if term not in sources]:
@@ -69,9 +71,7 @@ def coefficients(
     ax.axvline(0, color="0.5", linewidth=0.8, zorder=1)
     lower, upper = np.zeros(len(rows)), values
     if isinstance(table, Inference):
-        # Other classes are compared with the first, which has no interval.
-        padding = [(len(fit.coef.T) - len(table.coef.T), 0)] * fit._has_outputs
-        ends = (np.pad(end, [(0, 0), *padding]) for end in (table.lower, table.upper))
+        ends = (np.pad(end, padding) for end in (table.lower, table.upper))
         lower, upper = (of_target(end, place)[rows] for end in ends)
     ax.hlines(heights, lower, upper, color="C0", linewidth=1, zorder=2)
     fills = ["C0" if value else "white" for value in values]
