@@ -33,7 +33,7 @@ OWN = {"RegularizedClassifier", "RegularizedRegressor"}
 
 
 def peer_class(name):
-    return getattr(sklearn.svm if "SVC" in name else sklearn.linear_model, name)
+    return getattr(sklearn.svm if "SV" in name else sklearn.linear_model, name)
 
 
 def both(name, data, options, theirs=None):

@@ -23,6 +23,7 @@ NOT_AS_REPEATS = {
     "SGDClassifier": STOCHASTIC,
     "Perceptron": STOCHASTIC,
     "SVC": "gamma='scale' counts rows rather than weights",
+    "SVR": "gamma='scale' counts rows rather than weights",
 }
 
 

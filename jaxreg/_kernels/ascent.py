@@ -20,7 +20,8 @@ def rescaled(point: DualPoint, old: Dual, new: Dual, growth: float) -> DualPoint
     """The best multiple of the last solution, for bounds that have grown by ``growth``."""
     a, fitted = point
     curvature = a @ fitted + new.ridge @ a**2
-    factor = np.clip(new.knot @ a / curvature, 1, growth) if curvature > 0 else growth
+    slope = new.knot @ a - new.tube * np.abs(a).sum()
+    factor = np.clip(slope / curvature, 1, growth) if curvature > 0 else growth
     scaled = np.clip(factor * a, new.lower, new.upper)
     if factor == growth:  # rounding must not take a row off its bound
         scaled = np.where(a == old.lower, new.lower, np.where(a == old.upper, new.upper, scaled))
@@ -49,9 +50,10 @@ def ascend(
         steps += more
         if is_final(point):
             break
-        gradient = dual.gradient(*tried[-1][0]) + dual.leaning(point.a, matrix.root)
+        sided = dual.on_sides(*point)
+        gradient = sided.gradient(*tried[-1][0]) + sided.leaning(point.a, matrix.root)
         with matrix.threads():
-            a, steps = improve_face(dual, matrix, point.a, gradient, memory), steps + 1
+            a, steps = improve_face(sided, matrix, point.a, gradient, memory), steps + 1
         if is_final(DualPoint(a, matrix.times(a))):
             break
     return *min(tried, key=lambda each: each[1].residual), steps
@@ -65,7 +67,7 @@ def _certify(
     noise = dual.noise(a, root)
     verdict = dual.certify(a, fitted, root, noise)
     if verdict.residual > tol > 0:  # the free rows are the ones whose rounding counts
-        free = np.flatnonzero((a > dual.lower) & (a < dual.upper))
+        free = np.flatnonzero(dual.is_free(a))
         if (precise := matrix.precise_times(free, a)) is not None:
             fitted = fitted.copy()
             fitted[free] = precise
@@ -92,6 +94,7 @@ def _climb(
     """Step until no more than ``goal`` remains; also return the count of steps."""
     (a, fitted), steps, spent, is_fresh = point, 0, 0, False
     is_unbounded = bool(np.isinf(dual.lower).any() and (dual.lower == -dual.upper).all())
+    is_unbounded &= not dual.tube
     was_free = np.zeros(len(a), bool)
     while True:
         check()
@@ -101,16 +104,17 @@ def _climb(
                 return DualPoint(a, fitted), steps
             fitted, is_fresh = matrix.times(a), True  # the updates' rounding errors add up
             continue
-        free, gradient = (a > dual.lower) & (a < dual.upper), dual.gradient(a, fitted)
+        sided = dual.on_sides(a, fitted)
+        free, gradient = sided.is_free(a), sided.gradient(a, fitted)
         # A Newton step is due once the free rows have settled, and the pairs have cost as much.
         # Costs are in rough nanoseconds.
         count, unsettled = int(free.sum()), int(np.sum(free != was_free))
         size, cost = working_size(count, memory), count**3 / 500 + 2 * count**2 + 1e5
         with matrix.threads(count):
             if is_unbounded or spent >= cost * min(1 + unsettled, 6):
-                new, spent = improve_face(dual, matrix, a, gradient, memory), 0
+                new, spent = improve_face(sided, matrix, a, gradient, memory), 0
             else:
-                new, pairs = improve_pairs(dual, matrix, a, gradient, size)
+                new, pairs = improve_pairs(sided, matrix, a, gradient, size)
                 spent += (pairs * size + len(a) * (200 + min(size, pairs))) // 2
             a, fitted, was_free = new, fitted + matrix.times(new - a), free
         steps, is_fresh = steps + 1, False

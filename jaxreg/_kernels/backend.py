@@ -44,7 +44,7 @@ class KernelBackend(Backend):
         if data.loss._is_joint or data.loss._pieces(data.y) is None:
             raise ValueError(
                 "with a kernel, loss must be squared, huber, hinge, squared_hinge, perceptron, "
-                f"absolute or quantile, not {data.loss}"
+                f"absolute, quantile, epsilon_insensitive or its square, not {data.loss}"
             )
         data.require_finite()
         kernel = job.kernel if isinstance(job.kernel, Kernel) else Kernel(job.kernel)
@@ -101,9 +101,10 @@ class KernelBackend(Backend):
         y, offset = (v.reshape(len(v), -1)[:, target] for v in (data.y, data.offset))
         pieces = data.loss._pieces(y.astype(float))
         assert pieces is not None
-        knot, lower, upper, softness = (np.asarray(part, float) for part in pieces)
+        knot, lower, upper, softness = (np.asarray(part, float) for part in pieces[:4])
         used = weights > 0
         reach = np.where(used, weights, 1) / lam
         bounds = np.where(used, -reach * upper, 0), np.where(used, -reach * lower, 0)
         knot = np.where(used, knot - offset, 0)
-        return Dual(knot, softness / reach, *bounds, weights, bool(self.job.fit_intercept))
+        tube = float(pieces.tube or 0)
+        return Dual(knot, softness / reach, *bounds, weights, bool(self.job.fit_intercept), tube)

@@ -14,7 +14,7 @@ class Verdict(NamedTuple):
 
 
 class Dual(NamedTuple):
-    """Maximize knot·a − ½·aᵀKa − ½·Σ ridge·a² over lower ≤ a ≤ upper.
+    """Maximize knot·a − tube·Σ|a| − ½·aᵀKa − ½·Σ ridge·a² over lower ≤ a ≤ upper.
 
     With an intercept, also Σa = 0. Methods take a, ``fitted`` = Ka, and the ``root`` of a
     `KernelMatrix`.
@@ -26,9 +26,30 @@ class Dual(NamedTuple):
     upper: np.ndarray
     weights: np.ndarray
     has_intercept: bool
+    tube: float = 0.0
+
+    def on_sides(self, a: np.ndarray, fitted: np.ndarray) -> "Dual":
+        """The problem with no tube in which each coefficient keeps to one side of 0.
+
+        A row at 0 gets the side that it leans to, so the steepest pair of rows can always move.
+        """
+        if not self.tube:
+            return self
+        intercept, _ = self._balance(a, fitted, np.zeros(len(a)))
+        is_up = np.where(a == 0, self.knot - fitted > intercept, a > 0)
+        return self._replace(
+            knot=self.knot - np.where(is_up, self.tube, -self.tube),
+            lower=np.where(is_up, 0, self.lower),
+            upper=np.where(is_up, self.upper, 0),
+            tube=0.0,
+        )
+
+    def is_free(self, a: np.ndarray) -> np.ndarray:
+        """Which rows are at neither a bound nor the kink of a tube."""
+        return np.asarray((a > self.lower) & (a < self.upper) & ((a != 0) | (not self.tube)))
 
     def gradient(self, a: np.ndarray, fitted: np.ndarray) -> np.ndarray:
-        """The gradient. At a solution, it equals the intercept wherever a is free."""
+        """The gradient but for a tube. At a solution it equals the intercept where a is free."""
         gradient: np.ndarray = self.knot - fitted - self.ridge * a
         return gradient
 
@@ -81,8 +102,10 @@ class Dual(NamedTuple):
     def _balance(self, a: np.ndarray, fitted: np.ndarray, noise: np.ndarray) -> tuple[float, float]:
         """The intercept, and the KKT residual beyond ``noise``."""
         gradient = self.gradient(a, fitted)
-        highest = np.where(a < self.upper, gradient - noise, -np.inf).max()
-        lowest = np.where(a > self.lower, gradient + noise, np.inf).min()
+        rising = gradient - np.where(a >= 0, self.tube, -self.tube) if self.tube else gradient
+        falling = gradient - np.where(a > 0, self.tube, -self.tube) if self.tube else gradient
+        highest = np.where(a < self.upper, rising - noise, -np.inf).max()
+        lowest = np.where(a > self.lower, falling + noise, np.inf).min()
         ends = [end for end in (highest, lowest) if np.isfinite(end)]
         intercept = sum(ends) / len(ends) if self.has_intercept and ends else 0.0
         violation = max(highest - intercept, intercept - lowest, 0)
@@ -92,10 +115,13 @@ class Dual(NamedTuple):
 
     def _rows(self, a: np.ndarray, miss: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's best coefficient for its ``miss``, its loss, and its part of the gap."""
+        edge = np.clip(miss, -self.tube, self.tube)
+        beyond = miss - edge
         with np.errstate(divide="ignore", invalid="ignore"):
-            best = np.clip(np.where(miss == 0, 0, miss / self.ridge), self.lower, self.upper)
-        losses = best * (miss - self.ridge * best / 2)
-        return best, losses, (best - a) * (miss - self.ridge * (best + a) / 2)
+            best = np.clip(np.where(beyond == 0, 0, beyond / self.ridge), self.lower, self.upper)
+        losses = best * (beyond - self.ridge * best / 2)
+        gaps = (best - a) * (beyond - self.ridge * (best + a) / 2)
+        return best, losses, gaps + np.abs(a) * (self.tube - np.sign(a) * edge)
 
 
 def _share(gap: float, value: float) -> float:

@@ -21,7 +21,7 @@ def improve_face(
     """a, after an active-set method: a step stops at a bound, and the next has fewer free rows."""
     a, gradient = a.copy(), gradient.copy()
     for _ in range(_MOST_STEPS):
-        free = np.flatnonzero((a > dual.lower) & (a < dual.upper))
+        free = np.flatnonzero(dual.is_free(a))
         if len(free) <= dual.has_intercept:
             break
         is_held = 24 * len(free) ** 2 <= memory

@@ -37,7 +37,7 @@ class Basis:
 
     def times(self, X: Any, coef: np.ndarray) -> np.ndarray:
         """k(X, training rows)·coef, skipping the rows of ``coef`` that are 0."""
-        used = np.flatnonzero(coef.reshape(len(coef), -1).any(axis=1))
+        used = np.flatnonzero(coef.any(axis=tuple(range(1, coef.ndim))))
         product = np.zeros((X.shape[0], *coef.shape[1:]))
         if len(used):
             between, factors = self.against(used), coef[used]

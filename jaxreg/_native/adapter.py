@@ -66,8 +66,9 @@ def loss_of(loss: losses.Loss, y: np.ndarray) -> Any:
             return core().Tweedie(2.0)
     if (pieces := loss._pieces(np.float64(1))) is None:
         raise NotImplementedError(f"the compiled core has no twin of the built-in loss {loss}")
-    knot, lower, upper, softness = map(float, pieces)
-    return core().Piecewise(lower, upper, softness, knot if loss._is_classifier else None)
+    knot, lower, upper, softness = map(float, pieces[:4])
+    margin = knot if loss._is_classifier else None
+    return core().Piecewise(lower, upper, softness, margin, float(pieces.tube or 0))
 
 
 def derivatives(loss: losses.Loss, y: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

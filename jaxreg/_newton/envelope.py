@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg import losses
-from jaxreg._core.arrays import epsilon
+from jaxreg._core.arrays import epsilon, shrink
 
 _NARROWING = 0.2
 
 
 class Envelope(losses.Loss):
-    """The largest u·(z − knot) − ½·width·(u − multiplier)² over the slopes u of ``exact``.
+    """The largest u·(z − knot) − tube·|u| − ½·width·(u − multiplier)² over the slopes u of
+    ``exact``.
 
     A constant is added, so that its least value is 0.
     """
@@ -33,15 +34,22 @@ class Envelope(losses.Loss):
         return self(y, z)
 
     def _expand(self, y: Array, z: Array) -> losses._Expansion:
-        knot, lower, upper, _ = self.exact._pieces(y)
+        knot, lower, upper, _, tube = self.exact._pieces(y)
         free = self.multipliers + (z - knot) / self.width
+        is_curved: Any = True
+        if tube is not None:
+            is_curved = jnp.abs(free) >= tube / self.width
+            free = shrink(free, tube / self.width)
         slope = jnp.clip(free, lower, upper).astype(z.dtype)
         value = self.width * slope * (free - slope / 2)
-        return losses._Expansion(value, slope, (free == slope) / self.width)
+        return losses._Expansion(value, slope, (is_curved & (free == slope)) / self.width)
 
     def row_gaps(self, y: Array, z: Array) -> Array:
         """Each row's share of the exact problem's duality gap, with the slopes as dual point."""
-        gaps: Array = self.exact(y, z) - self._expand(y, z).slope * (z - self.exact._pieces(y).knot)
+        knot, *_, tube = self.exact._pieces(y)
+        slope = self._expand(y, z).slope
+        miss = z - knot if tube is None else z - knot - jnp.sign(slope) * tube
+        gaps: Array = self.exact(y, z) - slope * miss
         return gaps
 
     def moved(self, y: Array, z: Array, slack: Array, scale: Array) -> Self:

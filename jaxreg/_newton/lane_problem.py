@@ -66,7 +66,7 @@ class LaneLoss(Module):
 
 
 class _KinkedLoss(LaneLoss):
-    """Its call gives the linear part alone."""
+    """Its call gives the linear part alone. A tube's edges are two kinks, each of half the jump."""
 
     @property
     def _form(self) -> Pieces:
@@ -75,22 +75,31 @@ class _KinkedLoss(LaneLoss):
         return pieces
 
     def __call__(self, x: Array, rows: Array | None) -> Array:
-        return self.lane.mean((self._form.upper + self._form.lower) / 2 * self._beyond_knots(x))
+        _, lower, upper, _, tube = self._form
+        linear = (upper + lower) / 2 * self._beyond_knots(x)
+        return self.lane.mean(linear if tube is None else linear - (upper - lower) / 2 * tube)
 
     def _beyond_knots(self, x: Array) -> Array:
         z = self.lane.predictor(self.model.design, *self.split(x))
         return jnp.where(lead(self.lane.weights, z) == 0, 0, jnp.subtract(z, self._form.knot))
 
+    def _beyond_kinks(self, x: Array) -> Array:
+        misses = self._beyond_knots(x)
+        tube = self._form.tube
+        return misses if tube is None else jnp.stack([misses - tube, misses + tube], axis=-1)
+
     def kink(self) -> Piece:
         lane = self.lane
         jump = self._form.upper - self._form.lower
         weights = lead(lane.weights, lane.offset) * jump / 2 + 0 * lane.offset
+        if self._form.tube is not None:
+            weights = jnp.stack([weights / 2] * 2, axis=-1)
         unit = jax.tree.map(lambda leaf: jnp.asarray(leaf, weights.dtype), l1()._terms)
         penalty = resolve(unit, weights)
         penalty = penalty._replace(separable=penalty.separable._replace(l1=weights))
         # A kink has no curvature, so take that of a parabola like it.
         squares = jnp.concatenate([lane.norms**2, jnp.ones_like(lane.start)[None]])
-        return Piece(penalty, self._beyond_knots, True, curvature=divide(squares, lane.start_size))
+        return Piece(penalty, self._beyond_kinks, True, curvature=divide(squares, lane.start_size))
 
 
 class _LanePenalty(Module):

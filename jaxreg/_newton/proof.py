@@ -140,8 +140,13 @@ def _model_error(model: Model, lane: Lane, point: Assessment, shift: Array) -> A
     pieces = (loss.exact if isinstance(loss, Envelope) else loss)._pieces(lane.y)
     if pieces is not None:  # slopes beyond their range are clipped, which tilts the gradient
         slopes = here.slope + here.curvature * shift
-        beyond = jnp.abs(slopes - jnp.clip(slopes, pieces.lower, pieces.upper))
-        return lane.mean(beyond) * jnp.sqrt(lane.mean(z**2))
+        _, lower, upper, _, tube = pieces
+        if tube is not None:  # the range ends at 0, where the conjugate has a kink
+            is_plain = (tube == 0) | (here.slope == 0)
+            lower = jnp.where(is_plain | (here.slope < 0), lower, 0)
+            upper = jnp.where(is_plain | (here.slope > 0), upper, 0)
+        beyond = jnp.abs(slopes - jnp.clip(slopes, lower, upper))
+        return lane.mean(beyond) * (jnp.sqrt(lane.mean(z**2)) + (0 if tube is None else 2 * tube))
     there = loss._expand(lane.y, z + 2 * shift).curvature
     is_lost = (2 * there < here.curvature) & (jnp.abs(shift) > epsilon(z) ** 0.5)
     is_lost &= (lead(lane.weights, z) > 0) & (here.curvature > 0)

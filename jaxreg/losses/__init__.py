@@ -13,14 +13,22 @@ from jaxreg.losses import _base, _kinked
 from jaxreg.losses._base import Loss
 from jaxreg.losses._classification import Binomial, Logistic, Multinomial, SquaredHinge
 from jaxreg.losses._cox import Cox
-from jaxreg.losses._kinked import Absolute, Hinge, Perceptron, Quantile
+from jaxreg.losses._kinked import Absolute, EpsilonInsensitive, Hinge, Perceptron, Quantile
 from jaxreg.losses._negative_binomial import NegativeBinomial, _EstimatedNegativeBinomial
-from jaxreg.losses._regression import Gamma, Huber, Poisson, Squared, Tweedie
+from jaxreg.losses._regression import (
+    Gamma,
+    Huber,
+    Poisson,
+    Squared,
+    SquaredEpsilonInsensitive,
+    Tweedie,
+)
 
 __all__ = [
     "Absolute",
     "Binomial",
     "Cox",
+    "EpsilonInsensitive",
     "Gamma",
     "Hinge",
     "Huber",
@@ -32,6 +40,7 @@ __all__ = [
     "Poisson",
     "Quantile",
     "Squared",
+    "SquaredEpsilonInsensitive",
     "SquaredHinge",
     "Tweedie",
 ]

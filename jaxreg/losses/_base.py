@@ -28,12 +28,21 @@ class Expansion(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """A loss as the largest u·(z − knot) − ½·softness·u² over lower ≤ u ≤ upper."""
+    """A loss as the largest u·(z − knot) − tube·|u| − ½·softness·u² over lower ≤ u ≤ upper."""
 
     knot: Any
     lower: Any
     upper: Any
     softness: float = 0.0
+    tube: Any = None  # how far on each side of the knot the loss stays 0, if it does
+
+    def beyond(self, z: Any) -> Any:
+        """How far z is from the knot, or from the tube around it."""
+        miss = z - self.knot
+        if self.tube is None:
+            return miss
+        xp = namespace(miss, self.tube)
+        return xp.where(abs(miss) <= self.tube, 0, miss - xp.sign(miss) * self.tube)
 
 
 class Response(NamedTuple):

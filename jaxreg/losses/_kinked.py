@@ -9,15 +9,17 @@ from jaxreg.losses._classification import Classifier
 
 
 class Kinked(Loss):
-    """Two straight pieces that meet at 0."""
+    """Two straight pieces that meet at 0, or that a flat one at 0 joins."""
 
     _of_formula = ()  # a subclass that calls this formula needs its pieces
 
     def __call__(self, y: Any, z: Any) -> Any:
-        knot, lower, upper, _ = self._pieces(y)
+        pieces = self._pieces(y)
+        _, lower, upper, *_ = pieces
+        miss = pieces.beyond(z)
         # At the knot the steeper piece gives the slope, or the perceptron would never leave 0.
-        is_above = (z > knot) | ((z == knot) & (upper > -lower))
-        return namespace(y, z, upper).where(is_above, upper, lower) * (z - knot) + 0.0
+        is_above = (miss > 0) | ((miss == 0) & (upper > -lower))
+        return namespace(y, z, upper).where(is_above, upper, lower) * miss + 0.0
 
     def _pieces(self, y: Any) -> Pieces:
         raise NotImplementedError
@@ -67,6 +69,24 @@ class Absolute(Kinked):
 
     def _pieces(self, y: Any) -> Pieces:
         return Pieces(y, -1.0, 1.0)
+
+
+class EpsilonInsensitive(Kinked):
+    """max(0, |y − z| − ε), for ε = ``epsilon`` in y's units: support vector regression.
+
+    >>> print(jr.losses.EpsilonInsensitive(0.5)(1.0, 4.0))
+    2.5
+    """
+
+    _built_in_as = "epsilon_insensitive"
+    _is_of_residual = True
+    epsilon: Any = 0.1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", checks.number("epsilon", self.epsilon))
+
+    def _pieces(self, y: Any) -> Pieces:
+        return Pieces(y, -1.0, 1.0, tube=self.epsilon)
 
 
 class Quantile(Kinked):

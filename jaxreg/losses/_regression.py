@@ -121,3 +121,27 @@ class Huber(Loss):
 
     def _least(self, y: Any) -> Any:
         return namespace(y).zeros_like(y)
+
+
+class SquaredEpsilonInsensitive(Loss):
+    """max(0, |y − z| − ε)², for ε = ``epsilon`` in y's units.
+
+    >>> print(jr.losses.SquaredEpsilonInsensitive(1.0)(1.0, 4.0))
+    4.0
+    """
+
+    _built_in_as = "squared_epsilon_insensitive"
+    _is_of_residual = True
+    epsilon: Any = 0.1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", checks.number("epsilon", self.epsilon))
+
+    def __call__(self, y: Any, z: Any) -> Any:
+        return SquaredEpsilonInsensitive._pieces(self, y).beyond(z) ** 2
+
+    def _pieces(self, y: Any) -> Pieces:
+        return Pieces(y, -jnp.inf, jnp.inf, 0.5, self.epsilon)
+
+    def _least(self, y: Any) -> Any:
+        return namespace(y).zeros_like(y)

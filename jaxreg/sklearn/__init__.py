@@ -18,10 +18,11 @@ from jaxreg.sklearn._logistic import LogisticRegression, LogisticRegressionCV
 from jaxreg.sklearn._regularized import RegularizedClassifier, RegularizedRegressor
 from jaxreg.sklearn._ridge import LinearRegression, Ridge, RidgeCV
 from jaxreg.sklearn._sgd import Perceptron, SGDClassifier, SGDRegressor
-from jaxreg.sklearn._svm import SVC, LinearSVC
+from jaxreg.sklearn._svm import SVC, SVR, LinearSVC, LinearSVR
 
 __all__ = [
     "SVC",
+    "SVR",
     "ElasticNet",
     "ElasticNetCV",
     "GammaRegressor",
@@ -29,6 +30,7 @@ __all__ = [
     "LassoCV",
     "LinearRegression",
     "LinearSVC",
+    "LinearSVR",
     "LogisticRegression",
     "LogisticRegressionCV",
     "Perceptron",

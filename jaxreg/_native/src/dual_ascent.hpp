@@ -1,9 +1,10 @@
 // Leaps to the minimum of a piecewise quadratic loss under a ridge, on a wide sparse X.
 //
-// Each row's loss is the largest s·(z − knot) − ½·softness·s² over its slopes s, and those give
-// w = −Xᵀ·(weight·s) / ridge. Rows of such an X are nearly orthogonal, so the best s for one row at
-// a time converges fast (Hsieh and others, 2008). The intercept gets a ridge too, around a centre
-// that follows it. Nothing here is a proof: `Newton` judges the point, and finishes if need be.
+// Each row's loss is the largest s·(z − knot) − tube·|s| − ½·softness·s² over its slopes s, and
+// those give w = −Xᵀ·(weight·s) / ridge. Rows of such an X are nearly orthogonal, so the best s for
+// one row at a time converges fast (Hsieh and others, 2008). The intercept gets a ridge too, around
+// a centre that follows it. Nothing here is a proof: `Newton` judges the point, and finishes if
+// need be.
 #pragma once
 
 #include <random>
@@ -104,6 +105,7 @@ class DualAscent {
       values_[ends[i]++] = x;
     });
     const auto& loss = dynamic_cast<const Piecewise&>(p_.loss);
+    tube_ = loss.tube;
     for (Index i = 0, first = 0; i < X.rows; first = ends[i++]) {
       if (!(p_.weights()[i] > 0)) continue;
       Row row{i, first, ends[i], loss.pieces(p_.y()[i]), p_.weights()[i]};
@@ -162,8 +164,9 @@ class DualAscent {
       const double curvature = softness + row.weight * (row.squares + intercept_squares_) / lam_;
       if (!(curvature > 0)) continue;
       const double free = row.slope + (z - knot - softness * row.slope) / curvature;
-      const double slope = std::clamp(free, lower, upper), change = slope - row.slope;
-      row.rests = change == 0 && free != slope;
+      const double slope = std::clamp(shrink(free, tube_ / curvature), lower, upper),
+                   change = slope - row.slope;
+      row.rests = change == 0 && (slope == 0 || slope == lower || slope == upper) && free != slope;
       misses += row.weight * square(softness > 0 ? change * curvature / softness : change);
       slopes += row.weight * square(slope);
       move(row, slope);
@@ -211,7 +214,7 @@ class DualAscent {
   std::vector<Row> rows_;
   Indices order_;
   std::minstd_rand random_;
-  double lam_ = 0, intercept_ = 0, intercept_squares_ = 0;
+  double tube_ = 0, lam_ = 0, intercept_ = 0, intercept_squares_ = 0;
   double imbalance_ = 0;  // −Σ weight·slope / λ, which is 0 at the right intercept
   double last_imbalance_ = 0;
   bool is_slow_ = false;

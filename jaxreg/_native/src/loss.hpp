@@ -154,18 +154,19 @@ template <class Formula, class... Stages>
   }
 }
 
-// The largest u·(z − knot) − ½·softness·u² over lower ≤ u ≤ upper, where the knot is y. With a
-// `margin` it is that instead, and the loss is mirrored for the rows with y ≤ 0.
+// The largest u·(z − knot) − tube·|u| − ½·softness·u² over lower ≤ u ≤ upper, where the knot is y.
+// With a `margin` it is that instead, and the loss is mirrored for the rows with y ≤ 0.
 // At softness 0 there is a kink. The solver then sees an envelope, with ½·width·(u − multiplier)²
 // in place of the last term (the method of multipliers; Rockafellar, 1976).
 class Piecewise final : public Loss {
  public:
-  Piecewise(double lower, double upper, double softness, std::optional<double> margin)
-      : lower_(lower), upper_(upper), softness_(softness), margin_(margin) {
+  Piecewise(double lower, double upper, double softness, std::optional<double> margin,
+            double tube = 0)
+      : tube(tube), lower_(lower), upper_(upper), softness_(softness), margin_(margin) {
     is_piecewise = true;
     is_of_residual = !margin;
     is_kinked = softness == 0;
-    is_quadratic = lower == -kInfinity && upper == kInfinity;
+    is_quadratic = lower == -kInfinity && upper == kInfinity && tube == 0;
     may_be_flat = !is_quadratic;
   }
 
@@ -189,17 +190,24 @@ class Piecewise final : public Loss {
       }
       const double width = is_kinked ? rows.width : softness_;
       const Vec miss = z - knot;
-      const Vec free = miss * (1 / width) + (is_kinked ? load(rows.multipliers + at) : Vec{});
+      Vec free = miss * (1 / width) + (is_kinked ? load(rows.multipliers + at) : Vec{});
+      Vec curvature = all(1 / width), beyond = miss;
+      if (tube > 0) {
+        free = shrink(free, tube / width), beyond = shrink(miss, tube);
+        curvature = free == 0 ? Vec{} : curvature;
+      }
       const Vec slope = min(max(free, lower), upper);
       Enveloped row{
-          {width * slope * (free - slope / 2), slope, free == slope ? all(1 / width) : Vec{}},
-          {},
-          {}};
-      if (is_kinked)
-        row.exact = max(lower * miss, upper * miss), row.gap = row.exact - slope * miss;
+          {width * slope * (free - slope / 2), slope, free == slope ? curvature : Vec{}}, {}, {}};
+      if (is_kinked) {
+        row.exact = max(lower * beyond, upper * beyond);
+        row.gap = row.exact - slope * (slope > 0 ? miss - tube : miss + tube);
+      }
       return row;
     });
   }
+
+  const double tube;  // how far on each side of the knot the loss stays 0
 
  private:
   double lower_, upper_, softness_;

@@ -145,7 +145,7 @@ void bind_losses(nb::module_& module) {
   nb::class_<Loss>(module, "Loss").def("expand", expand_rows);
   module.def("padded", padded);
   nb::class_<Piecewise, Loss>(module, "Piecewise")
-      .def(nb::init<double, double, double, Maybe<double>>(), any, any, any, maybe);
+      .def(nb::init<double, double, double, Maybe<double>, double>(), any, any, any, maybe, any);
   nb::class_<Logistic, Loss>(module, "Logistic").def(nb::init<>());
   nb::class_<Multinomial, Loss>(module, "Multinomial").def(nb::init<>());
   nb::class_<Tweedie, Loss>(module, "Tweedie").def(nb::init<double>());

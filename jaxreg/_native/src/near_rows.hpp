@@ -4,6 +4,7 @@
 // gets the rows within a band of their kinks, and the others are checked afterwards (Portnoy and
 // Koenker, 1997). A stage that has not far to go narrows the band for the next; one that leaves
 // the band widens it. Nothing here is a proof: `Newton` judges the point, and finishes if need be.
+// Under a loss with a tube, a row has two kinks, and counts here as two rows with one each.
 #pragma once
 
 #include <numbers>
@@ -23,7 +24,8 @@ class NearRows {
   explicit NearRows(RowProblem& problem)
       : p_(problem),
         X_(dynamic_cast<const Dense&>(problem.design())),
-        loss_(dynamic_cast<const Piecewise&>(problem.loss)) {}
+        loss_(dynamic_cast<const Piecewise&>(problem.loss)),
+        kinks_(X_.rows * (loss_.tube > 0 ? 2 : 1)) {}
 
   // At the last solution, whose gradient tells best which entries the new λ needs.
   void begin(double lam) {
@@ -40,10 +42,10 @@ class NearRows {
       return !p_.penalty.is_pinned(e) && (has_tried_.empty() || !has_tried_[e]);
     };
     return std::ranges::any_of(p_.working, is_new) &&
-           std::min<Index>(std::ssize(p_.working), X_.rows) <= kLargestFactor;
+           std::min<Index>(std::ssize(p_.working), kinks_) <= kLargestFactor;
   }
   // Whether one leap on all the columns is cheaper than several on a few, at falling λ.
-  bool jumps_far() const { return X_.columns < 20 * X_.rows && X_.rows <= kLargestFactor; }
+  bool jumps_far() const { return X_.columns < 20 * X_.rows && kinks_ <= kLargestFactor; }
 
   // From an evaluated point to another that is no worse. Returns how many steps it took.
   Index leap(Index max_steps) {
@@ -79,17 +81,18 @@ class NearRows {
 
   // Where the rows are many, a sample finds the band. Its size is that of the band which it leaves.
   void start_cold() {
-    band_ = std::max(kBand * distance_of_rank(X_.rows), least_band());
+    band_ = std::max(kBand * distance_of_rank(kinks_), least_band());
     const double rows = double(X_.rows);
     const double size = std::cbrt(square(3.5 * rows) * double(p_.working.size()));
     if (4 * size > rows) return;
     Values weights(X_.length, 0.0);
     Indices sample;
-    for (Index i = 0; i < X_.rows; ++i) {
+    for (Index k = 0; k < kinks_; ++k) {
+      const Index i = row_of(k);
       const double chance = std::min(size / rows * square(leverage_[i]), 1.0);
       const double draw = double(i) * std::numbers::phi;  // no period of the rows matches this
       if (draw - std::floor(draw) >= chance || p_.weights()[i] == 0) continue;
-      sample.push_back(i);
+      sample.push_back(k);
       weights[i] = p_.weights()[i] / chance;
     }
     if (sample.empty()) return;
@@ -104,12 +107,13 @@ class NearRows {
   bool solve_in_band() {
     const double band = band_ = std::max({band_, distance_of_rank(Index(fewest_)), least_band()});
     Indices near;
-    for (Index i = 0; i < X_.rows; ++i) {
-      if (p_.weights()[i] > 0 && std::abs(misses_[i]) <= band * leverage_[i]) near.push_back(i);
+    for (Index k = 0; k < kinks_; ++k) {
+      if (p_.weights()[row_of(k)] > 0 && std::abs(misses_[k]) <= band * leverage_[k])
+        near.push_back(k);
     }
-    const bool is_whole = 2 * std::ssize(near) > X_.rows || near.empty();
+    const bool is_whole = 2 * std::ssize(near) > kinks_ || near.empty();
     if (is_whole) {
-      near.resize(X_.rows);
+      near.resize(kinks_);
       std::iota(near.begin(), near.end(), 0);
     }
     // In multiply-adds of a matrix product: what four steps cost, and what a new stage does.
@@ -145,7 +149,7 @@ class NearRows {
     Values multipliers = slopes(near);
     HingeProgram program = program_of(entries, multipliers, weights);
     std::optional<Dense> part;
-    if (std::ssize(near) < X_.rows) {
+    if (std::ssize(near) < kinks_ || kinks_ > X_.rows) {
       program.X = &part.emplace(select(near, entries));
       std::iota(program.columns.begin(), program.columns.end(), 0);
     }
@@ -153,7 +157,7 @@ class NearRows {
     program.weights = program.t;
     for (size_t a = 0; a < near.size(); ++a) {
       program.t[a] = misses_[near[a]];
-      program.weights[a] = weights[near[a]] * range();
+      program.weights[a] = weights[row_of(near[a])] * range();
     }
 
     InteriorPoint solver(program, kFirstMu * band_);
@@ -176,7 +180,7 @@ class NearRows {
     for (size_t a = 0; a < entries.size(); ++a)
       p_.w[entries[a]] = p_.penalty.bounds(entries[a]).clip(program.w[a]);
     for (size_t a = 0; a < near.size(); ++a)
-      multipliers[near[a]] += range() * solver.share(Index(a));
+      multipliers[row_of(near[a])] += range() * solver.share(Index(a));
     p_.set_multipliers(std::move(multipliers));
     evaluate();
     return outcome;
@@ -184,18 +188,18 @@ class NearRows {
 
   // Each row's slope on its side of the kink, but on the lower side for those that are `near`.
   Values slopes(List near) const {
-    Values each(X_.length, 0.0);
-    for (Index i = 0; i < X_.rows; ++i)
-      each[i] = misses_[i] > 0 ? pieces(i).upper : pieces(i).lower;
-    for (const Index i : near) each[i] = pieces(i).lower;
+    Values each(X_.length, 0.0), misses = misses_;
+    for (const Index k : near) misses[k] = 0;
+    for (Index k = 0; k < kinks_; ++k)
+      each[row_of(k)] += misses[k] > 0 ? pieces(k).upper : pieces(k).lower;
     return each;
   }
 
   Dense select(List rows, List entries) const {
     std::vector<const double*> starts;
     Indices strides;
-    for (const Index i : rows) {
-      const Index top = i / X_.height * X_.height;
+    for (const Index k : rows) {
+      const Index i = row_of(k), top = i / X_.height * X_.height;
       starts.push_back(X_.column(top, 0) + (i - top));
       strides.push_back(X_.panel(top));
     }
@@ -242,7 +246,7 @@ class NearRows {
     Values after = misses_;
     for (const Index i : near) after[i] = 0;
     double total = 0;
-    for (Index i = 0; i < X_.rows; ++i) total += after[i] * before[i] < 0 ? std::abs(after[i]) : 0;
+    for (Index i = 0; i < kinks_; ++i) total += after[i] * before[i] < 0 ? std::abs(after[i]) : 0;
     return total;
   }
 
@@ -256,6 +260,8 @@ class NearRows {
       for (Index i = 0; i < X_.length; ++i) leverage_[i] += square(column[i]);
     }
     for (double& each : leverage_) each = std::sqrt((1 + each) / double(1 + p_.working.size()));
+    leverage_.resize(kinks_);
+    for (Index k = X_.rows; k < kinks_; ++k) leverage_[k] = leverage_[row_of(k)];
   }
   double mean_distance(const Values& from) const {
     double total = 0;
@@ -266,10 +272,10 @@ class NearRows {
   // Among the rows that are off their kinks, since any number may be tied there; at most the
   // median.
   double distance_of_rank(Index rank) const {
-    Values distances(X_.rows);
+    Values distances(kinks_);
     const double tie = 1e-9 * value() / range();
     Index count = 0;
-    for (Index i = 0; i < X_.rows; ++i) {
+    for (Index i = 0; i < kinks_; ++i) {
       distances[count] = std::abs(misses_[i]) / leverage_[i];
       count += std::abs(misses_[i]) > tie;
     }
@@ -285,13 +291,20 @@ class NearRows {
     return least / range();
   }
 
-  Piecewise::Pieces pieces(Index row) const { return loss_.pieces(p_.y()[row]); }
+  Index row_of(Index kink) const { return kink < X_.rows ? kink : kink - X_.rows; }
+  // The upper edges of a tube come first, and then the lower ones. The two have equal ranges.
+  Piecewise::Pieces pieces(Index kink) const {
+    const auto [knot, lower, upper, softness] = loss_.pieces(p_.y()[row_of(kink)]);
+    if (loss_.tube == 0) return {knot, lower, upper, softness};
+    if (kink < X_.rows) return {knot + loss_.tube, 0, upper, softness};
+    return {knot - loss_.tube, lower, 0, softness};
+  }
   double range() const { return pieces(0).upper - pieces(0).lower; }
   // Each row's z less its knot; 0 for a row of weight 0.
   Values misses() const {
-    Values each(X_.rows);
-    for (Index i = 0; i < X_.rows; ++i)
-      each[i] = p_.weights()[i] > 0 ? p_.z()[i] - pieces(i).knot : 0;
+    Values each(kinks_);
+    for (Index k = 0; k < kinks_; ++k)
+      each[k] = p_.weights()[row_of(k)] > 0 ? p_.z()[row_of(k)] - pieces(k).knot : 0;
     return each;
   }
   double value() const { return p_.sums.exact + p_.penalty.value(p_.working, p_.w); }
@@ -316,6 +329,7 @@ class NearRows {
   RowProblem& p_;
   const Dense& X_;
   const Piecewise& loss_;
+  const Index kinks_;
   Values leverage_;
   std::vector<char> has_tried_;  // for each entry; empty before the first leap at a λ
   double distance_ = kInfinity;  // the rows' mean move at the last λ

@@ -84,6 +84,7 @@ inline Vec all(double x) { return x - Vec{}; }
 inline Vec max(Vec a, Vec b) { return a < b ? b : a; }  // a NaN in `a` is kept
 inline Vec min(Vec a, Vec b) { return a > b ? b : a; }
 inline Vec abs(Vec x) { return max(x, -x); }
+inline Vec shrink(Vec x, double by) { return x - min(max(x, all(-by)), all(by)); }
 
 template <class V>
 auto sum(V x) {

@@ -42,7 +42,8 @@ def verdict(model: Model, lane: Lane, outcome: Outcome, tol: Array) -> tuple[Arr
 
 def _envelope(loss: losses._Kinked, lane: Lane, multipliers: Array) -> Envelope:
     """The envelope whose slopes the ``multipliers`` of the kink give."""
-    _, lower, upper, _ = loss._pieces(lane.y)
+    _, lower, upper, _, tube = loss._pieces(lane.y)
+    multipliers = multipliers if tube is None else multipliers.sum(axis=-1)
     slopes = (lower + upper) / 2 + divide(multipliers, lead(lane.weights, multipliers))
     width = jnp.where(lane.start_size > 0, lane.start_size, 1)
     return Envelope(loss, slopes.astype(width.dtype), width, jnp.zeros_like(width))
