@@ -17,7 +17,7 @@ from jaxreg import _migrations, losses
 from jaxreg._analysis.best_subset import BestSubset
 from jaxreg._analysis.bias_variance import BiasVariance
 from jaxreg._analysis.dimension import InformationCriteria
-from jaxreg._analysis.inference import Inference
+from jaxreg._analysis.estimates import Inference
 from jaxreg._analysis.loo import LeaveOneOut
 from jaxreg._analysis.survival import SurvivalCurves
 from jaxreg._analysis.tune import Tuning
