@@ -74,6 +74,7 @@ class FaceSystem {
 
   // What a Newton step costs, in gradient steps.
   double price() const {
+    if (!face_) return 0;
     const double product = product_cost();
     const double prox = face_->jacobian ? 10 * jacobian_cost() : 100 * double(m_.p.size());
     return 3 + std::min(factoring_cost(), expected_ * product) / (product + prox);
@@ -119,8 +120,10 @@ class FaceSystem {
   double factoring_cost() const {
     if (size_ > m_.loss.most_stored) return kInfinity;
     const auto k = double(size_);
-    // The entries of a quadratic loss are stored for good, so they serve many steps.
-    const double storing = m_.loss.storing_cost(support) / (m_.p.loss.is_quadratic ? 20 : 2);
+    // The entries of a quadratic loss are stored for good, so they serve many steps. On an
+    // operator, gradient steps leave few.
+    const double uses = m_.p.loss.is_quadratic && !m_.p.probed ? 20 : 2;
+    const double storing = m_.loss.storing_cost(support) / uses;
     return storing + k * k * k / 18 + 4 * square(double(support.size())) +
            k * (couplings_cost() + 2 * jacobian_cost());
   }

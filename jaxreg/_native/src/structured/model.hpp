@@ -126,6 +126,13 @@ class Model {
     for (double& each : reference) each = each > 0 ? each : std::exp(divide(logs, count));
   }
 
+  // Down the loss's gradient, in each entry's own units.
+  Values steepest_move() const {
+    Values move(p.size());
+    for (const Index e : entries) move[e] = -p.g[e] / reference[e];
+    return move;
+  }
+
   // Sets `diagonal` and `steps`, with `damping` times the reference added to the Hessian.
   void expand(double damping) {
     added.resize(p.size());

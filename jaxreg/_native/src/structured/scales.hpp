@@ -18,8 +18,7 @@ class ScaleSearch {
   Scales scales() {
     m_.set_strength({1, 0, 1});
     m_.measure_curvature(List());
-    Values move(p_.size());
-    for (const Index e : m_.entries) move[e] = -p_.g[e] / m_.reference[e];
+    const Values move = m_.steepest_move();
     const double typical = cost(move), stiff = stiff_lam();
     if (!(typical > 0 && typical < kInfinity)) return {0, stiff};
     double lam = -dot(p_.g, move) / typical, least = kInfinity;

@@ -21,6 +21,7 @@ class Solver {
 
   // Leaves the problem at the answer, as it is to be returned.
   Ending solve(const Strength& strength, double tol) {
+    if (p_.probed) approach(strength);
     model.set_strength(strength);
     tol_ = tol;
     steps_ = 0;
@@ -52,6 +53,13 @@ class Solver {
 
   static constexpr double kEnvelopesShare = 1e-3;  // of its error, that a step may leave under them
 
+  // On an operator, conjugate gradients have no factor to fall back on, and envelopes would take them
+  // thousands of products. So those steps are rough and damped.
+  static constexpr double kRoughShare = 0.1, kRoughDamping = 1e-2;
+
+  // Of the way to a far λ. A stage leaves this share of its error, or the support would swell.
+  static constexpr double kStageFall = 4, kStageShare = 0.03, kMostStages = 20;
+
   static constexpr double kMostNegligible =
       1e-6;  // of the residual: a part of z that may count as 0
   // Where a term is smooth, the gap is of second order in how far its envelope is from it.
@@ -68,6 +76,26 @@ class Solver {
     double least_error = kInfinity;
     double least_distance = kInfinity;  // of the envelopes from the terms
   };
+
+  // Rough solutions on a geometric way down to `goal`. With no screening, that keeps steps sparse.
+  void approach(const Strength& goal) {
+    if (!sub_.selects || !model.prox.is_convex() || model.has_envelopes()) return;
+    model.set_strength(goal);
+    model.measure_curvature(List());
+    const Values move = model.steepest_move();
+    const double top = -2 * divide(dot(p_.g, move), model.prox.cost(move));  // few slopes exceed it
+    if (!(goal.lam > 0 && top > 2 * goal.lam)) return;
+    const double depth = std::log(top / goal.lam);
+    const int stages = int(std::min(std::ceil(depth / std::log(kStageFall)), kMostStages));
+    for (int stage = stages; stage > 0; --stage) {
+      const double factor = std::exp(depth * stage / stages);
+      model.set_strength({factor * goal.lam, factor * goal.smooth, goal.bound});
+      begin();
+      const double error = expand(damping_, 0);
+      if (error > 0 && error < kInfinity) step(error, kStageShare * error);
+      start_ = p_.w;
+    }
+  }
 
   Ending descend() {
     begin();
@@ -118,7 +146,7 @@ class Solver {
     now_ = {};
     sub_.widen();
     const bool may_be_flat = p_.loss.may_be_flat || model.has_envelopes();
-    damping_ = may_be_flat ? kFirstDamping : 0;
+    damping_ = is_rough() ? kRoughDamping : may_be_flat ? kFirstDamping : 0;
     model.measure_curvature(List());
     Values steps = model.reference;
     for (double& step : steps) step = 1 / step;
@@ -155,6 +183,8 @@ class Solver {
     return sub_.begin({p_.w, Values(p_.size(), 0.0), model.gradient()}, {}, goal);
   }
 
+  bool is_rough() const { return p_.probed && model.has_envelopes(); }
+
   double value() const { return p_.exact_loss() + model.penalty(); }
   // What the Newton steps lower.
   double merit() const {
@@ -172,7 +202,7 @@ class Solver {
   void step(double error, double enough) {
     const bool is_exact = p_.loss.is_quadratic && model.couplings.empty() && enough > 0;
     const double share = model.has_envelopes()
-                             ? kEnvelopesShare
+                             ? (is_rough() ? kRoughShare : kEnvelopesShare)
                              : std::clamp(error / std::sqrt(model.size()), 1e-4, 0.03);
     const Values from = p_.w, gradient = sub_.at.gradient;
     sub_.solve(is_exact ? enough : std::max(share * error, enough));
@@ -213,10 +243,21 @@ class Solver {
     ++now_.rounds;
     now_.was_whole = length == 1;
     now_.idle = gain > allowance ? 0 : now_.idle + 1;
-    if (length == 1) damping_ *= 0.03;
-    if (length < 0.1) damping_ = std::clamp(10 * damping_, 1e-10, 1e6);
-
+    adapt_damping(move, length, promised);
     note_escape(move, gain, went_far && length == 1);
+  }
+
+  void adapt_damping(const Values& move, double length, double promised) {
+    if (!is_rough() || now_.idle > 0) {
+      if (length == 1) damping_ *= 0.03;
+      if (length < 0.1) damping_ = std::clamp(10 * damping_, 1e-10, 1e6);
+    } else if (length < 1) {
+      damping_ = std::min(3 * damping_, kRoughDamping);
+    } else {  // it is lowered only where it was most of what held the step back
+      double held = 0;
+      for (const Index e : model.entries) held += damping_ * model.reference[e] * square(move[e]);
+      if (held > -promised / 2) damping_ *= 0.2;
+    }
   }
 
   // Counts the last move if it went far on a flat objective, where no term would ever stop it.
@@ -341,7 +382,7 @@ class Solver {
     now_.rounds = 1;
     now_.was_whole = true;
     now_.first_error = error / unit;
-    damping_ *= 0.03;
+    if (!is_rough()) damping_ *= 0.03;
   }
 
   // The residual of the answer as it would be returned, at which it leaves the problem.

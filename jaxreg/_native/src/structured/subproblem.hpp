@@ -4,6 +4,9 @@
 // those usually end at the solution. Where they wander, proximal point steps bring them nearer.
 // Each of those has a smooth and convex dual, which the same Newton steps minimize under a line
 // search, whatever the conditioning of H (Li, Sun and Toh, 2018).
+//
+// On an operator, a step on a wrong face costs many products. So gradient steps always come first,
+// until the face stays the same.
 #pragma once
 
 #include "face_system.hpp"
@@ -24,9 +27,15 @@ class Subproblem {
     Index sparse = 0, rows = 0;
     for (const Index e : m_.entries) sparse += prox.l1[e] > 0 || prox.lower[e] == 0;
     for (const Coupling& each : m_.couplings) rows += each.is_envelope() ? each.map.rows : 0;
-    const bool selects = 2 * sparse > prox.size() || (prox.block && prox.block->selects);
+    selects = 2 * sparse > prox.size() || (prox.block && prox.block->selects);
     screens_ = selects && !m_.p.probed && prox.size() > 4 * kFirstRoom && 8 * rows < prox.size();
     if (!screens_) working = m_.entries;
+    auto has_kink = [&](Index e) {
+      const double width = prox.upper[e] - prox.lower[e];
+      const bool is_bounded = std::isfinite(prox.lower[e]) || std::isfinite(prox.upper[e]);
+      return width > 0 && (prox.l1[e] > 0 || is_bounded);
+    };
+    awaits_face_ = m_.p.probed && (prox.block || std::ranges::any_of(m_.entries, has_kink));
   }
 
   // Begins at `start`, and returns its error: the largest miss of the optimality conditions, over
@@ -54,12 +63,14 @@ class Subproblem {
     for (int round = 0; round < kMostRounds;) {
       // Gradient steps lead to where Newton steps have been seen to finish.
       double before = error_;
-      const bool is_near = error_ <= reach_ || accelerate(std::max(goal, reach_));
+      const double reach = awaits_face_ ? 0 : reach_;
+      const bool is_near = error_ <= reach || accelerate(std::max(goal, reach));
       if (!is_near && error_ < 0.3 * before) continue;
       before = error_;
       if (error_ > goal) follow_faces(goal);
       if (error_ <= enough) {
         reach_ = std::max(reach_, 1.5 * before);
+        patience_ = kFirstPatience;
         break;
       }
       if (is_near && error_ > 10 * enough && error_ < 0.5 * last_miss) {
@@ -89,6 +100,7 @@ class Subproblem {
   Response response;
   Indices working;
   std::vector<char> is_open;  // the other entries are held where they are
+  bool selects = false;  // whether solutions tend to be sparse
 
  private:
   static constexpr Index kFirstRoom = 64;            // for entries to join the working set
@@ -98,6 +110,8 @@ class Subproblem {
   static constexpr int kMostIdleFaces = 2;
   static constexpr double kNewtonStepsWorth = 10;  // what a run of gradient steps may cost
   static constexpr double kLongestStretch = 1e9;   // beyond this, the prox rounds w away
+  static constexpr Index kFirstPatience = 12;  // gradient steps on one face, before Newton's
+  static constexpr double kFewestAwaiting = 300;  // gradient steps that may wait for that
 
   // The model's steps on the working set. A block's prox rounds its subgradient by about ε·w/step,
   // so they are stretched until that is below the goal.
@@ -278,15 +292,24 @@ class Subproblem {
 
   // Proximal gradient steps with momentum, which restarts when it opposes the gradient (O'Donoghue
   // and Candès, 2015). Each costs one product, and they settle a face of many small pieces.
-  // Returns whether they reached the goal, for the price of a few Newton steps.
+  // Returns whether they reached the goal or an awaited face, for the price of a few Newton steps.
   bool accelerate(double goal) {
     const double worth = kNewtonStepsWorth * system_.price();
-    int count = int(std::clamp(worth, 10.0, 1000.0));
+    int count = int(std::clamp(worth, awaits_face_ ? kFewestAwaiting : 10, 1000.0));
+    Indices leaders;
+    Index steady = 0;
     Iterate last = at;
     Values change(at.w.size(), 0.0), product = change;
     for (int age = 0; count > 0; --count, poll()) {
       const double error = respond(1 / (curvature_ * unit_), nullptr);
       if (error <= goal / 2) break;
+      if (awaits_face_ && response.face.leader != leaders) {
+        leaders = response.face.leader;
+        steady = 0;
+      } else if (awaits_face_ && ++steady >= patience_) {
+        patience_ *= 2;
+        break;
+      }
       for (const Index e : working) {
         change[e] = response.z[e] - at.w[e];
         product[e] = 0;
@@ -376,8 +399,8 @@ class Subproblem {
 
   Model& m_;
   FaceSystem system_;
-  bool screens_ = false;
-  Index room_ = kFirstRoom;
+  bool screens_ = false, awaits_face_ = false;
+  Index room_ = kFirstRoom, patience_ = kFirstPatience;
   Values steps_, noise_;
   double unit_ = 1;      // `steps_` over the model's
   double rounding_ = 0;  // of a block's subgradient
