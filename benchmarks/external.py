@@ -82,3 +82,9 @@ def quantreg(quantile: float, problem: Any, tol: None) -> Answer:
     script = [_specialists_program("Rscript"), HERE / "quantreg.R"]
     arrays = {"X": problem.X, "y": problem.y, "lams": problem.lams}
     return _fits(problem, *_exchange(script, arrays, quantile))
+
+
+def mgcv(function: str, problem: Any, tol: None) -> Answer:
+    script = [_specialists_program("Rscript"), HERE / "mgcv.R"]
+    seconds, z = _exchange(script, {"X": problem.X, "y": problem.y}, function, problem.family)
+    return Answer(z, seconds=seconds)

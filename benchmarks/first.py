@@ -9,7 +9,7 @@ import functools
 import statistics
 from typing import Any
 
-from benchmarks import breadth, real, sweeps
+from benchmarks import additive, breadth, real, sweeps
 from benchmarks.case import OURS, Contender
 from benchmarks.measure import (
     CASES,
@@ -34,6 +34,7 @@ OTHERS = (
     "cox-wide",
     "cox-tall",
     "tariff",
+    *(case.name for case in additive.CASES),
 )
 NAMES = *HEADLINE, *breadth.MODELS, *OTHERS
 COLUMNS = (

@@ -15,6 +15,7 @@ import numpy as np
 import scipy.sparse
 
 from benchmarks import (
+    additive,
     breadth,
     cox,
     kernel_ridge,
@@ -38,6 +39,7 @@ CASES = {
         breadth,
         cox,
         tariff,
+        additive,
         structured,
         machines,
         kernel_ridge,

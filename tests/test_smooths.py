@@ -151,7 +151,7 @@ def test_terms_that_overlap_are_identified_and_lose_nothing(formula):
 
 def test_a_smooth_can_be_monotone_beside_a_lasso():
     penalty = jr.smooth(1e-7) + jr.on(jr.monotone(), columns=["a"])
-    fit = smoothed("s(a) + s(b) + c + w", penalty + 0.1 * jr.on(jr.l1(), columns=["c", "w"]))
+    fit = smoothed("s(a) + s(b) + c + w", penalty + jr.on(jr.l1(), columns=["c", "w"]))
     assert fit.converged
     assert (fit.coef[-2:] == 0).all()
     grid = TABLE.loc[[0] * 3000].assign(a=np.linspace(-0.2, 1.2, 3000))

@@ -30,8 +30,12 @@ from jaxreg._penalties.elementwise import box, l1
 
 _MOST_ROUNDS = 4  # of freeing coefficients
 _ENTRIES = 2**20  # of the coefficients of the regressions that are solved together
-_TOL = 1e-4  # of those regressions, which only choose directions
+_TOL = 1e-3  # of those regressions, which only choose directions
+# Their λ, in units of √(log p / n). At 1, intervals are a fifth shorter, but in simulations they
+# covered only 82 to 86% of weak effects that have correlated neighbours.
+_STRENGTH = 0.3
 _FALL = 0.7  # a regression whose residual falls to this share is repeated with a smaller λ
+_FULLEST = 0.25  # unless it has this many non-zeros for each row, and would come to fit them all
 _LEAST_RESIDUAL = 1e-5  # of a column's spread, below which it counts as collinear
 
 
@@ -137,17 +141,18 @@ def _residuals(
         raise ValueError(f"{labels[first + is_constant.argmax()]!r} is constant, so drop it")
     Z /= spreads
     width = Z.shape[1]
-    lam = np.sqrt(np.log(width) / count * min(width / count, 1))
+    lam = _STRENGTH * np.sqrt(np.log(width) / count * min(width / count, 1))
     residuals = np.hstack([A[:, :first], Z])
     for targets in np.array_split(np.arange(width), -(-width * width // _ENTRIES)):
         sizes = np.ones(len(targets))
         while width > 1 and len(targets):
-            left = Z[:, targets] - Z @ _regressions(Z, weights, targets, lam * sizes)
+            coef = _regressions(Z, weights, targets, lam * sizes)
+            left = Z[:, targets] - Z @ coef
             residuals[:, first + targets] = left
             now = np.sqrt(shares @ left**2)
             if now.min() < _LEAST_RESIDUAL:
                 raise _collinear(labels[first + targets[now.argmin()]], "others")
-            is_falling = now < _FALL * sizes
+            is_falling = (now < _FALL * sizes) & (np.count_nonzero(coef, axis=0) < _FULLEST * count)
             targets = targets[is_falling]
             sizes = now[is_falling]
     return residuals

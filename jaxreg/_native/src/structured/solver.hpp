@@ -53,8 +53,8 @@ class Solver {
 
   static constexpr double kEnvelopesShare = 1e-3;  // of its error, that a step may leave under them
 
-  // On an operator, conjugate gradients have no factor to fall back on, and envelopes would take them
-  // thousands of products. So those steps are rough and damped.
+  // On an operator, conjugate gradients have no factor to fall back on, and envelopes would take
+  // them thousands of products. So those steps are rough and damped.
   static constexpr double kRoughShare = 0.1, kRoughDamping = 1e-2;
 
   // Of the way to a far λ. A stage leaves this share of its error, or the support would swell.

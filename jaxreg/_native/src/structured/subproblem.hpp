@@ -100,7 +100,7 @@ class Subproblem {
   Response response;
   Indices working;
   std::vector<char> is_open;  // the other entries are held where they are
-  bool selects = false;  // whether solutions tend to be sparse
+  bool selects = false;       // whether solutions tend to be sparse
 
  private:
   static constexpr Index kFirstRoom = 64;            // for entries to join the working set
@@ -110,8 +110,8 @@ class Subproblem {
   static constexpr int kMostIdleFaces = 2;
   static constexpr double kNewtonStepsWorth = 10;  // what a run of gradient steps may cost
   static constexpr double kLongestStretch = 1e9;   // beyond this, the prox rounds w away
-  static constexpr Index kFirstPatience = 12;  // gradient steps on one face, before Newton's
-  static constexpr double kFewestAwaiting = 300;  // gradient steps that may wait for that
+  static constexpr Index kFirstPatience = 12;      // gradient steps on one face, before Newton's
+  static constexpr double kFewestAwaiting = 300;   // gradient steps that may wait for that
 
   // The model's steps on the working set. A block's prox rounds its subgradient by about ε·w/step,
   // so they are stretched until that is below the goal.
