@@ -19,7 +19,7 @@ from jaxreg._core.workers import Workers
 from jaxreg._native.library import core
 
 X, Y = problem()
-LOSSES = [*jr.losses._NAMED.keys() - {"perceptron", "binomial", "cox"}]
+LOSSES = [*jr.losses._NAMED.keys() - {"perceptron", "binomial", "cox", "ordinal"}]
 MEANS = {"squared": lambda z: z, "logistic": scipy.special.expit, "poisson": np.exp}
 
 

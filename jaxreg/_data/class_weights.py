@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.arrays import divide, lead, namespace
 from jaxreg._data.dataset import Dataset
@@ -16,6 +17,8 @@ def weigh_classes(data: Dataset, class_weight: Any) -> Dataset:
         raise ValueError(f"class_weight needs a classification loss, not {data.loss}")
     is_joint, xp = data.loss._is_joint, namespace(data.y, data.weights)
     shares = data.y if is_joint else xp.stack([1 - data.y, data.y], axis=-1)
+    if is_ordinal := isinstance(data.loss, losses.Ordinal):
+        shares = data.loss._members(data.y)
     masses = lead(data.entry_weights, shares) * shares  # (rows, [targets,] classes)
     if isinstance(class_weight, str) and class_weight == "balanced":
         masses = divide(masses, masses.sum(axis=0))
@@ -24,7 +27,7 @@ def weigh_classes(data: Dataset, class_weight: Any) -> Dataset:
 
     weights = masses.sum(axis=-1)
     shares = xp.where(weights[..., None] > 0, divide(masses, weights[..., None]), shares)
-    y = (shares if is_joint else shares[..., 1]).astype(data.y.dtype)
+    y = data.y if is_ordinal else (shares if is_joint else shares[..., 1]).astype(data.y.dtype)
     weights = divide(weights, weights.sum(axis=0)).astype(data.weights.dtype)
     if weights.ndim == 1:
         return dataclasses.replace(data, y=y, weights=weights)

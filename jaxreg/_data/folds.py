@@ -103,6 +103,8 @@ def strata_of(data: Dataset) -> np.ndarray:
     """Each row's class or kind of ending, or zeros where there are none to balance."""
     if isinstance(data.loss, losses.Cox):
         return data.loss._events(data.y).astype(int)
+    if isinstance(data.loss, losses.Ordinal):
+        return np.asarray(data.y, int)
     if data.classes is None:
         return np.zeros(len(data.y), int)
     codes: np.ndarray = np.unique(data.y > 0.5, axis=0, return_inverse=True)[1]

@@ -1,9 +1,11 @@
 """Reading y and its weights, which go together: an entry of weight 0 may be missing."""
 
+import itertools
 import math
 from typing import Any
 
 import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import JAXSparse
@@ -14,7 +16,9 @@ from jaxreg._core.arrays import lead, namespace
 from jaxreg._core.labels import Names, by_name
 from jaxreg._core.resources import require_room
 from jaxreg._core.sparse import intact
+from jaxreg._data.columns import Category, as_level, read_column
 from jaxreg.losses._base import Response
+from jaxreg.losses._classification import require_labels
 from jaxreg.losses._cox import is_survival
 
 _REMEDY = (
@@ -58,6 +62,8 @@ def read_response(
         raise TypeError("y is required, and is None")
     if is_survival(y) and not isinstance(loss, losses.Cox):
         raise ValueError(f"y comes from jr.survival, so it needs loss='cox', not {loss}")
+    if isinstance(loss, losses.Ordinal) and classes is None:
+        classes = _ordered_levels(y, dtype)
     names, y, weights = checks.column_names(y), _dense("y", y), None
     if sample_weight is not None:
         weights = in_order_of("sample_weight", sample_weight, names)
@@ -87,16 +93,38 @@ def read_response(
     return response._replace(y=y), weights
 
 
+def _ordered_levels(y: Any, dtype: Any) -> Names:
+    """The levels of an ordered category, from the lowest up; None for any other y."""
+    if type(y).__name__ in ("Categorical", "CategoricalIndex"):
+        import pandas
+
+        y = pandas.Series(y)
+    column = nw.from_native(y, series_only=True, pass_through=True)
+    category = read_column(column) if isinstance(column, nw.Series) else None
+    if not (isinstance(category, Category) and category.is_ordered):
+        return None
+    if empty := list(itertools.compress(category.levels, category.counts() == 0)):
+        raise ValueError(
+            f"y has an empty category: no row has the level {checks.listing(empty)}, so its cut "
+            "cannot be estimated. Drop it, as with y.cat.remove_unused_categories()"
+        )
+    require_labels(category.levels, len(category), dtype)
+    return category.levels
+
+
 def _read_labels(y: Any, loss: Any, classes: Names) -> Response | None:
     """Labels by a fitted model's classes, which new rows need not all have; None for other y."""
     if classes is None or not loss._predicts_labels or (loss._is_joint and np.ndim(y) == 2):
         return None
     _, found, codes = checks.labels("y", y)
     places = {label: place for place, label in enumerate(classes)}
+    if isinstance(loss, losses.Ordinal):  # a category's levels may be intervals, kept as text
+        found = tuple(label if label in places else as_level(label) for label in found)
     if not (unknown := [label for label in found if label not in places]):
         codes = np.array([places[label] for label in found])[codes]
-        return Response(np.eye(len(classes))[codes] if loss._is_joint else codes, classes)
-    if classes == (0, 1) and all(isinstance(v, float) and 0 < v < 1 for v in unknown):
+        return Response(np.eye(len(classes))[codes] if loss._is_joint else 1.0 * codes, classes)
+    may_be_shares = classes == (0, 1) and not loss._couples_rows
+    if may_be_shares and all(isinstance(v, float) and 0 < v < 1 for v in unknown):
         return None  # proportions
     raise ValueError(
         f"y has labels that the model lacks: {checks.listing(unknown)}. Its classes are "

@@ -1,5 +1,6 @@
 """From solved cells to the fields of a result."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,12 +9,15 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO
 
+from jaxreg import losses
 from jaxreg._backend import Cells, Engine
 from jaxreg._core.arrays import namespace
 from jaxreg._core.checks import is_traced
 from jaxreg._core.precise import uncentred
 from jaxreg._data.dataset import Dataset
+from jaxreg._data.folds import Split
 from jaxreg._kernels.matrix import Basis
+from jaxreg._native.ordinal import fitted_cuts
 from jaxreg._penalties.composite import Composite
 from jaxreg._solvers.implicit import with_derivative
 
@@ -76,13 +80,21 @@ def _intercept(level: Any, centre: Any, coef: Any, axis: int) -> Any:
 
 
 def result_fields(
-    data: Dataset, cells: Cells, engine: Engine, basis: Basis | None = None
+    data: Dataset,
+    cells: Cells,
+    engine: Engine,
+    basis: Basis | None = None,
+    resamples: Sequence[Split] = (),
 ) -> dict[str, Any]:
-    """The fields that `Fit` and `Path` share, from cells whose level is the intercept."""
-    is_cox = data.loss._couples_rows
+    """The fields that `Fit` and `Path` share, from cells whose level is the intercept.
+
+    If there are ``resamples``, they are along the first axis.
+    """
+    is_cox = isinstance(data.loss, losses.Cox)
     return {
         "intercept": _centring(data, cells.coef) if is_cox else cells.level,
         "coef": cells.coef,
+        "cuts": _cuts(data, cells.coef, resamples),
         "value": cells.value,
         "residual": cells.residual,
         "status": cells.status,
@@ -99,6 +111,15 @@ def result_fields(
         "_engine": np.int8(engine),
         "_encoding": data.encoding,
     }
+
+
+def _cuts(data: Dataset, coef: np.ndarray, resamples: Sequence[Split]) -> np.ndarray | None:
+    if not isinstance(data.loss, losses.Ordinal):
+        return None
+    if not resamples:
+        return fitted_cuts(data, data.weights, coef)
+    pairs = zip(resamples, coef, strict=True)
+    return np.stack([fitted_cuts(data, split.weights(data), own) for split, own in pairs])
 
 
 def _centring(data: Dataset, coef: Any) -> Any:

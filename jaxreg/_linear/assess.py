@@ -17,15 +17,19 @@ from jaxreg._linear.engines import solve_lone
 from jaxreg._linear.problem import Settings
 from jaxreg._linear.scores import Score, read_score
 from jaxreg._linear.theta import at_theta, joint_theta
+from jaxreg._native.ordinal import best_cuts
 from jaxreg._native.survival import held_out_deviance
 from jaxreg._penalties.penalty import Penalty
 from jaxreg.losses._classification import Classifier
+from jaxreg.losses._ordinal import above_cuts
 
 
-def assess(data: Dataset, z: np.ndarray, score: Any) -> Any:
+def assess(data: Dataset, z: np.ndarray, score: Any, cuts: Any = None) -> Any:
     """`LinearResult.score`, from z of shape (..., rows[, outputs])."""
     axes = z.shape[: z.ndim - data.offset.ndim]
     z = z.reshape(-1, *data.offset.shape)
+    if cuts is not None:
+        z = above_cuts(z, np.asarray(cuts, float).reshape(len(z), -1))
     score = _default(data.loss) if score is None else score
     if score == "deviance_explained":
         deviance = _measure(data, "deviance", z)
@@ -89,6 +93,8 @@ def read_scored(
 
 def _null_deviance(data: Dataset) -> Any:
     """A negative binomial's null model has its own θ, so that it is one baseline for every θ."""
+    if isinstance(data.loss, losses.Ordinal):
+        return _ordinal_null_deviance(data)
     if isinstance(data.loss, losses.NegativeBinomial) and data.loss._is_built_in:
         if data.outputs:
             weights = np.broadcast_to(lead(data.entry_weights, data.y), data.y.shape)
@@ -97,6 +103,17 @@ def _null_deviance(data: Dataset) -> Any:
         if data.y[data.weights > 0].any():
             data = at_theta(data, joint_theta(data, Penalty(), Settings()))
     return _measure(data, "deviance", _null_predictor(data)[None])
+
+
+def _ordinal_null_deviance(data: Dataset) -> Any:
+    """With cuts only between the levels that these rows have."""
+    used = data.weights > 0
+    y = np.unique(data.y[used], return_inverse=True)[1]
+    if not y.any():
+        return np.zeros(1)
+    z = data.offset[None, used]
+    weights = data.weights[used]
+    return data.loss.deviance(y, above_cuts(z, best_cuts(y, weights, z))) @ weights
 
 
 def _null_predictor(data: Dataset) -> Any:

@@ -1,6 +1,7 @@
 """Fitted linear models: one fit, and a path of them."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -31,6 +32,7 @@ from jaxreg._solvers.watch import History
 from jaxreg.losses._classification import Classifier
 from jaxreg.losses._links import log_odds, predicted_mean
 from jaxreg.losses._negative_binomial import is_estimated
+from jaxreg.losses._ordinal import above_cuts
 
 _SHOWN = 8  # values of λ in a printed path
 
@@ -50,6 +52,7 @@ class LinearResult(Certified):
     _has_outputs: bool = static()
     _basis: Basis | None = static()
     _: dataclasses.KW_ONLY
+    cuts: Any = None
     _has_offset: bool = static(default=False)
     _has_weights: bool = static(default=False)  # of a Cox model, whose curves need them again
     _encoding: Encoding | None = static(default=None)
@@ -67,7 +70,7 @@ class LinearResult(Certified):
 
     @property
     def classes(self) -> np.ndarray | None:
-        """A classifier's sorted labels; None for other losses."""
+        """A classifier's sorted labels, or an ordinal y's levels from the lowest up; else None."""
         return None if self._classes is None else np.array(self._classes)
 
     @property
@@ -144,7 +147,7 @@ class LinearResult(Certified):
         if not (isinstance(self.loss, Classifier) and self.loss._predicts_labels):
             return predicted_mean(self.loss, z)
         classes = np.array(self._classes)
-        index = self.loss._decide(log_odds(self.loss, z))
+        index = self.loss._decide(self._log_odds(z))
         is_numeric = isinstance(z, jax.Array) and classes.dtype.kind in "biuf"
         return jnp.asarray(classes)[index] if is_numeric else classes[index]
 
@@ -152,9 +155,12 @@ class LinearResult(Certified):
         """Class probabilities, with a last axis in the order of ``classes``."""
         if not (isinstance(self.loss, Classifier) and self.loss._has_probabilities):
             raise ValueError(
-                f"probabilities need the logistic or multinomial loss, not {self.loss}"
+                f"probabilities need the ordinal, logistic or multinomial loss, not {self.loss}"
             )
-        return self.loss._probabilities(log_odds(self.loss, self.linear_predictor(X, offset)))
+        return self.loss._probabilities(self._log_odds(self.linear_predictor(X, offset)))
+
+    def _log_odds(self, z: Any) -> Any:
+        return log_odds(self.loss, z) if self.cuts is None else above_cuts(z, self.cuts)
 
     def score(
         self, X: Any, y: Any, score: Any = None, *, sample_weight: Any = None, offset: Any = None
@@ -184,7 +190,7 @@ class LinearResult(Certified):
         data = read_scored(
             self.loss, self._output_names, shape, y, sample_weight, offset, self._classes
         )
-        return assess(data, z, score)
+        return assess(data, z, score, self.cuts)
 
     def to_frame(self, intercept: bool = False) -> Any:
         """A pandas frame with a row for each coefficient, and its value in the column ``coef``.
@@ -194,7 +200,7 @@ class LinearResult(Certified):
         ``term``, and a path with resamples adds ``selection_frequency``.
 
         Args:
-            intercept: whether to put a row named ``"intercept"`` first.
+            intercept: whether to put a row named ``"intercept"`` first, or an ordinal model's cuts.
 
         >>> jr.fit(X[:, :2], y).to_frame(intercept=True).round()
                     coef
@@ -214,14 +220,23 @@ class LinearResult(Certified):
         terms = list(self.terms or ())
         columns = {"coef": coef, **self._by_coefficient()}
         if intercept:
-            firsts = dict.fromkeys(columns, np.nan) | {"coef": self.intercept}
-            columns = {k: np.insert(v, 0, firsts[k], axis) for k, v in columns.items()}
-            labels = ["intercept", *labels]
-            terms = ["intercept", *terms]
+            names, values = self._constants(axis)
+            firsts = dict.fromkeys(columns, np.nan * values) | {"coef": values}
+            columns = {k: np.concatenate([firsts[k], v], axis) for k, v in columns.items()}
+            labels = [*names, *labels]
+            terms = ["intercept" if self.cuts is None else "cut"] * len(names) + terms
         if self._encoding and not self._basis:
             columns["term"] = np.fromiter(terms, object).reshape(-1, *last)
         axes["row" if self._basis else "feature"] = labels
         return data_frame(axes | self._output_labels(), columns)
+
+    def _constants(self, axis: int) -> tuple[list[str], np.ndarray]:
+        """The names of the intercept or of the cuts, and their values along the features' axis."""
+        if self.cuts is None:
+            return ["intercept"], np.expand_dims(self.intercept, axis)
+        return [f"{a}|{b}" for a, b in itertools.pairwise(self._classes or ())], np.asarray(
+            self.cuts
+        )
 
     def _axis_labels(self) -> dict[str, Any]:
         """The labels along each leading axis."""
@@ -255,6 +270,8 @@ class Fit(LinearResult):
         coef: (features,), or (features, T) for T targets, classes or outputs, in the data's units.
             With a kernel, it has an entry for each training row.
         intercept: a scalar, or (T,). A Cox model's is 0, unless eᶻ needs one to stay in range.
+        cuts: under the ordinal loss, (levels − 1,), rising. They stand in for the intercept, which
+            is 0. Else None.
         value: the objective.
         status: a `Status` code. This and the next two have shape (T,) for independent targets.
         residual: the larger of the relative duality gap and the KKT residual.
@@ -291,7 +308,8 @@ class Fit(LinearResult):
     def _summary(self) -> dict[str, Any]:
         coef = np.asarray(self.coef)
         rows: dict[str, Any] = {"loss": self.loss, "formula": self.formula, "classes": self.classes}
-        rows |= {"intercept": self.intercept, "kernel": self.kernel}
+        rows |= {"intercept": self.intercept} if self.cuts is None else {"cuts": self.cuts}
+        rows["kernel"] = self.kernel
         rows["coef"] = f"{np.count_nonzero(coef)} of {coef.size} non-zero"
         if coef.ndim == 1 + self._has_outputs and not self._basis:
             outputs = next(iter(self._output_labels().values()), None)
@@ -311,6 +329,7 @@ class Fit(LinearResult):
         return self._replace(
             coef=blend(self.coef, other.coef),
             intercept=blend(self.intercept, other.intercept),
+            cuts=None if self.cuts is None else blend(self.cuts, other.cuts),
             status=unless_moved(self.status, int(Status.INTERPOLATED)),
             residual=unless_moved(self.residual, np.nan),
             value=unless_moved(self.value, np.nan),
@@ -453,7 +472,7 @@ class Path(LinearResult):
 
     def _pick(self, choose: Any, choose_coef: Any = None) -> Fit:
         fields = {name: vars(self)[name] for name in LinearResult.__dataclass_fields__}
-        for name in ("intercept", "value", "steps", "multiplier", "status", "residual"):
+        for name in ("intercept", "cuts", "value", "steps", "multiplier", "status", "residual"):
             fields[name] = None if fields[name] is None else choose(fields[name])
         return Fit(**{**fields, "coef": (choose_coef or choose)(self.coef)})
 
@@ -467,6 +486,8 @@ class Path(LinearResult):
         for name in ("intercept", "value", "multiplier", "converged", "status", "residual"):
             if (values := getattr(self, name)) is not None:
                 variables[name] = ((*self.axes, *outputs)[: np.ndim(values)], values)
+        if self.cuts is not None:
+            variables["cuts"] = ((*self.axes, "cut"), self.cuts)
         if self.resamples is not None:
             dims = variables["coef"][0]
             variables["selection_frequency"] = (dims, self.selection_frequency)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,9 +18,11 @@ from jaxreg._core.checks import is_traced
 from jaxreg._core.processes import over_rows
 from jaxreg._data.dataset import Dataset
 from jaxreg._data.folds import Split
+from jaxreg._native.ordinal import best_cuts
 from jaxreg._native.survival import concordances, held_out_deviance
 from jaxreg.losses._cox import given_survival
 from jaxreg.losses._links import log_odds, predicted_mean
+from jaxreg.losses._ordinal import above_cuts
 from jaxreg.losses._own import on_rows
 
 _MOST_ROWS = 4096  # read at once
@@ -29,10 +31,15 @@ _CACHED = 2**16  # predictions scored at once
 
 _OF_ROWS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "deviance": lambda loss, y, z: loss._deviances(y, z),
-    "squared_error": lambda loss, y, z: (y - loss._means(z)) ** 2,
-    "absolute_error": lambda loss, y, z: abs(y - loss._means(z)),
+    "squared_error": lambda loss, y, z: (y - _predicted(loss, z)) ** 2,
+    "absolute_error": lambda loss, y, z: abs(y - _predicted(loss, z)),
     "misclassification": lambda loss, y, z: loss._misclassified(y, log_odds(loss, z)),
 }
+
+
+def _predicted(loss: losses.Loss, z: Any) -> Any:
+    """What y is compared with. An ordinal y is the place of its level."""
+    return loss._expected_place(z) if isinstance(loss, losses.Ordinal) else loss._means(z)
 
 
 def _centred(values: Any, shares: Any) -> Any:
@@ -112,9 +119,12 @@ class Score:
         weights = weights if weights.ndim == 1 else weights[:, *columns]
         if paths.squared_error is not None:
             return np.asarray(_explained(paths.squared_error, y, weights / weights.sum()))
+        if isinstance(data.loss, losses.Ordinal):
+            parts = held_out_log_odds(job, paths, test)
+            return np.concatenate([self.of_rows(data, False, y, z, weights) for z in parts])
         offset = data.offset[test, *columns]
         coef, level = paths.cells[:2]
-        parts = []
+        scores = []
         most = min(count, _CACHED // offset.size + 1) if paths.predictor is not None else count
         for lams in pieces(range(count), job.fitting(6 * offset.size, most)):
             part = slice(lams.start, lams.stop)
@@ -122,9 +132,9 @@ class Score:
                 z = product(job, test, paths.centre, coef[part]) + level[part, None]
             else:
                 z = paths.predictor[part] if used.all() else paths.predictor[part][:, used]
-            parts.append(self.of_rows(data, bool(job.n_targets), y, z + offset, weights))
+            scores.append(self.of_rows(data, bool(job.n_targets), y, z + offset, weights))
             job.workers.check()
-        return np.concatenate(parts)
+        return np.concatenate(scores)
 
     def as_pure(self, loss: losses.Loss) -> PureScore | None:
         """For a program's padded rows; None if it needs exactly a fold's."""
@@ -148,7 +158,8 @@ class Score:
         if xp is not np or not weights.all():
             z = xp.where(lead(weights, z[0]) > 0, z, 0)
         if self.name in _OF_COLUMNS:
-            scores = _OF_COLUMNS[self.name](y, predicted_mean(loss, z), divide(weights, totals))
+            predicted = _predicted(loss, z) if loss._is_built_in else predicted_mean(loss, z)
+            scores = _OF_COLUMNS[self.name](y, predicted, divide(weights, totals))
             has_rows = xp.broadcast_to(totals > 0, scores.shape)
             if by_target:
                 return xp.where(has_rows, scores, np.nan)
@@ -235,6 +246,8 @@ def _lack(name: str, data: Dataset, test: Any) -> tuple[str, str] | None:
         return "two held-out rows or more", "has one"
     if name == "auc":
         y = data.y[test]
+        if isinstance(data.loss, losses.Ordinal):
+            y = y[:, None] > np.arange(data.y.max())
         has_both = [(lead(weights > 0, y) & side).any(axis=0) for side in (y > 0, y < 1)]
         if not np.all(np.logical_and(*has_both) | (counts == 0)):
             return "every class in the held-out rows", "lacks one"
@@ -252,6 +265,24 @@ def _cox_deviance(job: Job, paths: Paths) -> np.ndarray:
         z = product(job, split.scored_rows(job.data), paths.centre, coef[lams.start : lams.stop])
         parts.append(Score("deviance").of_split(job.data, False, split, z))
     return np.concatenate(parts)
+
+
+def scored_shape(data: Dataset) -> tuple[int, ...]:
+    """The shape of the z that scores get, on all the rows. An ordinal loss has one for each cut."""
+    cuts = (len(data.classes or ()) - 1,) if isinstance(data.loss, losses.Ordinal) else ()
+    return *data.offset.shape, *cuts
+
+
+def held_out_log_odds(job: Job, paths: Paths, test: np.ndarray) -> Iterator[np.ndarray]:
+    """(some λ, rows, cuts): of an ordinal fold's held-out rows, under that fold's own cuts."""
+    data = job.data
+    coef = paths.cells.coef
+    weights = job.splits[paths.split].weights(data)
+    entries = 3 * len(data.y) + 8 * len(test) * scored_shape(data)[1]
+    for lams in pieces(range(len(coef)), job.fitting(entries, len(coef))):
+        z = product(job, np.arange(len(data.y)), None, coef[lams.start : lams.stop]) + data.offset
+        yield above_cuts(z[:, test], best_cuts(data.y, weights, z))
+        job.workers.check()
 
 
 def product(job: Job, rows: np.ndarray, centre: Any, coef: np.ndarray) -> np.ndarray:
@@ -312,6 +343,8 @@ def _by_column(score: Callable[..., Any], y: Any, z: Any, weights: Any) -> Any:
 def _auc(loss: Any, y: Any, z: Any, weights: Any) -> Any:
     """The chance that a positive row outranks a negative one; over columns, the mean of that."""
     xp = namespace(z)
+    if y.ndim < z.ndim:  # an ordinal y, which is above each cut or not
+        y = y[:, None] > np.arange(z.shape[1])
     if y.ndim == 2:
         return xp.nanmean(_by_column(functools.partial(_auc, loss), y, loss._ranking(z), weights))
     order = xp.argsort(z)

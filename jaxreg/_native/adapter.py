@@ -52,6 +52,8 @@ def loss_of(loss: losses.Loss, y: np.ndarray) -> Any:
     match loss:
         case losses.Cox():
             return core().Cox(*RiskSets.of(y)[:4], loss.ties == "efron")
+        case losses.Ordinal():
+            return core().Ordinal(y.astype(np.int64))
         case losses.Logistic():
             return core().Logistic()
         case losses.Multinomial():

@@ -23,6 +23,7 @@ from jaxreg._newton.cox import RiskSetLoss
 from jaxreg._penalties.bounded import with_bound_times
 from jaxreg._penalties.composite import Composite, resolve
 from jaxreg._penalties.penalty import Penalty
+from jaxreg.losses._ordinal import refuse_jax_engine
 from jaxreg.losses._own import first_intercepts
 
 
@@ -40,6 +41,8 @@ class Model(Module):
     def of(cls, job: Job, shards: Shards | None = None) -> "Model":
         data = job.data
         loss = data.boundary.cast(data.loss)
+        if isinstance(loss, losses.Ordinal):
+            refuse_jax_engine()
         is_cox = isinstance(loss, losses.Cox)
         if is_cox and not job.is_held:
             raise ValueError(

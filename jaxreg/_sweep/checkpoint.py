@@ -19,7 +19,7 @@ from jaxreg._core.processes import from_each
 from jaxreg._data.folds import Split
 from jaxreg._kernels.kernel import Kernel
 from jaxreg._linear.problem import step_limit
-from jaxreg._linear.scores import Score
+from jaxreg._linear.scores import Score, scored_shape
 from jaxreg._migrations import is_first_checkpoint
 from jaxreg._penalties.custom import Custom, CustomProx, CustomSet
 from jaxreg._penalties.penalty import Penalty
@@ -157,7 +157,8 @@ def fingerprints(
     values = [[probed(penalty, w, probes_all) for w in _probes(coef)] for penalty in penalties]
     if score and score.function:
         test = next(s.test for s in job.splits if s.test is not None and data.weights[s.test].any())
-        arguments = data, bool(job.n_targets), data.y[test], _probes(data.offset[test])[2:4]
+        z = np.empty((len(test), *scored_shape(data)[1:]), data.offset.dtype)
+        arguments = data, bool(job.n_targets), data.y[test], _probes(z)[2:4]
         score = score.name, score.of_rows(*arguments, data.entry_weights[test])  # type: ignore[assignment]
     function = kernel.kind if isinstance(kernel, Kernel) else kernel
     with jax.enable_x64(data.y.dtype == np.float64 or jax.config.jax_enable_x64):

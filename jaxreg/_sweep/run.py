@@ -131,14 +131,14 @@ def _job(
 
 
 def _path(
-    fields: Callable[[Cells], dict[str, Any]],
+    fields: Callable[..., dict[str, Any]],
     plan: Plan,
     cells: Cells,
     lams: Numbers,
     resampling: object,
 ) -> Path:
     def path_of(splits: int | slice, axes: tuple[str, ...], resamples: Path | None) -> Path:
-        own = fields(cells.at(splits))
+        own = fields(cells.at(splits), resamples=plan.kept[1:] if splits else ())
         return Path(**own, lams=lams, grid=plan.grid, axes=axes, resamples=resamples)
 
     if len(plan.kept) == 1:

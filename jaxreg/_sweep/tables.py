@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreg import losses
 from jaxreg._backend import Cells, Job, Paths, PureBackend, Task
 from jaxreg._core.arrays import namespace
 from jaxreg._data.folds import Split
 from jaxreg._linear.assembly import as_returned
 from jaxreg._linear.engines import choose_backend
-from jaxreg._linear.scores import Score, product
+from jaxreg._linear.scores import Score, held_out_log_odds, product, scored_shape
 from jaxreg._penalties.composite import Composite
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._sweep.extension import Extension
@@ -40,6 +41,8 @@ def _blank(job: Job, kept: tuple[int, ...], every: tuple[int, ...], n_coef: int)
 
 def held_out_predictor(job: Job, paths: Paths, test: np.ndarray) -> Any:
     """The linear predictor of the held-out rows, as the fold's own `Fit` would give it."""
+    if isinstance(job.data.loss, losses.Ordinal):
+        return np.concatenate(list(held_out_log_odds(job, paths, test)))
     z = paths.predictor
     coef, level = paths.cells[:2]
     data = job.data
@@ -70,7 +73,7 @@ class Tables:
         self._lock = threading.Lock()
         self.cells = _blank(job, (n_kept, *orders.shape), (len(job.splits), *orders.shape), n_coef)
         self.scores = np.full_like(self.cells.value, np.nan)
-        shape = *orders.shape, *job.data.offset.shape  # the folds' predictors share a table
+        shape = *orders.shape, *scored_shape(job.data)  # the folds' predictors share a table
         self.held_out = np.full(shape, np.nan, self.scores.dtype) if keep else None
 
     def record(self, point: int, segment: slice, paths: Paths) -> None:

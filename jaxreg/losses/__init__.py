@@ -15,6 +15,7 @@ from jaxreg.losses._classification import Binomial, Logistic, Multinomial, Squar
 from jaxreg.losses._cox import Cox
 from jaxreg.losses._kinked import Absolute, EpsilonInsensitive, Hinge, Perceptron, Quantile
 from jaxreg.losses._negative_binomial import NegativeBinomial, _EstimatedNegativeBinomial
+from jaxreg.losses._ordinal import Ordinal
 from jaxreg.losses._regression import (
     Gamma,
     Huber,
@@ -36,6 +37,7 @@ __all__ = [
     "Loss",
     "Multinomial",
     "NegativeBinomial",
+    "Ordinal",
     "Perceptron",
     "Poisson",
     "Quantile",

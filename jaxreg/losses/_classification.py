@@ -78,6 +78,17 @@ def _require_two(classes: tuple[Any, ...]) -> None:
         raise ValueError(f"y must have two classes or more, but has only {checks.listing(classes)}")
 
 
+def require_labels(classes: tuple[Any, ...], rows: int, dtype: Any) -> None:
+    """Refuse too few classes, and so many that they can hardly be meant as such."""
+    _require_two(classes)
+    has_fractions = any(isinstance(label, float) and label % 1 for label in classes)
+    if has_fractions and 2 * len(classes) > rows:
+        raise ValueError(f"y must hold class labels, but has {len(classes)} distinct numbers")
+    what = f"{len(classes):,} classes of {rows:,} rows"
+    remedy = "merge rare classes, and check that y holds labels, not ids or amounts"
+    require_room(what, _COPIES * rows * len(classes), dtype, remedy)
+
+
 def _are_proportions(values: tuple[Any, ...]) -> bool:
     """Whether sorted ``values`` are numbers in [0, 1], and not just its ends."""
     ends = values[:1] + values[-1:]
@@ -197,13 +208,7 @@ class Multinomial(Classifier, Likelihood):
         if checks.is_traced(y):
             raise ValueError("under a JAX transformation, the multinomial loss needs a one-hot y")
         _, classes, codes = checks.labels("y", y)
-        _require_two(classes)
-        has_fractions = any(isinstance(label, float) and label % 1 for label in classes)
-        if has_fractions and 2 * len(classes) > len(codes):
-            raise ValueError(f"y must hold class labels, but has {len(classes)} distinct numbers")
-        what = f"{len(classes):,} classes of {len(codes):,} rows"
-        remedy = "merge rare classes, and check that y holds labels, not ids or amounts"
-        require_room(what, _COPIES * len(codes) * len(classes), dtype, remedy)
+        require_labels(classes, len(codes), dtype)
         return Response(codes[..., None] == np.arange(len(classes)), classes)
 
     def _read_traced(self, y: Array, weights: Array) -> tuple[Array, Any]:

@@ -86,6 +86,8 @@ class RegularizedClassifier(LabelEstimator, _Regularized):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         rows, loss = self._read_labels(X, y, sample_weight), losses._as_loss(self.loss)
+        if isinstance(loss, losses.Ordinal):
+            raise ValueError("RegularizedClassifier has no cuts; for the ordinal loss use jr.fit")
         rows = rows.with_every_class()
         if isinstance(loss, losses.Logistic) and loss._is_built_in and len(self.classes_) > 2:
             loss = losses.Multinomial()

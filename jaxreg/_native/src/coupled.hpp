@@ -1,4 +1,4 @@
-// Hessians of losses in which a row's outputs act together.
+// Hessians of losses in which a row's outputs, or the rows, act together.
 #pragma once
 
 #include "hessian.hpp"
@@ -154,6 +154,45 @@ class CrossHessian final : public RowHessian {
   }
 
   Values cross_;
+};
+
+// diag(h), less terms that tie the rows together. Coordinate steps see only diag(h), which is
+// larger, so that they stay as cheap as a column is sparse.
+class CoupledRowsHessian : public RowHessian {
+ public:
+  using RowHessian::RowHessian;
+
+  void block(List rows, List columns, double* out) override {
+    Values images(std::min<Index>(kChunk, std::ssize(columns)) * n_), products;
+    double* parts[kChunk];
+    for (Index first = 0; first < std::ssize(columns); first += kChunk) {
+      const Index count = std::min(kChunk, std::ssize(columns) - first);
+      for (Index b = 0; b < count; ++b) {
+        std::ranges::fill(buffer_, 0.0);
+        X_.axpy(columns[first + b], 1, nullptr, buffer_.data());
+        multiply(buffer_.data(), &images[b * n_]);
+      }
+      products.assign(rows.size() * count, 0.0);
+      for (Index top = 0; top < n_; top += X_.height) {
+        for (Index b = 0; b < count; ++b) parts[b] = &images[b * n_ + top];
+        X_.correlate(top, rows, parts, count, products.data());
+        poll();
+      }
+      for (Index a = 0; a < std::ssize(rows); ++a) {
+        for (Index b = 0; b < count; ++b)
+          out[(first + b) * std::ssize(rows) + a] = products[a * count + b];
+      }
+    }
+  }
+  Product rough(List /*list*/, bool /*is_long*/) override { return {}; }
+
+ private:
+  // out = the Hessian in z, times v.
+  virtual void multiply(const double* v, double* out) = 0;
+
+  void image(Index /*k*/, Index /*top*/, Index /*size*/, double* out) override {
+    multiply(dz.data(), out);
+  }
 };
 
 }  // namespace jaxreg

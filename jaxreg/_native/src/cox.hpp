@@ -61,12 +61,11 @@ struct Risks {
   std::vector<Tie> ties;
 };
 
-// diag(h), less a term of rank one for each logarithm. Coordinate steps see only diag(h), which is
-// larger, so that they stay as cheap as a column is sparse.
-class CoxHessian final : public RowHessian {
+// diag(h), less a term of rank one for each logarithm.
+class CoxHessian final : public CoupledRowsHessian {
  public:
   CoxHessian(const Design& design, Values curvature, const RiskSets& sets, Risks risks)
-      : RowHessian(design, std::move(curvature)),
+      : CoupledRowsHessian(design, std::move(curvature)),
         sets_(sets),
         u_(std::move(risks.u)),
         tops_(std::move(risks.tops)),
@@ -81,33 +80,10 @@ class CoxHessian final : public RowHessian {
     }
   }
 
-  void block(List rows, List columns, double* out) override {
-    Values images(std::min<Index>(kChunk, std::ssize(columns)) * n_), products;
-    double* parts[kChunk];
-    for (Index first = 0; first < std::ssize(columns); first += kChunk) {
-      const Index count = std::min(kChunk, std::ssize(columns) - first);
-      for (Index b = 0; b < count; ++b) {
-        std::ranges::fill(buffer_, 0.0);
-        X_.axpy(columns[first + b], 1, nullptr, buffer_.data());
-        multiply(buffer_.data(), &images[b * n_]);
-      }
-      products.assign(rows.size() * count, 0.0);
-      for (Index top = 0; top < n_; top += X_.height) {
-        for (Index b = 0; b < count; ++b) parts[b] = &images[b * n_ + top];
-        X_.correlate(top, rows, parts, count, products.data());
-        poll();
-      }
-      for (Index a = 0; a < std::ssize(rows); ++a) {
-        for (Index b = 0; b < count; ++b)
-          out[(first + b) * std::ssize(rows) + a] = products[a * count + b];
-      }
-    }
-  }
   double energy() override {
     multiply(dz.data(), buffer_.data());
     return std::max(dot(centred_, buffer_), 0.0);
   }
-  Product rough(List /*list*/, bool /*is_long*/) override { return {}; }
 
   // A move whose entries differ by δ at most leaves e^(−δ) of the curvature.
   bool is_kept_by(const RowHessian& /*far*/, const Moves& /*moves*/) const override {
@@ -120,12 +96,8 @@ class CoxHessian final : public RowHessian {
   }
 
  private:
-  void image(Index /*k*/, Index /*top*/, Index /*size*/, double* out) override {
-    multiply(dz.data(), out);
-  }
-
   // A constant within a block changes nothing. It is taken off first, so that it gives exactly 0.
-  void multiply(const double* v, double* out) {
+  void multiply(const double* v, double* out) override {
     for (Index i = 0; i < sets_.rows; ++i) {
       centred_[i] = v[i] - v[tops_[sets_.block_of[i]]];
       weighted_[i] = u_[i] * centred_[i];

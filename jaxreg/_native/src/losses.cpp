@@ -3,6 +3,7 @@
 
 #include "arrays.hpp"
 #include "cox.hpp"
+#include "ordinal.hpp"
 
 namespace jaxreg {
 namespace {
@@ -79,10 +80,8 @@ void make_cox(Cox* self, const Numbers& first, const Numbers& last, const Number
 
 // measure(weights, z) for each row of `predictors`. Both of its arguments are padded.
 template <class Measure>
-std::vector<double> tabulate(const Cox& loss, const In<1>& weights, const In<2>& predictors,
-                             Measure measure) {
-  const Index rows = loss.sets.rows;
-  std::vector<double> found(predictors.shape(0));
+auto tabulate(Index rows, const In<1>& weights, const In<2>& predictors, Measure measure) {
+  std::vector<decltype(measure(nullptr, nullptr))> found(predictors.shape(0));
   require_shape(weights, {rows}, "weights");
   require_shape(predictors, {std::ssize(found), rows}, "z");
   in_background(nb::none(), [&](Index& /*solved*/) {
@@ -98,15 +97,24 @@ std::vector<double> tabulate(const Cox& loss, const In<1>& weights, const In<2>&
 
 std::vector<double> deviances(const Cox& loss, const In<1>& weights, const In<2>& predictors) {
   Maybe<double> least;
-  return tabulate(loss, weights, predictors, [&](const double* v, const double* z) {
+  return tabulate(loss.sets.rows, weights, predictors, [&](const double* v, const double* z) {
     if (!least) least = loss.infimum(v);
     return 2 * (loss.value(v, z) - *least);
   });
 }
 
 std::vector<double> concordances(const Cox& loss, const In<1>& weights, const In<2>& predictors) {
-  return tabulate(loss, weights, predictors,
+  return tabulate(loss.sets.rows, weights, predictors,
                   [&](const double* v, const double* z) { return loss.sets.concordance(v, z); });
+}
+
+auto best_cuts(const Ordinal& loss, const In<1>& weights, const In<2>& predictors) {
+  return tabulate(loss.levels.rows(), weights, predictors, [&](const double* v, const double* z) {
+    const Cuts cuts(loss.levels, v, z);
+    std::vector<double> found(cuts.at.begin() + 1, cuts.at.end() - 1);
+    for (double& cut : found) cut += cuts.centre;
+    return found;
+  });
 }
 
 // Each row's slope and curvature. All the arrays have the shape (outputs, padded rows).
@@ -152,6 +160,9 @@ void bind_losses(nb::module_& module) {
   nb::class_<NegativeBinomial, Loss>(module, "NegativeBinomial").def(nb::init<double>());
   nb::class_<Callback, Loss>(module, "Callback")
       .def(nb::init<nb::callable, Maybe<nb::callable>>(), any, maybe);
+  nb::class_<Ordinal, Loss>(module, "Ordinal")
+      .def("__init__", [](Ordinal* self, const Numbers& codes) { new (self) Ordinal(flat(codes)); })
+      .def("cuts", best_cuts);
   nb::class_<Cox, Loss>(module, "Cox")
       .def("__init__", make_cox)
       .def("deviances", deviances)
