@@ -13,6 +13,7 @@ from scipy.stats import nbinom, poisson
 from support import close, compilations
 
 import jaxreg as jr
+from jaxreg._sweep.checkpoint import Checkpoint
 from jaxreg.losses import NegativeBinomial
 
 NB = "negative_binomial"
@@ -146,6 +147,17 @@ def test_an_estimate_is_stored_and_resumed(tmp_path):
     for path in (again, jr.load(file), pickle.loads(pickle.dumps(first))):
         assert path.loss.theta == first.loss.theta
         assert repr(path) == repr(first)
+
+
+def test_an_older_checkpoints_scores_are_not_mixed_with_new_ones(tmp_path, monkeypatch):
+    def scores(**options):
+        return jr.cross_validate(X, Y, NegativeBinomial(2), lams=[0.1], folds=3, **options).scores
+
+    with monkeypatch.context() as older:
+        older.setattr(Checkpoint, "reseal", lambda self, change: None)
+        older.setattr(NegativeBinomial, "_least_deviance", lambda self, y: 0)
+        assert (scores(checkpoint=tmp_path) < 1).all()
+    close(scores(checkpoint=tmp_path), scores())
 
 
 def test_a_level_with_no_counts_does_not_spoil_a_sweep():

@@ -87,6 +87,10 @@ class Checkpoint:
         self._seal = digest((self._seal, lams))
         return lams
 
+    def reseal(self, change: str) -> None:
+        """Have the chunks that were kept before some ``change`` solved again."""
+        self._seal = digest((self._seal, change))
+
     def part(self, name: str, count: int) -> "Checkpoint":
         """A folder within this one, for the chunks of ``count`` more λ."""
         part = copy.copy(self)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg import losses
 from jaxreg._backend import Backend, Cells, Job, Paths, Task
 from jaxreg._core.boundary import warn
 from jaxreg._core.processes import from_each
@@ -54,6 +55,9 @@ class Schedule:
 
         self.lams = checkpoint.lams(choose_lams) if checkpoint else choose_lams()
         self.lams = self.lams.repeat(plan.n_mixes, axis=1)
+        is_of_counts = isinstance(job.data.loss, losses.NegativeBinomial)
+        if checkpoint and is_of_counts and score == Score("deviance"):
+            checkpoint.reseal("the whole likelihood")  # older scores lack its terms in θ
 
     def solve(self) -> Tables:
         """Cells and scores, with the axes (split, grid point, λ, ...).

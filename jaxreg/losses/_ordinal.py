@@ -47,6 +47,8 @@ class Ordinal(Classifier):
         if checks.is_traced(y):
             refuse_jax_engine()
         _, classes, codes = checks.labels("y", y)
+        if codes.ndim != 1:
+            raise ValueError(f"the ordinal loss takes one y, of shape (rows,), not {codes.shape}")
         if not all(isinstance(label, numbers.Real | Decimal) for label in classes):
             raise ValueError(
                 f"the ordinal loss needs a y with an order, and {checks.listing(classes)} have "
@@ -55,11 +57,6 @@ class Ordinal(Classifier):
             )
         require_labels(classes, len(codes), dtype)
         return Response(codes.astype(float), classes)
-
-    def _shape_of_z(self, y: Any) -> tuple[int, ...]:
-        if y.ndim != 1:
-            raise ValueError(f"the ordinal loss takes one y, of shape (rows,), not {y.shape}")
-        return (len(y),)
 
     def _members(self, y: Any) -> Any:
         return y[:, None] == np.arange(y.max() + 1)
