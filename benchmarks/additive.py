@@ -50,7 +50,7 @@ def error(problem: Additive, output: Any) -> float:
 
 
 def _contenders(function: str) -> tuple[Contender, ...]:
-    names = {"gam": ["gam"], "bam": ["bam", "bam, discrete"]}[function]
+    names = {"gam": ["gam", "gam, cubic splines"], "bam": ["bam", "bam, discrete"]}[function]
     peers = (Contender(name, functools.partial(external.mgcv, name), digits=None) for name in names)
     return Contender(OURS, jaxreg), *peers
 
@@ -67,3 +67,4 @@ CASES = [
     for function, rows in SIZES.items()
     for family in FAMILIES
 ]
+NAMES = tuple(case.name for case in CASES)

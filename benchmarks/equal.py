@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import breadth
+from benchmarks import additive, breadth
 from benchmarks.case import OURS, Case, Contender
 from benchmarks.measure import (
     CASES,
@@ -23,7 +23,7 @@ from benchmarks.measure import (
     take_turns,
 )
 
-NAMES = tuple(name for name in CASES if name not in breadth.MODELS)
+NAMES = tuple(name for name in CASES if name not in (*breadth.MODELS, *additive.NAMES))
 
 
 def calibrate(

@@ -34,7 +34,7 @@ OTHERS = (
     "cox-wide",
     "cox-tall",
     "tariff",
-    *(case.name for case in additive.CASES),
+    *additive.NAMES,
 )
 NAMES = *HEADLINE, *breadth.MODELS, *OTHERS
 COLUMNS = (

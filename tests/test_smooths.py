@@ -132,6 +132,7 @@ def test_weights_go_by_position_or_by_name():
         "s(a, by=g)",
         "s(a, by=w) + w",
         "s(a) * g",
+        "s(a) + s(a, by=I(1 * I(b > 4)))",
         "0 + s(a) + s(b)",
         "s(np.log(b), by=C(event))",
     ],
@@ -272,6 +273,15 @@ def test_the_model_is_stored_as_data():
     assert "te(b, c)[" not in repr(tuning.inference)
 
 
+def test_a_stored_model_always_loads():
+    """Never write this file again: it stands for the ones that users hold."""
+    formula = "s(a, by=g) + s(b) + te(b, c, cyclic=[False, True])"
+    loaded = jr.load(STORED.parent / "stored/version-3-smooths.npz")
+    fresh = reml(formula=formula).inference
+    close(loaded.inference.interval(TABLE), fresh.interval(TABLE), 1e-4)
+    close(list(loaded.edf.values()), list(fresh.edf.values()), 1e-3)
+
+
 def test_a_sweep_and_a_callers_own_s():
     cv = jr.cross_validate(TABLE, Y, penalty=jr.smooth(), formula="s(a) + s(b)", lams=20)
     assert np.std(cv.predict(TABLE) - TRUTH) < 1.3 * MGCV["gaussian"]["error"]
@@ -310,6 +320,7 @@ def test_held_out_tuning_needs_no_start_and_tells_data_sets_apart():
         ("s(a, cyclic='yes')", "True or False"),
         ("s(a, lower_bound=0)", "need cyclic=True"),
         ("s(a, cyclic=True, lower_bound=2)", "must be below"),
+        ("s(a, by=I(b > 4))", r"by=C\(I\(b > 4\)\) for a curve for each"),
         ("s(a, by=h)", "no such column"),
         ("s(np.log(a - 0.5))", "NaN or infinite"),
         ("s(a.rank())", "Make anything else a column"),

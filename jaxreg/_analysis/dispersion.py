@@ -24,7 +24,7 @@ def check_dispersion(loss: losses.Loss, dispersion: object) -> None:
 def why_no_likelihood(data: Dataset, sample_weight: Any, dispersion: object) -> str | None:
     """What keeps the loss from being a likelihood of a known scale, if anything does."""
     loss = data.loss
-    if loss._is_built_in and not isinstance(loss, Likelihood | losses.Cox):
+    if loss._is_built_in and not (isinstance(loss, Likelihood) or loss._couples_rows):
         return f"{loss} is no likelihood"
     is_scaled = (
         _is_dispersed(loss) or loss._couples_rows or has_unit_dispersion(data, sample_weight)

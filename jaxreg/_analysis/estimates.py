@@ -128,6 +128,8 @@ class Inference(Certified):
         if kind not in ("mean", "prediction"):
             raise ValueError(f"kind must be 'mean' or 'prediction', not {kind!r}")
         fit = self.fit
+        if fit.cuts is not None:
+            raise ValueError("an ordinal model's cuts have no errors here, so it has no intervals")
         predictor = fit.linear_predictor(X, offset)
         design = self._design(X)
         z = np.asarray(predictor, float)
@@ -225,7 +227,7 @@ class Inference(Certified):
         ]
         header = "", "coef", "se", "t" if np.isfinite(self.df).any() else "z", "p", "lower", "upper"
         caption = f"with {100 * self.level:g}% intervals"
-        if self.fit.loss._is_shift_invariant and self.fit._classes:
+        if self.fit.loss._is_shift_invariant and self.fit._has_outputs and self.fit._classes:
             caption += f", against class {self.fit._classes[0]}"
         if np.isnan(columns["se"]).any():
             caption += "; nan where an estimate rests on a single row or group"

@@ -22,7 +22,7 @@ from jaxreg._analysis.estimates import Inference, parameter_labels
 from jaxreg._analysis.information import (
     expected_information,
     inverse_of,
-    of_cox,
+    of_coupled_rows,
     of_rows,
     pearson_sum,
 )
@@ -203,7 +203,7 @@ def _robust(
 ) -> Inference:
     loss = fit.loss
     arrays = observed.design, observed.y, observed.predictor(fit), observed.weights
-    found = of_cox(loss, *arrays) if isinstance(loss, losses.Cox) else of_rows(loss, *arrays)
+    found = (of_coupled_rows if loss._couples_rows else of_rows)(loss, *arrays)
     inverse = inverse_of(found.matrix, found.sizes, labels_by_output(observed, fit))
     outputs = len(inverse) // observed.design.shape[1]
     report = observed.report(outputs)

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import scipy.linalg
 import scipy.sparse
+import scipy.special
 
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._native.adapter import derivatives
+from jaxreg._native.ordinal import best_cuts
 from jaxreg.losses._base import Likelihood
 from jaxreg.losses._coupling import convexified
 from jaxreg.losses._links import predicted_mean
@@ -119,8 +121,8 @@ def expected_information(
     loss: losses.Loss, A: Any, y: Any, z: Any, weights: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """The matrix of the plain errors, and the sizes of the terms that make up its diagonal."""
-    if isinstance(loss, losses.Cox):
-        return of_cox(loss, A, y, z, weights)[:2]
+    if loss._couples_rows:
+        return of_coupled_rows(loss, A, y, z, weights)[:2]
     matrix = grams(A, _expected_curvatures(loss, y, z, weights))
     return matrix, abs(matrix.diagonal())
 
@@ -157,6 +159,13 @@ def roots_of(hessians: np.ndarray) -> np.ndarray:
     return np.asarray(np.sqrt(np.maximum(values, 0))[..., None] * vectors.swapaxes(1, 2))
 
 
+def of_coupled_rows(loss: losses.Loss, A: Any, y: Any, z: Any, weights: Any) -> Information:
+    """For a loss from which a baseline hazard or the cuts have been eliminated."""
+    if isinstance(loss, losses.Cox):
+        return of_cox(loss, A, y, z, weights)
+    return of_ordinal(A, y, z, weights)
+
+
 def cox_slopes(likelihood: PartialLikelihood, weights: np.ndarray, z: np.ndarray) -> np.ndarray:
     """(rows, 1): the gradient in z of the sum of the losses."""
     _, risks, tie_weights, shares, denominators = likelihood.at(z, weights)
@@ -187,3 +196,43 @@ def of_cox(loss: losses.Cox, A: Any, y: Any, z: Any, weights: Any) -> Informatio
     design = np.c_[A - expected @ A / expected.sum(), np.ones(len(A))]
     matrix = whole - gram(means, tie_weights)
     return Information(matrix, whole.diagonal(), scores, design, np.sqrt(expected)[:, None, None])
+
+
+def _beyond_cuts(y: Any, z: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's chances of a lower level and of a higher one, and the gap between its cuts."""
+    cuts = np.r_[-np.inf, best_cuts(y, weights, z[None])[0], np.inf]
+    lower, upper = cuts[y.astype(int)], cuts[y.astype(int) + 1]
+    return scipy.special.expit(lower - z), scipy.special.expit(z - upper), upper - lower
+
+
+def ordinal_slopes(y: np.ndarray, weights: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """(rows, 1): the gradient in z of the sum of the losses, at the best cuts."""
+    below, above, _ = _beyond_cuts(y, z, weights)
+    return np.asarray(weights * (above - below))[:, None]
+
+
+def of_ordinal(A: Any, y: Any, z: Any, weights: Any) -> Information:
+    """The observed information and the scores, less what the cuts take up.
+
+    Leverages are those of a model in which the cuts move together.
+    """
+    A = dense(A)
+    below, above, gaps = _beyond_cuts(y, z, weights)
+    places = np.arange(len(y)), y.astype(int)
+    members = scipy.sparse.csr_array((np.ones(len(y)), places))
+    lower, upper = members[:, 1:], members[:, :-1]  # (rows, cuts): each row's two
+    odds = np.exp(-gaps) / -np.expm1(-gaps)
+    of_lower, of_upper = (weights * chance * (1 - chance) for chance in (below, above))
+    mixed = lower.T @ (of_lower[:, None] * A) + upper.T @ (of_upper[:, None] * A)
+    of_cuts = gram(lower, of_lower) + gram(upper, of_upper)
+    of_cuts += gram(upper - lower, weights * odds * (1 + odds))
+    moves = np.linalg.solve(of_cuts, mixed)  # of the cuts, for a unit of each coefficient
+    slopes = weights * (above - below)
+    scores = slopes[:, None] * A + (weights * (below + odds))[:, None] * (lower @ moves)
+    scores -= (weights * (above + odds))[:, None] * (upper @ moves)
+    curvatures = of_lower + of_upper
+    whole = gram(A, curvatures)
+    design = np.c_[A - curvatures @ A / curvatures.sum(), np.ones(len(A))]
+    roots = np.sqrt(curvatures)[:, None, None]
+    matrix = whole - mixed.T @ moves
+    return Information(matrix, whole.diagonal(), np.c_[scores, slopes], design, roots)

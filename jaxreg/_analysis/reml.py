@@ -20,7 +20,8 @@ from jaxreg._analysis.information import (
     dense,
     grams,
     inverse_of,
-    of_cox,
+    of_coupled_rows,
+    ordinal_slopes,
     pearson_sum,
     roots_of,
     row_covariances,
@@ -164,8 +165,8 @@ class MarginalLikelihood:
         A = self.observed.design
         y = self.observed.y
         weights = self.observed.weights
-        if isinstance(loss, losses.Cox):
-            return A.T @ self._slopes(loss)(z)[:, 0], of_cox(loss, A, y, z, weights).matrix
+        if loss._couples_rows:
+            return A.T @ self._slopes(loss)(z)[:, 0], of_coupled_rows(loss, A, y, z, weights).matrix
         slopes, hessians = derivatives(loss, y, z)
         if loss._is_shift_invariant:
             slopes = slopes @ contrasts
@@ -179,6 +180,8 @@ class MarginalLikelihood:
         weights = self.observed.weights
         if isinstance(loss, losses.Cox):
             return functools.partial(cox_slopes, loss._likelihood(y), weights)
+        if isinstance(loss, losses.Ordinal):
+            return functools.partial(ordinal_slopes, y, weights)
         return lambda z: weights[:, None] * derivatives(loss, y, z)[0]
 
     def _tilt(

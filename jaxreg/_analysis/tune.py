@@ -1,5 +1,6 @@
 """Hyperparameters by descent on the held-out loss, or on the marginal likelihood."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from jaxreg._analysis.search import LogSpace, Visit
 from jaxreg._analysis.study import require_curvature
 from jaxreg._analysis.weighting import Weighting, check_weighting, may_be_repeats
 from jaxreg._core import checks
+from jaxreg._core.blas import blas_threads
 from jaxreg._core.boundary import EXACT, warn
 from jaxreg._core.module import PyTree
 from jaxreg._core.resources import require_room
@@ -38,6 +40,7 @@ from jaxreg._sweep.theta import with_held_theta
 
 _FOLDS = 5
 _LEVEL = 0.95
+_FEWEST_FOR_THREADS = 256  # columns; on fewer, the threads of BLAS mostly wait for each other
 _SHOWN = 40  # terms in a summary
 
 
@@ -234,7 +237,8 @@ def _by_reml(
 
     ridges = ridges_of(data, penalty_of, len(space.start))
     search = MarginalLikelihood(data, observed, settings, penalty_of, ridges, dispersion)
-    with computing_for(data.loss):
+    is_narrow = data.X.shape[1] < _FEWEST_FOR_THREADS
+    with computing_for(data.loss), blas_threads(1) if is_narrow else contextlib.nullcontext():
         visits, best = search.maximize(space.start, space.lower, space.upper, tol, max_steps)
         found = model_based(data, observed, best, penalty_of(visits[-1].point), dispersion, _LEVEL)
     EXACT.report("tune", best.status, best.residual, TOLERANCES[0])

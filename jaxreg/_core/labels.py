@@ -23,10 +23,9 @@ class Roughness(NamedTuple):
 
     def parts_among(self, columns: "Columns") -> np.ndarray:
         """``parts``, with an entry for each of these coefficients."""
-        parts = np.zeros((len(self.parts), len(columns)))
-        for name, values in zip(self.columns, self.parts.T, strict=True):
-            parts[:, columns.find(name)] = values[:, None]
-        return parts
+        places = {name: place for place, name in enumerate(self.columns)}
+        with_zeros = np.c_[self.parts, np.zeros(len(self.parts))]
+        return np.asarray(with_zeros[:, [places.get(name, -1) for name in columns]])
 
     def without(self, names: tuple[Any, ...]) -> "Roughness":
         kept = [j for j, name in enumerate(self.columns) if name not in names]

@@ -47,11 +47,14 @@ def learn(
     for variable in plain:
         if (variable.coding or {}).get("levels") is None:
             require_one_spelling(variable.expression.name, columns[variable.expression.name], used)
+    multipliers = {variable.by.text for variable in variables.values() if variable.by}
     factors = []
     values = []
     is_stand_in = np.zeros(frame.rows, bool)
     for draft, variable in zip(drafts, variables.values(), strict=True):
         computed = compute(draft.name, draft.expression, columns)
+        if variable.coding is None and draft.name in multipliers:
+            _refuse_truth_values(draft.name, computed)
         if variable.coding is not None or isinstance(computed, Category):
             factor = _category(draft, variable.coding or {}, Category.of(computed), identifiable)
         else:
@@ -75,9 +78,17 @@ def learn(
         repeated = repeated_columns(
             terms, factors, encoding.columns, training, formula.has_intercept
         )
-        encoding = dataclasses.replace(encoding, dropped=repeated)
+        encoding = dataclasses.replace(encoding, dropped=repeated) if repeated else encoding
         matrix = encoding.kept_of(matrix)
     return encoding, matrix, tuple(np.flatnonzero(is_stand_in).tolist())
+
+
+def _refuse_truth_values(name: str, values: Any) -> None:
+    if getattr(values, "dtype", None) == np.bool_:
+        raise ValueError(
+            f"by={name} holds truth values. Write by=C({name}) for a curve for each, or "
+            f"by=I(1 * {name}) for one curve that is 0 where it is false"
+        )
 
 
 def _draft(name: Any, expression: Any, columns: Mapping[Any, Any]) -> Factor:
@@ -200,7 +211,7 @@ def _left(name: str, expression: Any, frame: Frame, used: np.ndarray | None) -> 
     """The values of one response, on which the rows that are not ``used`` have no effect."""
     columns = frame.read_any(columns_of(expression))
     if used is None or isinstance(expression, Column):
-        return _plain(compute(name, expression, columns))
+        return compute(name, expression, columns)
     values = _plain(compute(name, expression, take(columns, used)))
     with contextlib.suppress(ValueError):  # the others keep their own values if they can
         whole = _plain(compute(name, expression, columns))
@@ -223,11 +234,12 @@ def response(frame: Frame, formula: Formula, used: np.ndarray | None, y: Any) ->
     arrays = {name: _left(name, each, frame, used) for name, each in formula.responses.items()}
     import pandas  # which formulaic requires
 
-    left = (
-        arrays.popitem()[1]
-        if len(arrays) == 1
-        else pandas.DataFrame(arrays, index_of(frame.native))
-    )
+    if len(arrays) > 1:
+        left = pandas.DataFrame({k: _plain(v) for k, v in arrays.items()}, index_of(frame.native))
+    elif isinstance(left := arrays.popitem()[1], Category) and left.is_ordered:
+        left = pandas.Categorical.from_codes(left.codes, left.levels, ordered=True)
+    else:
+        left = _plain(left)
     rows = slice(None) if used is None or np.shape(y) != left.shape else used
     if y is not None and not np.array_equal(np.asarray(y)[rows], np.asarray(left)[rows]):
         raise ValueError("y differs from the left of the formula; leave out one of the two")

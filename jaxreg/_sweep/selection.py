@@ -57,7 +57,8 @@ class CrossValidation(Certified):
         score: the score's name.
         held_out: with ``keep=True``, (grid axes..., λ, rows): each row's linear predictor, offset
             included, from the fold that held it out; NaN if none did. Classes or outputs are on a
-            last axis. Without ``keep=True`` it is None.
+            last axis, as are an ordinal model's log-odds of lying above each cut.
+            Without ``keep=True`` it is None.
 
     >>> cv = jr.cross_validate(X, y, lams=[2.0, 0.1], folds=5, keep=True)
     >>> print(cv.held_out.shape, cv.predict(X[:2]).round(1))
@@ -217,7 +218,8 @@ class CrossValidation(Certified):
         }
         if self.held_out is not None:
             outputs = ("class" if self.best._classes else "output") * self.best.loss._is_joint
-            dims = *self.path.axes, "row", outputs or "target"
+            last = outputs or ("target" if self.best.cuts is None else "cut")
+            dims = *self.path.axes, "row", last
             variables["held_out"] = dims[: np.ndim(self.held_out)], self.held_out
         arrays = {name: (dims, np.asarray(values)) for name, (dims, values) in variables.items()}
         return self._path_to_xarray().assign(arrays).assign_attrs(score=self.score)

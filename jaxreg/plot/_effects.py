@@ -1,6 +1,7 @@
 """The terms of an additive model."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +25,7 @@ _MOST_LEVELS = 30  # that are named along an axis
 _MOST_CURVES = 10  # that are named in a legend
 _POINTS = 2000  # of a curve or a surface
 _ACROSS = 3
+_TITLE = 36  # characters in a line
 _INCHES = 3.2, 2.6  # of a panel
 
 
@@ -96,7 +98,7 @@ def effects(
             else None,
         )
         _draw(ax, panel)
-        ax.set_title(" ".join(str(term).split()), fontsize="medium", parse_math=False, wrap=True)
+        ax.set_title(textwrap.fill(str(term), _TITLE, max_lines=2), size="medium", parse_math=False)
     return panels[: len(terms)]
 
 

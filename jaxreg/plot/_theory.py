@@ -51,6 +51,8 @@ def contours(
         raise ValueError(
             f"contours needs two columns and one target, but X has shape {data.X.shape}"
         )
+    if data.loss._couples_rows:
+        raise ValueError(f"contours needs a loss of one row, not {data.loss}")
     if len(atoms) != 1 or not isinstance(atoms[0], L1Ball | L2Ball):
         raise ValueError(f"ball must be jr.l1_ball(...) or jr.l2_ball(...), not {ball}")
     radius, order = float(atoms[0].limit), 1 if isinstance(atoms[0], L1Ball) else 2
