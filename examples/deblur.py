@@ -28,8 +28,8 @@ def main(file=Path("build/deblur.png")):
     truth[8:12, 42:58] = truth[16:20, 42:58] = 0.8
     seen = BLUR @ truth @ BLUR.T + 0.02 * np.random.default_rng(0).normal(size=truth.shape)
 
-    variation = jr.total_variation(axis=0) + jr.total_variation(axis=1)
-    found = jr.minimize(loss, seen, seen, penalty=0.002 * variation + jr.box(0, 1), tol=1e-4)
+    variation = jr.total_variation(axis=(0, 1))
+    found = jr.minimize(loss, seen, seen, penalty=0.002 * variation + jr.box(0, 1))
 
     images = {"truth": truth, "blurred, with noise": seen, "restored": found.params}
     errors = jax.tree.map(lambda image: np.sqrt(np.mean((image - truth) ** 2)), images)

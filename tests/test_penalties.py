@@ -153,6 +153,6 @@ def test_complex_entries_keep_their_phases():
     ]:
         np.testing.assert_allclose(penalty.prox(z), wanted, rtol=1e-14)
     assert jax.jit(jr.l1().prox)(jnp.asarray(z)).dtype == np.complex64
-    for penalty in (jr.nonnegative(), jr.simplex(), jr.nuclear_norm(), jr.tikhonov(np.eye(3))):
+    for penalty in (jr.nonnegative(), jr.simplex(), jr.monotone()):
         with pytest.raises(TypeError, match="not complex"):
             penalty.prox(z)

@@ -164,10 +164,3 @@ def test_optax_finds_the_moments_in_the_state(make):
     marked = optax.tree_map_params(optimizer, lambda _: "moment", state)
     for mark, leaf in zip(jax.tree.leaves(marked), jax.tree.leaves(state), strict=True):
         assert isinstance(mark, str) == (leaf.shape == (2,))
-
-
-def test_complex_parameters_are_refused():
-    with pytest.raises(TypeError, match="real numbers"):
-        jr.proximal_adam(0.1, jr.l1()).init(jnp.array([1j]))
-    with pytest.raises(TypeError, match="real numbers"):
-        jr.minimize(lambda w, _: jnp.abs(w).sum(), jnp.array([1j]))

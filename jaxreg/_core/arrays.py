@@ -27,6 +27,11 @@ def is_key(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
+def is_complex(leaf: Any) -> bool:
+    kind = getattr(getattr(leaf, "dtype", None), "kind", None)
+    return kind == "c" or isinstance(leaf, complex)
+
+
 def epsilon(x: Any) -> float:
     """The machine epsilon of an array's type."""
     return float(jnp.finfo(x.dtype).eps)
@@ -112,6 +117,8 @@ def conform(name: str, new: PyTree, old: State) -> State:
         place, leaf, like = name + jax.tree_util.keystr(path), jnp.asarray(leaf), jnp.asarray(like)
         if leaf.shape != like.shape:
             raise ValueError(f"{place} must have the shape {like.shape}, not {leaf.shape}")
+        if is_complex(leaf) and not is_complex(like):
+            raise TypeError(f"{place} began as {like.dtype} and became complex; begin as complex")
         if jnp.issubdtype(leaf.dtype, jnp.inexact) and not jnp.issubdtype(like.dtype, jnp.inexact):
             raise TypeError(
                 f"{place} began as {like.dtype} and became {leaf.dtype}; begin as a float"
@@ -176,35 +183,75 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 class Layout(Module):
-    """How a pytree is packed into one array. A lone array is its own packing."""
+    """How a pytree is packed into one real array. A lone real array is its own packing.
+
+    A complex leaf gets a last axis for its real and imaginary parts. So no solver meets a complex
+    number, and an unpacked gradient is the direction of ascent, the conjugate of ``jax.grad``.
+    """
 
     structure: Any = static()
     shapes: tuple[tuple[int, ...], ...] = static()
+    are_complex: tuple[bool, ...] = static()
 
     @classmethod
     def of(cls, tree: PyTree) -> "Layout":
         leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple(np.shape(leaf) for leaf in leaves))
+        return cls(structure, tuple(map(np.shape, leaves)), tuple(map(is_complex, leaves)))
 
     @property
     def is_lone(self) -> bool:
         return jax.tree_util.treedef_is_leaf(self.structure)
 
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        shapes = self._real_shapes()
+        return shapes[0] if self.is_lone else (sum(map(math.prod, shapes)),)
+
     def pack(self, tree: PyTree) -> Array:
-        leaves = jax.tree.leaves(tree)
+        return self._joined(tree, lambda leaf: (leaf.real, leaf.imag))
+
+    def unpack(self, packed: Array) -> PyTree:
+        return self._parted(packed, lax.complex)
+
+    def spread(self, tree: PyTree) -> Array:
+        """`pack` for a real number at each entry, such as a step, which both parts get."""
+        return self._joined(tree, lambda leaf: (leaf, leaf))
+
+    def gather(self, packed: Array) -> PyTree:
+        """The inverse of `spread`. Of two parts that differ, it takes the lesser."""
+        return self._parted(packed, namespace(packed).minimum)
+
+    def _real_shapes(self) -> list[tuple[int, ...]]:
+        pairs = zip(self.shapes, self.are_complex, strict=True)
+        return [(*shape, 2) if is_pair else shape for shape, is_pair in pairs]
+
+    def _joined(self, tree: PyTree, parts: Callable[[Array], tuple[Array, Array]]) -> Array:
+        leaves = [
+            namespace(leaf).stack(parts(leaf), axis=-1) if is_pair else leaf
+            for leaf, is_pair in zip(jax.tree.leaves(tree), self.are_complex, strict=True)
+        ]
         if self.is_lone:
             lone: Array = namespace(*leaves).asarray(leaves[0])
             return lone
         return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
 
-    def unpack(self, packed: Array) -> PyTree:
-        if self.is_lone:
-            return packed
+    def _parted(self, packed: Array, whole: Callable[[Array, Array], Array]) -> PyTree:
         leaves, start = [], 0
-        for shape in self.shapes:
-            leaves.append(packed[start : start + math.prod(shape)].reshape(shape))
-            start += math.prod(shape)
+        for shape, is_pair in zip(self._real_shapes(), self.are_complex, strict=True):
+            stop = start + math.prod(shape)
+            leaf = packed if self.is_lone else packed[start:stop].reshape(shape)
+            leaves.append(whole(*_last_slices(leaf)) if is_pair else leaf)
+            start = stop
         return self.structure.unflatten(leaves)
+
+
+def _last_slices(values: Array) -> tuple[Array, ...]:
+    """JAX transposes ``unstack`` to one kernel, but it would start XLA for a NumPy array."""
+    return (
+        jnp.unstack(values, axis=-1)
+        if namespace(values) is jnp
+        else (values[..., 0], values[..., 1])
+    )
 
 
 def flat(tree: PyTree) -> Array:

@@ -103,7 +103,7 @@ def as_frame(table: Any) -> nw.DataFrame[Any] | None:
     return frame if isinstance(frame, nw.DataFrame) else None
 
 
-def numeric(name: str, values: Any) -> Any:
+def numeric(name: str, values: Any, may_be_complex: bool = False) -> Any:
     """An array of real numbers, not copied where that can be helped. Missing values are NaN."""
     mask = None
     if isinstance(values, jax.Array) or is_traced(values):
@@ -113,6 +113,8 @@ def numeric(name: str, values: Any) -> Any:
         return frame_values(name, frame, names, frame.schema.dtypes())
     else:
         array, mask = _with_mask(name, values)
+    if array.dtype.kind == "c" and may_be_complex:
+        return array if mask is None else np.where(mask, np.nan, array)
     if array.dtype.kind in "cmM" or array.dtype.type is np.void:
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     if array.dtype.kind in "OUS":
@@ -138,9 +140,9 @@ def _with_mask(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
 
 def _in_usual_type(array: np.ndarray) -> np.ndarray:
     """In the machine's byte order, and in float64 if it is wider, as JAX and the core need it."""
-    if array.dtype.type is np.longdouble:
+    if array.dtype.type in (np.longdouble, np.clongdouble):
         with np.errstate(over="ignore"):  # the infinity is refused later, with its place
-            return array.astype(np.float64)
+            return array.astype(complex if array.dtype.kind == "c" else float)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

@@ -142,6 +142,10 @@ class Atom(Module):
         named = {k: v.in_order_of(names) for k, v in vars(self).items() if isinstance(v, PerEntry)}
         return self._replace(**named)
 
+    def by_differences(self) -> "Atom":
+        """With any total variation as a norm of differences, for complex or large problems."""
+        return self
+
     def __repr__(self) -> str:
         with np.printoptions(threshold=6, edgeitems=2, precision=4):
             arguments = [
@@ -197,7 +201,7 @@ class Block(Atom):
 
     def even_prox(self, params: PyTree, step: Array, strength: Array) -> PyTree:
         """`prox` for one step size, which may take a far shorter program."""
-        steps = jax.tree.map(lambda leaf: jnp.full_like(leaf, step), params)
+        steps = jax.tree.map(lambda leaf: jnp.full_like(leaf.real, step), params)
         return self.prox(params, steps, strength)
 
     def metric(self, steps: PyTree) -> PyTree:

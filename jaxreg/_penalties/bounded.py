@@ -2,14 +2,16 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreg._core.arrays import Layout, divide, epsilon, flat
+from jaxreg._core.arrays import Layout, divide, epsilon, flat, is_complex
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.atom import Block
 from jaxreg._penalties.composite import Composite
+from jaxreg._penalties.moduli import Entrywise, bare, moduli
 
 MAX_ROOT_STEPS = 200  # the searches in projections are monotone, and usually end within ten
 
@@ -104,7 +106,7 @@ def with_bound_times(penalty: Composite, factor: Any) -> Composite:
 
 def has_multiplier(penalty: Composite) -> bool:
     """Whether it has a ball, whose equivalent λ is known."""
-    return not penalty.splits and any(isinstance(block.atom, Ball) for block in penalty.blocks)
+    return not penalty.splits and any(isinstance(bare(b.atom), Ball) for b in penalty.blocks)
 
 
 def multiplier(penalty: Composite, x: Array, gradient: Array) -> Array | None:
@@ -112,9 +114,12 @@ def multiplier(penalty: Composite, x: Array, gradient: Array) -> Array | None:
     if not has_multiplier(penalty):
         return None
     slopes = penalty.separable.violation(x, gradient)
-    found = [
-        block.atom.multiplier(block.part(x), block.part(slopes))
-        for block in penalty.blocks
-        if isinstance(block.atom, Ball)
-    ]
+    found = []
+    for block in penalty.blocks:
+        # At a solution, the slope of a complex entry points against it, so only its size matters.
+        if isinstance(atom := bare(block.atom), Entrywise) and atom.is_convex:
+            slopes = block.prox(slopes, 1)
+        elif isinstance(atom, Ball):
+            radial = jax.tree.map(lambda g: -abs(g) if is_complex(g) else g, block.part(slopes))
+            found.append(atom.multiplier(moduli(block.part(x)), radial))
     return jnp.squeeze(jnp.stack(found))

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreg._core.arrays import Layout, epsilon, flat, namespace, scatter
+from jaxreg._core.arrays import Layout, epsilon, flat, is_complex, namespace, scatter
 from jaxreg._core.module import Module, PyTree, static
 from jaxreg._penalties.atom import Atom, Block, Elementwise, Mapped, PerEntry, Term, keep, merge
+from jaxreg._penalties.moduli import Entrywise, bare, on_complex, require_meaning
 from jaxreg._penalties.separable import Separable
 
 _CAUTION = 64  # a long step on a nonconvex block may jump away from a local minimum
@@ -29,6 +31,10 @@ class Placed(Module):
     def part(self, x: Array) -> PyTree:
         return keep(self.layout.unpack(x), self.chosen)
 
+    def steps_of(self, steps: Array) -> PyTree:
+        """`part` of per-entry steps, which are real."""
+        return keep(self.layout.gather(steps), self.chosen)
+
     def put(self, part: PyTree, x: Array) -> Array:
         return self.layout.pack(merge(part, self.layout.unpack(x), self.chosen))
 
@@ -40,10 +46,11 @@ class Placed(Module):
             step = jnp.asarray(steps, x.dtype)
             return self.put(self.atom.even_prox(self.part(x), step, self.strength), x)
         steps = jnp.broadcast_to(steps, x.shape)
-        return self.put(self.atom.prox(self.part(x), self.part(steps), self.strength), x)
+        return self.put(self.atom.prox(self.part(x), self.steps_of(steps), self.strength), x)
 
     def metric(self, steps: Array) -> Array:
-        return self.put(self.atom.metric(self.part(steps)), steps)
+        lowered = self.atom.metric(self.steps_of(steps))
+        return self.layout.spread(merge(lowered, self.layout.gather(steps), self.chosen))
 
 
 class SmoothRidge(Block):
@@ -268,7 +275,7 @@ def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> C
     xp, layout = namespace(*jax.tree.leaves((terms, params))), Layout.of(params)
     params = jax.tree.map(xp.asarray, params)
     x = layout.pack(params)
-    active = [(term, chosen) for term in terms if any(chosen := term.selection(params))]
+    active, reals = _active(terms, params), layout.gather(x)
     held, split, conflict = _divide(active, is_scaled)
 
     def strength_of(term: Term) -> Any:
@@ -277,41 +284,53 @@ def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> C
 
     def spread(chosen: tuple[bool, ...], numbers: PerEntry | None, filler: float) -> Any:
         if all(chosen):
-            return xp.ones_like(x) if numbers is None else layout.pack(numbers.over(params))
-        part = keep(params, chosen)
+            return xp.ones_like(x) if numbers is None else layout.spread(numbers.over(reals))
+        part = keep(reals, chosen)
         part = jax.tree.map(xp.ones_like, part) if numbers is None else numbers.over(part)
-        return layout.pack(merge(part, layout.unpack(xp.full_like(x, filler)), chosen))
+        return layout.spread(merge(part, layout.gather(xp.full_like(x, filler)), chosen))
 
     def split_off(term: Term, chosen: tuple[bool, ...]) -> SplitTerm:
         atom, part = term.atom, keep(params, chosen)
         if isinstance(atom, Mapped):
-            return SplitTerm(
-                on_image(atom, term.strength, part), atom, layout, chosen, atom.keeps_units
-            )
+            inner = on_image(atom, term.strength, part)
+            if inner.splits:  # the total variation of a complex image
+                return split_off(term._replace(atom=atom.by_differences()), chosen)
+            return SplitTerm(inner, atom, layout, chosen, atom.keeps_units)
         return SplitTerm(
             resolve([Term(term.strength, atom)], part), None, layout, chosen, atom.keeps_units
         )
 
+    def place(block: Block, strength: Array, chosen: tuple[bool, ...]) -> Placed:
+        atom = on_complex(block) if _meet(chosen, layout.are_complex) else block
+        return Placed(atom, strength, layout, chosen)
+
     placed = [
-        Placed(term.atom, strength_of(term), layout, chosen)
+        place(term.atom, strength_of(term), chosen)
         for term, chosen in held
         if isinstance(term.atom, Block)
     ]
     blocks = [block for block in placed if not block.atom.is_smooth]
     smooth = [block for block in placed if block.atom.is_smooth]
     form, merged = Separable.zero(x), []
+    rough = [chosen for term, chosen in held if _is_rough_elementwise(term.atom)]
     for term, chosen in held:
         if not isinstance(atom := term.atom, Elementwise):
             continue
         add = functools.partial(atom.add_to, spread=functools.partial(spread, chosen))
         if atom.is_smooth and (
-            split or not all(_chains(atom, chosen, each.atom, each.chosen) for each in blocks)
+            split or not all(_chains(atom, chosen, bare(each.atom), each.chosen) for each in blocks)
         ):
-            weights = keep(layout.unpack(add(Separable.zero(x), xp.ones((), x.dtype)).l2), chosen)
-            smooth.append(Placed(SmoothRidge(weights), strength_of(term), layout, chosen))
+            weights = keep(layout.gather(add(Separable.zero(x), xp.ones((), x.dtype)).l2), chosen)
+            smooth.append(place(SmoothRidge(weights), strength_of(term), chosen))
         else:
             form = add(form, strength_of(term))
             merged.append(atom)
+    paired = tuple(
+        flag and any(each) for flag, *each in zip(layout.are_complex, *rough, strict=True)
+    )
+    if any(paired):  # their prox comes before that of any other block, as an elementwise one does
+        form, entrywise = _without_moduli(form, layout, paired)
+        blocks.insert(0, place(entrywise, xp.ones((), x.dtype), paired))
     with_prox = [*merged, *(block.atom for block in blocks)]
     return Composite(
         form,
@@ -325,18 +344,51 @@ def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> C
     )
 
 
+def _is_rough_elementwise(atom: Atom) -> bool:
+    return isinstance(atom, Elementwise) and not atom.is_smooth
+
+
+def _without_moduli(
+    form: Separable, layout: Layout, chosen: tuple[bool, ...]
+) -> tuple[Separable, Entrywise]:
+    """Move the terms of the ``chosen`` leaves, which are complex, to a block. L2 stays."""
+    xp, leaves = namespace(form.l1), layout.gather(form.l1)
+    moved = jax.tree.map(lambda v: flat(keep(layout.gather(v), chosen)), form)
+    zeros = jax.tree.map(xp.zeros_like, keep(leaves, chosen))
+    stays = layout.spread(merge(zeros, jax.tree.map(xp.ones_like, leaves), chosen))
+    rest = form.times(stays)._replace(l2=form.l2)
+    return rest, Entrywise(moved._replace(l2=xp.zeros_like(moved.l2)))
+
+
 def on_image(mapped: Mapped, strength: Any, params: PyTree) -> Composite:
     """The term under ``mapped``, resolved for the image of ``params``."""
-    like = jax.tree.leaves(params)[0]
+    like = jax.tree.leaves(params)[0].real
+    types = like.dtype, np.promote_types(like.dtype, np.complex64)
     shapes = jax.eval_shape(lambda mapped, params: mapped.image(params), mapped, params)
-    image = jax.tree.map(lambda leaf: namespace(like).zeros(leaf.shape, like.dtype), shapes)
+    image = jax.tree.map(
+        lambda leaf: namespace(like).zeros(leaf.shape, types[is_complex(leaf)]), shapes
+    )
     return resolve([mapped.core._replace(strength=strength)], image)
 
 
 def needs_splitting(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> bool:
-    """Whether `resolve` gives splits. It reads only the structure of ``params``."""
-    active = [(term, chosen) for term in terms if any(chosen := term.selection(params))]
-    return bool(_divide(active, is_scaled)[1])
+    """Whether `resolve` gives splits. It reads only the structure and types of ``params``."""
+    return bool(split_terms(terms, params, is_scaled))
+
+
+def split_terms(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> list[_Active]:
+    return _divide(_active(terms, params), is_scaled)[1]
+
+
+def _active(terms: Sequence[Term], params: PyTree) -> list[_Active]:
+    """The terms that act on some leaf, each in a form that suits its leaves."""
+    are_complex, active = tuple(map(is_complex, jax.tree.leaves(params))), []
+    for term in terms:
+        chosen, atom = term.selection(params), term.atom
+        if _meet(chosen, are_complex):
+            require_meaning(atom := atom.by_differences())
+        active += [(term._replace(atom=atom), chosen)] * any(chosen)
+    return active
 
 
 def _divide(

@@ -14,10 +14,11 @@ from jaxreg._core import checks
 from jaxreg._core.arrays import divide, lead, namespace, rescaling, sqrt
 from jaxreg._core.labels import Columns, axis_names, by_name
 from jaxreg._core.module import PyTree, static
-from jaxreg._penalties.atom import Norm, find_columns, per_column, read_axes
+from jaxreg._penalties.atom import Norm, Term, find_columns, per_column, read_axes
 from jaxreg._penalties.elementwise import l1
 from jaxreg._penalties.face import Face, holding, members
-from jaxreg._penalties.penalty import Penalty, over_features, single
+from jaxreg._penalties.penalty import Penalty, on, over_features, single
+from jaxreg._penalties.units import UnitAxes, Units
 
 _SEGMENTS = {"sum": jax.ops.segment_sum, "min": jax.ops.segment_min}
 
@@ -190,8 +191,10 @@ class GroupsByName(Groups):
         return f"group_lasso({dict(self.named) or 'columns'!r})"
 
 
-def group_lasso(groups: Any = None, *, axis: Any = None, weights: Any = None) -> Penalty:
-    """Σ weight·‖group‖₂, which sets whole groups to exactly 0. Give ``groups`` or ``axis``.
+def group_lasso(
+    groups: Any = None, *, axis: Any = None, units: PyTree = None, weights: Any = None
+) -> Penalty:
+    """Σ weight·‖group‖₂, which sets whole groups to exactly 0. Give one of the first three.
 
     Args:
         groups: an id of any type for each feature, that is, along each leaf's first axis. With
@@ -201,15 +204,27 @@ def group_lasso(groups: Any = None, *, axis: Any = None, weights: Any = None) ->
             but joins the columns that it gives one id.
         axis: the axis or axes along which the norms are taken, as in ``np.linalg.norm``. With
             ``axis=1``, each row of a matrix is a group.
+        units: groups across leaves. For each leaf it gives the axis that counts the units, and
+            a unit's group has its slice of every such leaf. It is a pytree like the parameters, or
+            nested dictionaries of their keys, attribute names and indices. A leaf that has None,
+            or is left out, is not penalized.
         weights: one for each group, 1 by default: an array in the order of the sorted ids, a
             mapping from the ids, or ``"sqrt_size"``. A weight of 0 leaves a group free. Where
             ``groups`` names columns, a mapping may omit groups, and an array follows the columns.
 
     >>> jr.group_lasso(["a", "a", "b", "b"]).prox(np.array([0.5, 0.0, 3.0, 4.0]))
     array([0. , 0. , 2.4, 3.2])
+    >>> layers = {"first": np.array([[0.3, 3.0]]), "second": np.array([[0.4], [4.0]])}
+    >>> pruned = jr.group_lasso(units={"first": 1, "second": 0}).prox(layers)
+    >>> print(pruned["first"], pruned["second"].T)
+    [[0.  2.4]] [[0.  3.2]]
     """
-    if (groups is None) == (axis is None):
-        raise TypeError("group_lasso takes exactly one of groups and axis")
+    if sum(each is not None for each in (groups, axis, units)) != 1:
+        raise TypeError("group_lasso takes exactly one of groups and axis, or else units")
+    if units is not None:
+        by_size, axes = isinstance(weights, str) and weights == "sqrt_size", UnitAxes.of(units)
+        rows = GroupsByAxis(None if by_size else _checked(weights), (1,))
+        return Penalty((Term(1.0, Units(rows, axes, by_size), (axes,)),))
     if groups is None:
         atom = GroupsByAxis(_checked(weights), read_axes(axis))
         return single(atom) if 0 in atom.axis else over_features(atom, "weights", weights)
@@ -253,7 +268,12 @@ def _by_id(ids: tuple[Any, ...], codes: np.ndarray, weights: Any) -> GroupsById:
 
 
 def sparse_group_lasso(
-    groups: Any = None, l1_ratio: Any = 0.5, *, axis: Any = None, weights: Any = None
+    groups: Any = None,
+    l1_ratio: Any = 0.5,
+    *,
+    axis: Any = None,
+    units: PyTree = None,
+    weights: Any = None,
 ) -> Penalty:
     """r·‖w‖₁ + (1 − r)·`group_lasso`, for r = ``l1_ratio``: few groups, and few entries in each.
 
@@ -263,7 +283,9 @@ def sparse_group_lasso(
     array([2.4, 0. , 3.2])
     """
     ratio = checks.number("l1_ratio", l1_ratio, most=1)
-    return l1().__mul__(ratio) + group_lasso(groups, axis=axis, weights=weights).__mul__(1 - ratio)
+    grouped = group_lasso(groups, axis=axis, units=units, weights=weights)
+    entries = l1() if units is None else on(l1(), UnitAxes.of(units))
+    return entries.__mul__(ratio) + grouped.__mul__(1 - ratio)
 
 
 def multi_task(weights: Any = None) -> Penalty:

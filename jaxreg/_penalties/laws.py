@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxreg._core import checks
 from jaxreg._core.arrays import Layout, flat
-from jaxreg._core.boundary import Boundary
+from jaxreg._core.boundary import EXACT, Boundary
 from jaxreg._core.module import PyTree
 from jaxreg._penalties.composite import needs_splitting
 from jaxreg._penalties.penalty import Penalty, as_penalty
@@ -50,7 +50,8 @@ def check_penalty(penalty: Penalty, params: PyTree, *, seed: int = 0) -> None:
     AssertionError: custom_penalty(<lambda>) breaks a law: the prox must minimize ...
     """
     terms = as_penalty(penalty)._terms
-    params = jax.tree.map(lambda leaf: np.asarray(checks.numeric("params", leaf), float), params)
+    params = jax.tree.map(lambda leaf: checks.numeric("params", leaf, may_be_complex=True), params)
+    params = EXACT.as_floats(jax.tree.map(np.asarray, params))
     boundary, draw = Boundary.of(params), np.random.default_rng(seed)
     is_split = needs_splitting(terms, params)
     with boundary.computing():

@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental.sparse import JAXSparse
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import flat, lead, namespace
+from jaxreg._core.arrays import flat, is_complex, lead, namespace
 from jaxreg._core.labels import Names, axis_names, by_name
 from jaxreg._core.module import Module, PyTree, as_pytree, static
 from jaxreg._core.sparse import intact
@@ -40,13 +40,13 @@ class Function(LinearMap):
     function: Callable[[PyTree], PyTree]
 
     def __call__(self, params: PyTree) -> PyTree:
-        dtype = jax.tree.leaves(params)[0].dtype
+        like = jax.tree.leaves(params)[0].real
 
         def image(params: PyTree) -> PyTree:
             result = self.function(params)
-            if not jax.tree.leaves(result) or any(map(jnp.iscomplexobj, jax.tree.leaves(result))):
-                raise TypeError(f"{self.name} must return real arrays, not {result!r}")
-            return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), result)
+            if not jax.tree.leaves(result):
+                raise TypeError(f"{self.name} must return arrays, not {result!r}")
+            return jax.tree.map(lambda leaf: _in_precision_of(like, leaf), result)
 
         result = image(params)
         try:
@@ -58,6 +58,33 @@ class Function(LinearMap):
     def __repr__(self) -> str:
         function = getattr(self.function, "func", self.function)
         return str(getattr(function, "__name__", function))
+
+
+def _in_precision_of(like: Array, values: Any) -> Array:
+    real = like.real.dtype
+    return jnp.asarray(
+        values, jnp.promote_types(real, jnp.complex64) if is_complex(values) else real
+    )
+
+
+class Mismatch(Module):
+    """The real and the imaginary part of map(params) − target."""
+
+    map: LinearMap
+    target: Any
+
+    def __call__(self, params: PyTree) -> PyTree:
+        def parts(image: Array) -> Array:
+            if image.shape[: self.target.ndim] != self.target.shape:
+                raise ValueError(
+                    f"A gives shape {image.shape}, but a bound has {self.target.shape}"
+                )
+            return flat(image - lead(self.target, image))
+
+        return jax.tree.map(parts, self.map(params))
+
+    def __repr__(self) -> str:
+        return f"{self.map} - target"
 
 
 class Matrix(LinearMap):
@@ -86,7 +113,7 @@ class DenseMatrix(Matrix):
     columns: Names = static()
 
     def times(self, leaf: Array) -> Array:
-        return jnp.tensordot(jnp.asarray(self.values, leaf.dtype), leaf, 1)
+        return jnp.tensordot(_in_precision_of(leaf, self.values), leaf, 1)
 
     def in_order_of(self, columns: Names) -> Self:
         values = by_name(self.name, self.values, (None, self.columns), (None, columns))
@@ -99,7 +126,7 @@ class SparseMatrix(Matrix):
     columns: Any
 
     def times(self, leaf: Array) -> Array:
-        values = lead(jnp.asarray(self.values, leaf.dtype), leaf)
+        values = lead(_in_precision_of(leaf, self.values), leaf)
         return jax.ops.segment_sum(values * leaf[self.columns], self.rows, self.shape[0])
 
 
@@ -165,6 +192,9 @@ class Composed(Mapped):
     def in_order_of(self, names: tuple[Names, Names]) -> Self:
         return self._replace(map=self.map.in_order_of(names[0]))
 
+    def by_differences(self) -> Self:
+        return self._replace(term=self.term._replace(atom=self.term.atom.by_differences()))
+
     def __repr__(self) -> str:
         return f"compose({self.term}, {self.map})"
 
@@ -185,7 +215,7 @@ def compose(penalty: Penalty, D: Any) -> Penalty:
         penalty: any convex penalty or constraint. Its weights and groups refer to the rows of D.
         D: a matrix (an array, a data frame, a SciPy sparse matrix or a BCOO), which acts on the
             first axis of each leaf. Or a linear function of the parameters, written with
-            ``jax.numpy``; it may add a constant, and may return any pytree.
+            ``jax.numpy``; it may add a constant, and may return any pytree. Either may be complex.
 
     >>> bends = jr.compose(jr.l1(), lambda w: jnp.diff(w, 2))
     >>> print(bends(np.array([0.0, 1.0, 2.0, 5.0])))
@@ -206,7 +236,8 @@ def linear_constraint(A: Any, lower: Any = None, upper: Any = None) -> Penalty:
     ``A`` is a matrix or a function, as in `compose`. For one constraint it may be a vector, or a
     mapping from names of columns, such as ``{"area": 1}`` for the sum of that category's levels.
     Each bound is a number, or has an entry for each row of A. The solution meets the constraint to
-    within the tolerance.
+    within the tolerance. Where A @ w is complex, only an equation has a meaning, and A or its
+    bounds must be of a complex type, as ``0j`` is.
 
     >>> zero_sum = jr.linear_constraint(np.ones(10), 0, 0)
     >>> fit = jr.fit(X, y, penalty=0.5 * jr.l1() + zero_sum)
@@ -215,7 +246,10 @@ def linear_constraint(A: Any, lower: Any = None, upper: Any = None) -> Penalty:
     """
     if lower is None and upper is None:
         raise TypeError("linear_constraint needs lower, upper or both")
-    (bounds,), linear_map = box(lower, upper)._terms, _read_map("A", A)
+    linear_map = _read_map("A", A)
+    if any(map(is_complex, jax.tree.leaves((linear_map, lower, upper)))):
+        return _complex_equation(linear_map, lower, upper)
+    (bounds,) = box(lower, upper)._terms
     if isinstance(linear_map, Matrix):
         for bound in jax.tree.leaves(bounds.atom):
             if np.shape(bound)[:1] not in ((), (1,), linear_map.shape[:1]):
@@ -223,7 +257,27 @@ def linear_constraint(A: Any, lower: Any = None, upper: Any = None) -> Penalty:
     return Penalty((Term(1.0, LinearConstraint(bounds, linear_map)),))
 
 
+def _complex_equation(linear_map: LinearMap, lower: Any, upper: Any) -> Penalty:
+    if not (
+        lower is upper or (not checks.is_traced((lower, upper)) and np.array_equal(lower, upper))
+    ):
+        raise ValueError(
+            "complex numbers have no order, so linear_constraint needs the same lower and upper"
+        )
+    target = checks.numeric("lower", lower, may_be_complex=True) + 0j
+    checks.finite("lower", target)
+    (zero,), mismatch = box(0, 0)._terms, Function("A", Mismatch(linear_map, target))
+    return Penalty((Term(1.0, LinearConstraint(zero, mismatch)),))
+
+
 def _read_map(name: str, given: Any) -> LinearMap:
+    """A complex matrix counts as a function: the core reads its real form from its products."""
+    found = _read_any_map(name, given)
+    is_real = not (isinstance(found, DenseMatrix | SparseMatrix) and is_complex(found.values))
+    return found if is_real else Function(name, found)
+
+
+def _read_any_map(name: str, given: Any) -> LinearMap:
     if isinstance(given, JAXSparse):
         return _read_jax_sparse(name, given)
     if scipy.sparse.issparse(given):
@@ -232,24 +286,26 @@ def _read_map(name: str, given: Any) -> LinearMap:
         return NamedRow(name, PerEntry.of(name, dict(given)))
     if callable(given):
         return Function(name, as_pytree(given))
-    values, columns = checks.numeric(name, given), checks.column_names(given)
+    values, columns = checks.numeric(name, given, may_be_complex=True), checks.column_names(given)
     if values.ndim == 1:
         values, columns = values[None], axis_names(given)[0]
     shape = _checked_shape(name, values.shape)
     if checks.is_traced(values):
         return DenseMatrix(name, shape, values * 1.0, None)
     checks.finite(name, values, columns)
-    values = np.array(values, np.float64)
+    values = np.array(values, complex if is_complex(values) else float)
     if not columns and values.size >= _LARGE and np.mean(values != 0) <= _MOST_DENSITY:
         return _read_sparse(name, values)
     return DenseMatrix(name, shape, values, columns)
 
 
 def _read_sparse(name: str, given: Any) -> SparseMatrix:
-    checks.numeric(name, np.empty(0, given.dtype))
+    checks.numeric(name, np.empty(0, given.dtype), may_be_complex=True)
     matrix = given.reshape(1, -1) if given.ndim == 1 else given
     shape = _checked_shape(name, matrix.shape)
-    entries = scipy.sparse.coo_array(matrix, dtype=np.float64, copy=True)
+    entries = scipy.sparse.coo_array(
+        matrix, dtype=complex if is_complex(matrix) else float, copy=True
+    )
     checks.finite(name, entries.data)
     indices = (index.astype(np.int32) for index in (entries.row, entries.col))
     return SparseMatrix(name, shape, entries.data, *indices)
@@ -260,7 +316,10 @@ def _read_jax_sparse(name: str, given: Any) -> SparseMatrix:
     if matrix.ndim != 2 or getattr(matrix, "n_sparse", 0) != 2:
         raise ValueError(f"a JAX sparse {name} must be a BCOO matrix with no batch or dense axes")
     xp: Any = jnp if checks.is_traced(matrix) else np
-    values, indices = xp.asarray(checks.numeric(name, matrix.data)), xp.asarray(matrix.indices)
+    values, indices = (
+        xp.asarray(checks.numeric(name, matrix.data, may_be_complex=True)),
+        xp.asarray(matrix.indices),
+    )
     is_real = xp.all(
         indices < xp.array(matrix.shape), axis=1
     )  # BCOO pads with indices past its end

@@ -91,7 +91,7 @@ def _spectrum(matrix: Array) -> Array:
 @_in_full_precision
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     U, s, Vt = _svd(*primals)
-    return s, jnp.sum(U * (tangents[0] @ Vt.T), axis=0)
+    return s, jnp.sum(U.conj() * (tangents[0] @ Vt.conj().T), axis=0).real
 
 
 @jax.custom_jvp
@@ -125,9 +125,10 @@ def _derivative(U: Any, s: Any, Vt: Any, threshold: Any) -> Callable[[Any], Any]
     outside = xp.where(kept, 1 - divide(threshold, s), 0)
 
     def times(change: Any) -> Any:
-        turned = change @ Vt.T
-        inner = U.T @ turned
-        within = (symmetric * (inner + inner.T) + skew * (inner - inner.T)) / 2
+        turned = change @ Vt.conj().T
+        inner = U.conj().T @ turned
+        mirrored = inner.conj().T
+        within = (symmetric * (inner + mirrored) + skew * (inner - mirrored)) / 2
         return (U @ (within - inner * outside) + turned * outside) @ Vt
 
     return times

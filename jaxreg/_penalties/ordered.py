@@ -1,5 +1,6 @@
 """Total variation and monotonicity: penalties on the differences between neighbours."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreg._core import checks
-from jaxreg._core.arrays import epsilon, magnitude
-from jaxreg._core.module import PyTree, static
-from jaxreg._penalties.atom import Block, least, read_axes
+from jaxreg._core.arrays import divide, epsilon, flat, is_complex, magnitude, sqrt
+from jaxreg._core.module import Module, PyTree, static
+from jaxreg._penalties.atom import Block, Term, least, read_axes
 from jaxreg._penalties.face import Face, differences
+from jaxreg._penalties.groups import GroupsByAxis
+from jaxreg._penalties.maps import Composed, Function
 from jaxreg._penalties.penalty import Penalty, single
 from jaxreg._penalties.taut_string import taut_string
 
@@ -24,12 +27,7 @@ class Ordered(Block):
     axis: int = static()
 
     def _axis(self, leaf: Array | np.ndarray) -> int:
-        if not -leaf.ndim <= self.axis < leaf.ndim:
-            raise ValueError(
-                f"{self.name} has axis={self.axis}, but some parameters have {leaf.ndim} axes; "
-                "choose the leaves with jr.on"
-            )
-        return self.axis % leaf.ndim
+        return _axis_of(self.name, self.axis, leaf)
 
     def _differences(self, leaf: Array) -> Array:
         return jnp.diff(leaf, axis=self._axis(leaf))
@@ -74,6 +72,68 @@ class TotalVariation(Ordered):
         chains = self.chains(shape)
         return core.TotalVariation(chains.ravel(), chains.shape[1])
 
+    def by_differences(self) -> "Variation":
+        return Variation.along((self.axis,))
+
+
+class Gradient(Module):
+    """Each entry's forward differences along some axes. One past an edge is 0.
+
+    They lie on a new first axis, and the parts of a complex entry on a new last one.
+    """
+
+    axes: tuple[int, ...] = static()
+
+    def __call__(self, params: PyTree) -> PyTree:
+        def gradient(leaf: Array) -> Array:
+            axes = [_axis_of("total_variation", axis, leaf) for axis in self.axes]
+            if len(set(axes)) < len(axes):
+                raise ValueError(f"axis must not repeat an axis, but is {self.axes}")
+            parts = flat(leaf) if is_complex(leaf) else leaf[..., None]
+            edges = [[(0, int(k == axis)) for k in range(parts.ndim)] for axis in axes]
+            return jnp.stack(list(map(jnp.pad, (jnp.diff(parts, axis=k) for k in axes), edges)))
+
+        return jax.tree.map(gradient, params)
+
+
+class Lengths(GroupsByAxis):
+    """The sum of the L2 norms in a `Gradient`, written out: XLA is slow to reduce a short axis."""
+
+    def reduce(self, how: str, leaf: Array) -> Array:
+        combine = {"sum": jnp.add, "min": jnp.minimum}[how]
+        parts = functools.reduce(combine, jnp.unstack(leaf, axis=-1))
+        return functools.reduce(combine, jnp.unstack(parts))
+
+    def norms(self, leaf: Array) -> tuple[Array, Array]:
+        return sqrt(self.reduce("sum", jnp.square(leaf))), jnp.ones((), leaf.dtype)
+
+    def shrink(self, leaf: Array, steps: Array, strength: Array) -> Array:
+        threshold, (lengths, _) = steps[0, ..., 0] * strength, self.norms(leaf)
+        is_zero = (lengths <= threshold) & (threshold != 0)
+        return leaf * jnp.where(is_zero, 0, 1 - divide(threshold, lengths))[..., None]
+
+
+class Variation(Composed):
+    """Total variation, as a norm of the `Gradient`."""
+
+    name = "total_variation"
+
+    @classmethod
+    def along(cls, axes: tuple[int, ...]) -> "Variation":
+        return cls(Term(1.0, Lengths(None, (0, -1))), Function("axis", Gradient(axes)))
+
+    def __repr__(self) -> str:
+        return f"total_variation(axis={vars(self.map)['function'].axes}, isotropic=True)"
+
+
+def _axis_of(name: str, axis: int, leaf: Array | np.ndarray) -> int:
+    if not -leaf.ndim <= axis < leaf.ndim:
+        raise ValueError(
+            f"{name} has axis={axis}, but some parameters have {leaf.ndim} axes; choose the leaves "
+            "with jr.on"
+        )
+    return axis % leaf.ndim
+
 
 class Monotone(Ordered):
     name = "monotone"
@@ -101,16 +161,26 @@ class Monotone(Ordered):
         return (0, 0, np.inf) if self.increasing else (0, -np.inf, 0)
 
 
-def total_variation(axis: Any = 0) -> Penalty:
+def total_variation(axis: Any = 0, *, isotropic: bool = False) -> Penalty:
     """Σᵢ |wᵢ₊₁ − wᵢ| along ``axis`` of each leaf, which makes w constant in pieces.
 
     With `l1` added it is the fused lasso. Several axes give the sum of their total variations, as
-    for an image. That sum has no exact prox, and `PrimalDual` solves it.
+    for an image. If ``isotropic``, each entry counts the L2 norm of its differences along those
+    axes instead, which favours no direction of an edge. A difference past the last entry is 0.
+
+    There is an exact prox only for real numbers and one axis. `PrimalDual` solves the rest.
 
     >>> jr.total_variation().prox(np.array([1.0, 2.0, 6.0, 5.0]), 2.0)
     array([2.5, 2.5, 4.5, 4.5])
+    >>> print(jr.total_variation(axis=(0, 1), isotropic=True)(np.array([[0, 3], [4, 4]])))
+    6.0
     """
-    return sum((single(TotalVariation(each)) for each in read_axes(axis)), Penalty())
+    if not isinstance(isotropic, bool | np.bool_):
+        raise TypeError(f"isotropic must be True or False, not {isotropic!r}")
+    axes = read_axes(axis)
+    if isotropic and len(axes) > 1:
+        return single(Variation.along(axes))
+    return sum((single(TotalVariation(each)) for each in axes), Penalty())
 
 
 def monotone(increasing: bool = True, *, axis: int = 0) -> Penalty:

@@ -15,7 +15,6 @@ from jaxreg._core.labels import axis_names
 from jaxreg._core.module import Module, PyTree
 from jaxreg._penalties.atom import Atom, ColumnMask, NamedTerm, Term
 from jaxreg._penalties.composite import resolve
-from jaxreg._penalties.moduli import moduli, with_phases
 from jaxreg._penalties.per_target import times_each_target
 from jaxreg._penalties.smooth_prox import smooth_prox
 
@@ -39,7 +38,6 @@ class Penalty(Module):
 
     def __call__(self, params: PyTree) -> Any:
         """The value Ω(params), a scalar."""
-        params = moduli(self._terms, params)
         boundary = Boundary.of(params)
         with boundary.computing():
             return boundary.export(_value(boundary.cast(self), boundary.as_floats(params)))
@@ -49,12 +47,11 @@ class Penalty(Module):
 
         For a constraint this is the projection. A sum that has no exact prox is refused.
         """
-        sizes = moduli(self._terms, params)
-        boundary = Boundary.of(sizes)
+        boundary = Boundary.of(params)
         with boundary.computing():
             penalty, step = boundary.cast((self, number("step", step)))
-            shrunk = restore(_prox(penalty, boundary.as_floats(sizes), step), sizes)
-            return with_phases(boundary.export(shrunk), params)
+            shrunk = restore(_prox(penalty, boundary.as_floats(params), step), params)
+            return boundary.export(shrunk)
 
     def __mul__(self, strength: Any) -> "Penalty":
         if isinstance(strength, Penalty):
@@ -99,6 +96,10 @@ def as_penalty(penalty: Any) -> Penalty:
 
 def is_smooth(penalty: Penalty) -> bool:
     return all(term.atom.is_smooth for term in penalty._terms)
+
+
+def by_differences(penalty: Penalty) -> Penalty:
+    return Penalty(tuple(t._replace(atom=t.atom.by_differences()) for t in penalty._terms))
 
 
 def on(penalty: Penalty, mask: Any = None, *, columns: Any = None) -> Penalty:
@@ -151,7 +152,7 @@ def restore(result: PyTree, params: PyTree) -> PyTree:
 
     def convert(new: Array, old: Any) -> Array:
         dtype = getattr(old, "dtype", new.dtype)
-        narrower = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < new.dtype.itemsize
+        narrower = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize < new.dtype.itemsize
         return new.astype(dtype) if narrower else new
 
     return jax.tree.map(convert, result, params)

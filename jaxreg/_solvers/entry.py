@@ -13,7 +13,6 @@ from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import PyTree, static
 from jaxreg._core.resources import with_automatic_axes
 from jaxreg._core.result import Certified
-from jaxreg._penalties.moduli import require_real
 
 LossFunction = Callable[..., Any]
 
@@ -53,17 +52,18 @@ def enter(params: PyTree, data: PyTree) -> tuple[Boundary, PyTree, PyTree]:
     """The call's boundary, and its arrays in one precision. Integer data stays integer."""
 
     def as_array(name: str, leaf: Any) -> Any:
-        is_ready = isinstance(leaf, int | float | jax.Array)
+        is_ready = isinstance(leaf, int | float | complex | jax.Array)
         if callable(leaf):
             raise TypeError(
                 f"{name} must hold only arrays, but it holds {leaf!r}; split a model into its "
                 "arrays and the rest, as equinox.partition and flax.nnx.split do"
             )
-        return with_automatic_axes(leaf) if is_ready else checks.numeric(name, leaf)
+        if is_ready:
+            return with_automatic_axes(leaf)
+        return checks.numeric(name, leaf, may_be_complex=True)
 
     if not jax.tree.leaves(params):
         raise ValueError("params holds no arrays")
-    require_real("params", params)
     params = jax.tree.map(functools.partial(as_array, "params"), params)
     data = jax.tree.map(functools.partial(as_array, "data"), data)
     boundary = Boundary.of((params, data))
@@ -73,5 +73,5 @@ def enter(params: PyTree, data: PyTree) -> tuple[Boundary, PyTree, PyTree]:
 
 def require_finite(name: str, tree: PyTree) -> None:
     for path, leaf in jax.tree.leaves_with_path(tree):
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
             checks.finite(name + jax.tree_util.keystr(path), leaf)

@@ -16,7 +16,7 @@ Linear = Callable[[Array], Array]
 Solve = Callable[[Linear, Array], Array]
 """Of a linear map and a right-hand side, as in ``lax.custom_linear_solve``."""
 
-_BALANCING_ROUNDS, _PROBES = 6, 3
+BALANCING_ROUNDS, _PROBES = 6, 3
 _MAX_CG_STEPS = 20_000
 
 
@@ -101,7 +101,7 @@ def as_minimizer(problem: PackedProblem, x: Array, solved: Array, tol: Array) ->
     return as_root(condition, x, solver(False), solver(True))
 
 
-def balance(hessian: Linear, x: Array) -> Array:
+def balance(hessian: Linear, x: Array, rounds: int = BALANCING_ROUNDS) -> Array:
     """Per-entry steps under which the Hessian's rows have about unit length (Ruiz's scaling)."""
 
     def improve(turn: Array, unit: Array) -> Array:
@@ -109,7 +109,7 @@ def balance(hessian: Linear, x: Array) -> Array:
         images = jax.vmap(lambda seed: unit * hessian(unit * scatter(x, seed)))(seeds)
         return unit * jnp.sqrt(inverse_curvature(jnp.max(jnp.abs(images), axis=0)))
 
-    unit: Array = lax.fori_loop(0, _BALANCING_ROUNDS, improve, jnp.ones_like(x))
+    unit: Array = lax.fori_loop(0, rounds, improve, jnp.ones_like(x))
     return unit**2
 
 

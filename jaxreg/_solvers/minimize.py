@@ -68,14 +68,14 @@ def minimize(
     Args:
         loss: a pure, differentiable function that returns a scalar. It is compiled once per
             function object, so pass whatever changes through ``data``.
-        params: a pytree of arrays.
+        params: a pytree of arrays, real or complex.
         data: a pytree of arrays, handed to ``loss``; they may be sharded. For `SGD` and `Optax` it
             may also be an iterator of such batches, or, to be read anew in each epoch, an iterable
             that is no list or tuple, or a function that returns an iterator.
         penalty: penalties and constraints, such as ``0.1 * jr.l1() + jr.nonnegative()``.
-        solver: a `Solver`; by default `ProximalGradient`.
-        tol: the residual to reach; by default 1e-8, or 1e-5 in float32. With 0 the solver runs
-            until its budget is spent, and does not warn of that.
+        solver: a `Solver`; by default `ProximalGradient`, or `PrimalDual` for a sum with no prox.
+        tol: the residual to reach; by default 1e-8, or 1e-5 in float32, or 1e-2 for the first-order
+            steps of `PrimalDual`. With 0 the solver spends its budget, and does not warn of that.
         max_steps: by default 10,000, or the solver's epochs.
         history: whether to record the objective, ‖params‖ and the residual at every step.
         has_aux: whether the loss returns ``(value, aux)``.

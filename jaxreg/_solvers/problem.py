@@ -1,7 +1,6 @@
 """What a solver sees of a problem."""
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg._core.arrays import Layout, conform, flat
+from jaxreg._core.arrays import Layout, conform, flat, is_complex
 from jaxreg._core.module import Module, PyTree, as_pytree, static
 from jaxreg._penalties.composite import resolve
 from jaxreg._penalties.penalty import Penalty, as_penalty, is_smooth
@@ -70,7 +69,7 @@ class Problem(Module):
         return self.value_and_grad(params, rows)[0]
 
     def grad(self, params: PyTree, rows: Any = None) -> PyTree:
-        """∇f(params), shaped like ``params``."""
+        """∇f(params), shaped like ``params``. If they are complex, it is ∂f/∂re + i·∂f/∂im."""
         return self.value_and_grad(params, rows)[1]
 
     def value_and_grad(self, params: PyTree, rows: Any = None) -> tuple[Any, PyTree]:
@@ -148,6 +147,11 @@ def scalar(name: str, value: Any) -> Array:
         raise TypeError(f"{name} must return a scalar, not a {type(value).__name__}{hint}")
     if jnp.shape(value) != ():
         raise ValueError(f"{name} must return a scalar, not shape {jnp.shape(value)}; average it")
+    if is_complex(value):
+        raise TypeError(
+            f"{name} must return a real number, not a complex one; for a complex residual r, "
+            "the sum of squares is jnp.vdot(r, r).real"
+        )
     return jnp.asarray(value)
 
 
@@ -250,8 +254,7 @@ class PackedProblem(Problem):
 
     def _apply(self, function: Callable[["PackedProblem", PyTree], Any], params: PyTree) -> Any:
         found = Layout.of(params)
-        size = sum(map(math.prod, self.layout.shapes))
-        is_packed = found.is_lone and not self.layout.is_lone and found.shapes == ((size,),)
+        is_packed = found.is_lone and found.shapes == (self.layout.packed_shape,)
         if not is_packed and vars(found) != vars(self.layout):
             raise ValueError(
                 f"params must be shaped like the start, {self.layout.structure} with the shapes "

@@ -13,7 +13,7 @@ from jaxreg._core.boundary import Boundary
 from jaxreg._core.module import Module, PyTree, as_pytree, static
 from jaxreg._penalties.bounded import multiplier
 from jaxreg._penalties.composite import needs_splitting
-from jaxreg._penalties.penalty import Penalty
+from jaxreg._penalties.penalty import Penalty, by_differences
 from jaxreg._solvers.audit import Audited
 from jaxreg._solvers.entry import LossFunction, Solution, enter, require_finite
 from jaxreg._solvers.gradient import ProximalGradient
@@ -21,7 +21,8 @@ from jaxreg._solvers.implicit import frozen, is_solution, with_derivative
 from jaxreg._solvers.loop import Measure, Outcome, Progress, run, set_out
 from jaxreg._solvers.problem import PackedProblem, Problem, UserLoss
 from jaxreg._solvers.solver import Solver, as_key, checked_count, checked_solver, step_budget
-from jaxreg._solvers.splitting.certificate import Saddle
+from jaxreg._solvers.splitting.certificate import LargeSaddle, Saddle
+from jaxreg._solvers.splitting.first_order import FirstOrderSteps
 from jaxreg._solvers.splitting.primal_dual import PrimalDual
 from jaxreg._solvers.stationarity import Stationarity
 from jaxreg._solvers.watch import Watch
@@ -41,14 +42,20 @@ class Minimization(Module):
     is_traced: bool = static()  # if so, the solution needs its derivatives
     is_audited: bool = static()
 
+    @property
+    def is_first_order(self) -> bool:
+        return isinstance(self.solver, FirstOrderSteps)
+
     def problem(self) -> PackedProblem:
-        parts = self.loss, self.params, self.data, self.penalty, self.key, self.state
-        return PackedProblem.of(*parts)
+        penalty = by_differences(self.penalty) if self.is_first_order else self.penalty
+        return PackedProblem.of(self.loss, self.params, self.data, penalty, self.key, self.state)
 
     def measure(self, problem: PackedProblem) -> Measure:
         """The convergence test that suits the problem, with its rule for derivatives."""
         if self.key is not None:
             return Measure(problem)
+        if self.is_first_order:
+            return LargeSaddle(problem, flat(self.params))
         if problem.composite.splits:
             return Saddle(problem, flat(self.params))
         return (Audited if self.is_audited else Stationarity)(problem, flat(self.params))
@@ -78,6 +85,9 @@ def read_task(
         is_split = needs_splitting(problem.penalty._terms, params)
         solver = PrimalDual() if is_split else ProximalGradient()
     solver = checked_solver(solver, problem.penalty)
+    if type(solver) is PrimalDual:
+        with boundary.computing():
+            solver = solver.suited_to(boundary.cast(problem.penalty), params)
     if monitor is not None and not callable(monitor):
         raise TypeError(f"monitor must be a function monitor(params), not {monitor!r}")
     if patience is not None and monitor is None:
@@ -85,10 +95,13 @@ def read_task(
     max_steps, log_length = step_budget(solver, max_steps, history or monitor is not None)
     patience = None if patience is None else checked_count("patience", patience)
     watch = Watch(log_length, None if monitor is None else as_pytree(monitor), patience)
-    tol = boundary.tolerance(0 if tol is None and key is not None else tol, 1e-8, 1e-5)
+    defaults = (FirstOrderSteps.tol,) * 2 if isinstance(solver, FirstOrderSteps) else (1e-8, 1e-5)
+    tol = boundary.tolerance(0 if tol is None and key is not None else tol, *defaults)
     # Nothing passes tol=0, so the caller's own program need not hold the audit.
     is_audited = not boundary.traced or checks.is_traced(tol) or bool(np.asarray(tol) > 0)
-    state = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, int | float) else v, state)
+    state = jax.tree.map(
+        lambda v: np.asarray(v) if isinstance(v, int | float | complex) else v, state
+    )
     model = UserLoss(problem.loss, bool(has_aux))
     numbers = model, params, data, problem.penalty, as_key(key), state, solver, tol, max_steps
     with boundary.computing():

@@ -21,7 +21,7 @@ from jaxreg._core.module import PyTree
 from jaxreg._penalties.atom import Block, least
 from jaxreg._penalties.bounded import Bounded
 from jaxreg._penalties.composite import Composite, resolve
-from jaxreg._penalties.moduli import require_real
+from jaxreg._penalties.moduli import bare
 from jaxreg._penalties.penalty import Penalty, as_penalty, on, restore
 from jaxreg._solvers.solver import step_size_at
 
@@ -49,7 +49,8 @@ def proximal_sgd(
     """``optax.sgd`` with a prox: w ← prox(w − η·∇loss, η), for the penalty λ·``penalty``.
 
     Pass it the gradient of the loss alone, and ``params``. It must come last in an
-    ``optax.chain``. Under ``optax.inject_hyperparams``, give ``static_args="penalty"``.
+    ``optax.chain``. Under ``optax.inject_hyperparams``, give ``static_args="penalty"``. For
+    complex parameters, conjugate the result of ``jax.grad`` first, as for any optax optimizer.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -70,10 +71,11 @@ def proximal_sgd(
         # The trace of a constant 1 is the total weight of the gradients in theirs.
         (total, weight), state = trace.update((gradients, 1.0), state)
         mean = jax.tree.map(lambda leaf: leaf / weight, total)
-        return mean, optax.tree.full_like(mean, weight), state
+        return mean, jax.tree.map(lambda leaf: jnp.full_like(leaf.real, weight), mean), state
 
     def start(params: PyTree) -> Any:
-        return trace.init((params, jnp.zeros((), jnp.result_type(float, *jax.tree.leaves(params)))))
+        weight = jnp.zeros((), jnp.result_type(float, *jax.tree.leaves(params))).real
+        return trace.init((params, weight))
 
     return _proximal(start, rule, learning_rate, penalty, lam, mask, adaptive=False)
 
@@ -97,8 +99,12 @@ def proximal_adagrad(
     """
 
     def rule(gradients: PyTree, squares: PyTree) -> tuple[PyTree, PyTree, PyTree]:
-        squares = jax.tree.map(lambda total, g: total + g * g, squares, gradients)
-        return gradients, jax.tree.map(lambda total: _gain(jnp.sqrt(total + eps)), squares), squares
+        squares = jax.tree.map(lambda total, g: total + g * g.conj(), squares, gradients)
+        return (
+            gradients,
+            jax.tree.map(lambda total: _gain(jnp.sqrt(total.real + eps)), squares),
+            squares,
+        )
 
     def start(params: PyTree) -> PyTree:
         return optax.tree.full_like(params, initial_accumulator_value)
@@ -135,7 +141,7 @@ def proximal_adam(
         _, state = adam.update(gradients, state)
         mean = optax.tree.bias_correction(state.mu, b1, state.count)
         square = optax.tree.bias_correction(state.nu, b2, state.count)
-        return mean, jax.tree.map(lambda v: _gain(jnp.sqrt(v) + eps), square), state
+        return mean, jax.tree.map(lambda v: _gain(jnp.sqrt(v.real) + eps), square), state
 
     return _proximal(adam.init, rule, learning_rate, penalty, lam, mask, adaptive=True)
 
@@ -174,7 +180,6 @@ def _proximal(
             checks.number(name, value)
 
     def init(params: PyTree) -> ProximalState:
-        require_real("params", params)
         if jax.tree.leaves(params):  # refuse a mismatch of shapes at once
             jax.eval_shape(_on_floats(penalty, params).__call__, params)
         return ProximalState(jnp.zeros((), jnp.int32), start(params))
@@ -186,7 +191,6 @@ def _proximal(
             return gradients, state
         if params is None:
             raise ValueError("a proximal optimizer needs params: update(gradients, state, params)")
-        require_real("params", params)
         params = jax.tree.map(jnp.asarray, params)
 
         def floats_of(tree: PyTree, others: PyTree) -> PyTree:
@@ -209,7 +213,7 @@ def _proximal(
 
 
 def _is_float(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
+    return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact))
 
 
 def _on_floats(penalty: Penalty, params: PyTree) -> Penalty:
@@ -234,8 +238,10 @@ def _bounded(penalty: Composite, x: Array, gradient: Array, gains: Array, rate: 
     slope = jnp.maximum(jnp.abs(jax.grad(penalty.cost)(x)), penalty.separable.l1 * (x != 0))
     gains = jnp.where(gains * slope > _OUTWEIGHS, divide(1, slope), gains)
     for block in penalty.blocks:
-        if isinstance(block.atom, Bounded):  # its slope shows in a projection with equal steps
-            shortest = least(block.part(gains))
+        if isinstance(
+            bare(block.atom), Bounded
+        ):  # its slope shows in a projection with equal steps
+            shortest = least(block.steps_of(gains))
             trial = x - rate * shortest * gradient
             push = jnp.abs(block.prox(trial, 1) - trial)
             is_idle = (gradient == 0) | (gains * push > _OUTWEIGHS * rate * shortest)
@@ -247,8 +253,9 @@ def _bounded(penalty: Composite, x: Array, gradient: Array, gains: Array, rate: 
 def _moves(
     penalty: Penalty, params: PyTree, gradient: PyTree, gains: PyTree, rate: Array, adaptive: bool
 ) -> PyTree:
-    composite, x = resolve(penalty._terms, params), flat(params)
-    gradient, gains = flat(gradient), flat(gains)
+    composite, layout = resolve(penalty._terms, params), Layout.of(params)
+    x = layout.pack(params)
+    gradient, gains = layout.pack(gradient), layout.spread(gains)
     if adaptive:
         gains = _bounded(composite, x, gradient, gains, rate)
     steps = composite.metric(rate * gains)
@@ -259,4 +266,4 @@ def _moves(
     inward = jnp.where(
         landed > form.upper, -jnp.inf, jnp.where(landed < form.lower, jnp.inf, fixed)
     )
-    return Layout.of(params).unpack(move + (jnp.nextafter(fixed, inward) - fixed))
+    return layout.unpack(move + (jnp.nextafter(fixed, inward) - fixed))

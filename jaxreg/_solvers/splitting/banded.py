@@ -11,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxreg._core.arrays import epsilon, scatter
 from jaxreg._solvers.implicit import Linear
 
-_WIDTH = 16  # of a block, and so the widest band that is sure to fit
+WIDTH = 16  # of a block, and so the widest band that is sure to fit
 
 
 class Banded(NamedTuple):
@@ -44,7 +44,7 @@ class Banded(NamedTuple):
 
     def cholesky(self, added: Array) -> Self:
         """The factor of this matrix plus the diagonal ``added``."""
-        identity = jnp.eye(_WIDTH, dtype=added.dtype)
+        identity = jnp.eye(WIDTH, dtype=added.dtype)
         extra = _blocks(added, filler=1) + 8 * epsilon(added) * self.diagonal.diagonal(0, 1, 2)
 
         def eliminate(last: Array, blocks: tuple[Array, Array]) -> tuple[Array, Self]:
@@ -64,7 +64,7 @@ class Banded(NamedTuple):
             solved = solve_triangular(block, entries - beside @ last, lower=is_lower)
             return solved, solved
 
-        zeros = jnp.zeros(_WIDTH, b.dtype)
+        zeros = jnp.zeros(WIDTH, b.dtype)
         _, half = lax.scan(functools.partial(substitute, True), zeros, (*self, _blocks(b)))
         above = jnp.roll(self.below, -1, axis=0).swapaxes(1, 2)
         _, x = lax.scan(
@@ -77,7 +77,7 @@ class Banded(NamedTuple):
 
 
 def _blocks(v: Array, filler: float = 0) -> Array:
-    return jnp.pad(v.ravel(), (0, -v.size % _WIDTH), constant_values=filler).reshape(-1, _WIDTH)
+    return jnp.pad(v.ravel(), (0, -v.size % WIDTH), constant_values=filler).reshape(-1, WIDTH)
 
 
 def _unblocked(blocks: Array, like: Array) -> Array:

@@ -12,7 +12,7 @@ rows of D are near 1. A constraint must also hold as a share of its own terms, h
 rest of x is. The third is the pieces' share of the duality gap, and is compared with the objective.
 """
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,10 @@ from jax import Array
 from jaxreg._core.arrays import apply_if, divide, epsilon
 from jaxreg._solvers.loop import Measure
 from jaxreg._solvers.problem import Point
-from jaxreg._solvers.splitting.farkas import is_refuted
+from jaxreg._solvers.splitting.farkas import is_refuted, may_conflict
 from jaxreg._solvers.splitting.krylov import conjugate_gradients
 from jaxreg._solvers.splitting.lagrangian import (
+    Duals,
     Lagrangian,
     largest,
     minus,
@@ -34,8 +35,6 @@ from jaxreg._solvers.splitting.saddle import as_saddle_point
 from jaxreg._solvers.splitting.system import NewtonSystem
 from jaxreg._solvers.stationarity import ORIGIN
 
-_MOST_PRODUCTS = 500
-
 
 class _Errors(NamedTuple):
     residual: Array
@@ -45,12 +44,16 @@ class _Errors(NamedTuple):
     objective: Array  # the sum of its terms' sizes
     misfit: Array  # the loss, if the penalty costs nothing; else infinite
     size: Array  # of x and of the loss's gradient, in natural units
+    steps: Duals  # of the prox that gave z and ŷ
 
 
 class Saddle(Measure):
     """The largest of the three errors, each as a share of its scale."""
 
     start: Array
+    # z and ŷ come from a prox at the natural steps times this. Any steps give a valid pair.
+    reach: ClassVar[float] = 1
+    most_products: ClassVar[int] = 500
 
     def calibrate(self, point: Point) -> Array:
         return Lagrangian.of(self.problem, point.x).primal_steps(point.x)
@@ -67,14 +70,14 @@ class Saddle(Measure):
         """
         x, eps, errors = point.x, epsilon(point.x), _errors(self, point, calibration)
         lagrangian = Lagrangian.of(self.problem, x)
-        images, steps = lagrangian.images(x), lagrangian.natural_steps(calibration)
+        images, steps = lagrangian.images(x), errors.steps
         offsets = times(steps, point.multipliers)
 
         def in_full(residual: Array) -> Array:
             _, weigh = jax.linearize(lambda u: lagrangian.respond(images, u, steps)[0], offsets)
             hessian, least = lagrangian.expand(x)[2], jnp.asarray(16 * eps, x.dtype)
             system = NewtonSystem(lagrangian, hessian, weigh, calibration, steps, least)
-            cap = min(20 + 4 * x.size, _MOST_PRODUCTS)
+            cap = min(20 + 4 * x.size, self.most_products)
             move, _ = conjugate_gradients(system, calibration.__mul__, errors.gradient, 1e-6, cap)
             # The damping hides a long way down where the loss is flat, such as back to the origin.
             extent = jnp.abs(jnp.sum(x * hessian(x)))
@@ -107,6 +110,55 @@ class Saddle(Measure):
         return as_saddle_point(self.problem, point.x, point.multipliers, solved)
 
 
+class Estimated(NamedTuple):
+    """Multipliers, with their solver's own estimate of the residual."""
+
+    duals: Duals
+    residual: Array
+
+
+class _LongSaddle(Saddle):
+    reach = 200
+    most_products = 10
+
+    def calibrate(self, point: Point) -> Array:
+        return Lagrangian.of(self.problem, point.x).primal_steps(point.x, rounds=3)
+
+
+class LargeSaddle(Measure):
+    """The same test, for a solver whose steps cost less than it does. Its estimate says when."""
+
+    start: Array
+
+    def residual(self, point: Point, calibration: Array) -> Array:
+        return jnp.maximum(point.multipliers.residual, epsilon(point.x))
+
+    def audit(self, point: Point, calibration: Array, residual: Array, tol: Array) -> Array:
+        test, point = self._test(point)
+
+        def in_full(residual: Array) -> Array:
+            return test.audit(point, test.calibrate(point), residual, tol)
+
+        return apply_if(
+            (residual <= tol) | may_conflict(self.problem.composite.pieces()), in_full, residual
+        )
+
+    def is_feasible(self, point: Point) -> Array:
+        test, point = self._test(point)
+        return test.is_feasible(point)
+
+    def is_infeasible(self, verdict: Array) -> Array:
+        return verdict == jnp.inf
+
+    def minimizer(self, point: Point, solved: Array, tol: Array) -> Array:
+        test, point = self._test(point)
+        return test.minimizer(point, solved, tol)
+
+    def _test(self, point: Point) -> tuple[Saddle, Point]:
+        test = _LongSaddle(self.problem, self.start)
+        return test, point._replace(multipliers=point.multipliers.duals)
+
+
 def _share(fall: Array, objective: Array, misfit: Array, extent: Array) -> Array:
     """``fall`` as a share of the objective, up to 1. It is 1 for a fall that is not a number.
 
@@ -122,8 +174,9 @@ def _errors(measure: Saddle, point: Point, primal_steps: Array) -> _Errors:
         raise ValueError(measure.problem.composite.conflict)
     x, eps, unit = point.x, epsilon(point.x), jnp.sqrt(primal_steps)
     lagrangian = Lagrangian.of(measure.problem, x)
-    images, steps = lagrangian.images(x), lagrangian.natural_steps(primal_steps)
-    offsets, units = times(steps, point.multipliers), tuple(map(jnp.sqrt, steps))
+    images, natural = lagrangian.images(x), lagrangian.natural_steps(primal_steps)
+    steps, units = tuple(measure.reach * t for t in natural), tuple(map(jnp.sqrt, natural))
+    offsets = times(steps, point.multipliers)
     multipliers, points = lagrangian.respond(images, offsets, steps)
     misses = minus(images, points)
     gradient = point.gradient + lagrangian.backward(multipliers)
@@ -160,4 +213,4 @@ def _errors(measure: Saddle, point: Point, primal_steps: Array) -> _Errors:
     is_final = jnp.all(stationarity <= rounding) & (distance <= 16 * eps * size)
     is_final &= infeasibility <= 16 * eps
     residual = jnp.minimum(jnp.stack(shares).max(), 1)
-    return _Errors(residual, is_final, gradient, forces, objective, misfit, size)
+    return _Errors(residual, is_final, gradient, forces, objective, misfit, size, steps)

@@ -14,10 +14,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg._core.arrays import apply_if, divide, epsilon
+from jaxreg._penalties.composite import Piece
 from jaxreg._solvers.splitting.krylov import conjugate_gradients
 from jaxreg._solvers.splitting.lagrangian import Duals, Lagrangian, inner, largest, minus, times
 
 _MOST_PRODUCTS = 2000
+
+
+def may_conflict(pieces: tuple[Piece, ...]) -> bool:
+    sets = [piece for piece in pieces if piece.penalty.has_set]
+    return len(sets) + any(piece.is_mapped for piece in sets) >= 2
 
 
 def is_refuted(
@@ -29,8 +35,7 @@ def is_refuted(
     size: Array,
 ) -> Array:
     """Whether the multipliers, ``offsets`` over ``steps``, give a proof. x is of this size."""
-    sets = [piece for piece in lagrangian.pieces if piece.penalty.has_set]
-    if len(sets) + any(piece.is_mapped for piece in sets) < 2:
+    if not may_conflict(lagrangian.pieces):
         return jnp.array(False)
     eps, unit, units = epsilon(size), jnp.sqrt(primal_steps), tuple(map(jnp.sqrt, steps))
 

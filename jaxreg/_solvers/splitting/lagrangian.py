@@ -8,16 +8,16 @@ zᵢ. The gradient in x is ∇f + Σ Dᵢᵀŷᵢ. For any steps t, the saddle p
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxreg._core.arrays import clip, divide, epsilon, inverse_curvature
 from jaxreg._penalties.composite import Piece
-from jaxreg._solvers.implicit import Linear, balance
+from jaxreg._solvers.implicit import BALANCING_ROUNDS, Linear, balance
 from jaxreg._solvers.problem import PackedProblem
 
 Duals = tuple[Array, ...]
@@ -74,7 +74,7 @@ class Lagrangian:
             points.append(z)
         return tuple(multipliers), tuple(points)
 
-    def primal_steps(self, x: Array) -> Array:
+    def primal_steps(self, x: Array, rounds: int = BALANCING_ROUNDS) -> Array:
         """About the inverse of the Hessian's diagonal. Their roots are the natural units of x."""
         value, gradient, hessian = self.expand(x)
         hinted = sum((piece.curvature for piece in self.pieces), jnp.zeros_like(x))
@@ -82,7 +82,7 @@ class Lagrangian:
         reach = divide(jnp.abs(x).max(), jnp.abs(gradient).max())
         reach = jnp.where(reach > 0, reach, divide(jnp.abs(value), jnp.sum(gradient**2)))
         is_flat = ~(hessian(probes(x)[0]).any() | jnp.any(hinted))
-        return balance(lambda v: hessian(v) + (hinted + is_flat * divide(1, reach)) * v, x)
+        return balance(lambda v: hessian(v) + (hinted + is_flat * divide(1, reach)) * v, x, rounds)
 
     def natural_steps(self, primal_steps: Array) -> Duals:
         """The steps t at which each row of each D weighs about as much as the loss does."""
@@ -95,16 +95,23 @@ class Lagrangian:
 
         A row of zeros, as in x − x, may give rounding errors. They are not linear, and count 0.
         """
-        mix = jnp.asarray(np.sqrt(np.arange(2, _PROBES + 2) / np.pi), x.dtype)
-        directions = probes(x)
-        directions = jnp.concatenate([directions, jnp.tensordot(mix, directions, 1)[None]])
+        table = _table(x)
+        mix = np.sqrt(np.arange(2, _PROBES + 2) / np.pi)
 
-        def size_of(images: Array) -> Array:
-            size = jnp.abs(images[:-1]).mean(axis=0)
-            error = jnp.abs(jnp.tensordot(mix, images[:-1], 1) - images[-1])
-            return jnp.where(error > epsilon(x) ** 0.4 * size, 0, size)
+        def add(sums: tuple[Duals, Duals], probe: tuple[Array, ...]) -> tuple[Any, None]:
+            row, share, weight = probe
+            images = self.forward(x * _tiled(row, x))
+            sizes = jax.tree.map(lambda total, v: total + share * jnp.abs(v), sums[0], images)
+            return (sizes, jax.tree.map(lambda total, v: total + weight * v, sums[1], images)), None
 
-        return tuple(map(size_of, jax.vmap(self.forward)(x * directions)))
+        # One more probe, a mix of the others, takes away the same mix of their images.
+        rows = np.vstack([table, mix @ table])
+        factors = np.append(np.full(_PROBES, 1 / _PROBES), 0), np.append(mix, -1)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(self.forward, x))
+        inputs = tuple(jnp.asarray(each, x.dtype) for each in (rows, *factors))
+        (sizes, errors), _ = lax.scan(add, (zeros, zeros), inputs)
+        pairs = zip(sizes, errors, strict=True)
+        return tuple(jnp.where(jnp.abs(e) > epsilon(x) ** 0.4 * size, 0, size) for size, e in pairs)
 
     def column_sizes(self, duals: Duals, like: Array) -> Array:
         """The same for each entry of Σ Dᵢᵀ·yᵢ."""
@@ -127,9 +134,17 @@ class Lagrangian:
 
 def probes(like: Array) -> Array:
     """A few fixed, patternless arrays with entries near 1 in size. No two entries cancel in all."""
+    return _tiled(jnp.asarray(_table(like), like.dtype), like)
+
+
+def _table(like: Array) -> np.ndarray:
     noise = np.random.default_rng(0).uniform(-1, 1, (_PROBES, min(like.size, _PERIOD)))
-    table = jnp.asarray(np.sign(noise) / 2 + noise, like.dtype)
-    return jnp.tile(table, -(-like.size // _PERIOD))[:, : like.size].reshape(-1, *like.shape)
+    return np.asarray(np.sign(noise) / 2 + noise)
+
+
+def _tiled(rows: Array, like: Array) -> Array:
+    repeated = jnp.tile(rows, -(-like.size // _PERIOD))[..., : like.size]
+    return repeated.reshape(*rows.shape[:-1], *like.shape)
 
 
 def times(first: Duals, second: Duals) -> Duals:

@@ -12,8 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg._core.arrays import divide, epsilon
+from jaxreg._core.module import PyTree, static
 from jaxreg._penalties.penalty import Penalty
 from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.splitting.choice import is_large
+from jaxreg._solvers.splitting.first_order import FirstOrderSteps
 from jaxreg._solvers.splitting.lagrangian import (
     Duals,
     Lagrangian,
@@ -43,6 +46,11 @@ class PrimalDual(Solver):
     Each step minimizes an augmented Lagrangian by Newton's method, and then updates the Lagrange
     multipliers. So steps are few and costly, and the loss needs a second derivative.
 
+    For over 2,048 unknowns under a map that is not banded, as in an image, `minimize` takes
+    first-order steps instead. Each is 30 iterations of one gradient, and the default ``tol`` is
+    then 1e-2, with the objective to about 1e-4. ``first_order=True`` or ``False`` makes that choice
+    instead. Linear models always take Newton steps.
+
     >>> loss = lambda w, target: jnp.sum((w - target) ** 2) / 2
     >>> penalty = jr.l1() + jr.linear_constraint([1, 1, 1], 0, 0)
     >>> solution = jr.minimize(loss, np.zeros(3), np.array([4.0, 1.0, -2.0]), penalty=penalty)
@@ -50,7 +58,17 @@ class PrimalDual(Solver):
     [ 2.  0. -2.] True
     """
 
+    first_order: bool | None = static(default=None)
     packs_params = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.first_order, bool | None):
+            raise TypeError(f"first_order must be True, False or None, not {self.first_order!r}")
+
+    def suited_to(self, penalty: Penalty, params: PyTree) -> Solver:
+        """The solver that takes its steps on this problem."""
+        is_chosen = is_large(penalty, params) if self.first_order is None else self.first_order
+        return FirstOrderSteps() if is_chosen else self
 
     def default_steps(self) -> int:
         return 200

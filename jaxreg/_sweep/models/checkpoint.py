@@ -14,6 +14,7 @@ from jaxreg._data.folds import Split
 from jaxreg._solvers.path import Sweep
 from jaxreg._solvers.problem import call_with
 from jaxreg._solvers.solver import begin, update
+from jaxreg._solvers.splitting.primal_dual import PrimalDual
 from jaxreg._sweep.checkpoint import Checkpoint, digest, probed, rounded
 
 _LATER = 0, 1, 100, 10_000  # counts at which a solver's schedules are probed
@@ -43,8 +44,9 @@ def open_folder(folder: Any, sweep: Sweep, lams: Any, folds: list[Split]) -> Che
 
 
 def _fields(solver: Any) -> dict[str, Any]:
-    """Those that hold numbers."""
-    return {name: value for name, value in vars(solver).items() if "function" not in repr(value)}
+    """Those that hold numbers. The solver's type already tells which steps `PrimalDual` chose."""
+    fields = {name: value for name, value in vars(solver).items() if "function" not in repr(value)}
+    return {} if type(solver) is PrimalDual else fields
 
 
 @jax.jit
