@@ -202,7 +202,8 @@ class Backend:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        # Tasks that use every device or process must take turns, in one order.
+        # Tasks that use every device or process must take turns, in one order. So must those
+        # that call an operator.
         self.is_collective = job.data.is_shared
         self.segments = [slice(None)]  # parts of the path, which threads may solve side by side
 

@@ -15,6 +15,7 @@ from jaxreg._data.encoding import Encoding
 from jaxreg._data.expressions import Column, columns_of
 from jaxreg._data.formula import Formula, Variable, read_formula
 from jaxreg._data.learning import learn, response
+from jaxreg._data.linear_operator import wrap_operator
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +73,7 @@ def model_matrix(
     if isinstance(X, ModelMatrix):
         return X
     if (names := checks.column_names(X)) is None:
-        return ModelMatrix(X)
+        return ModelMatrix(wrap_operator(X))
     if has_sparse_columns(X):
         return ModelMatrix(X, names, index_of(X))
     frame = Frame(X, names)
@@ -95,6 +96,7 @@ def new_rows(
     if isinstance(X, ModelMatrix):
         return X
     given, index = checks.column_names(X), index_of(X)
+    X = X if given else wrap_operator(X)
     if encoding is None:
         is_as_fitted = given is None or names is None or given == names
         values = X if is_as_fitted else Frame(X, given or ()).select(names or ())

@@ -23,7 +23,7 @@ from jaxreg._linear.closed_form.traced import TracedRidgeBackend
 from jaxreg._linear.placement import Place, Work, quickest_place
 from jaxreg._linear.problem import Settings, is_least_squares, make_job
 from jaxreg._native.adapter import has_loss
-from jaxreg._native.backend import GramBackend, RowsBackend
+from jaxreg._native.backend import GramBackend, OperatorBackend, RowsBackend
 from jaxreg._native.library import core
 from jaxreg._native.structure import has_structure, is_form
 from jaxreg._newton.backend import LanesBackend
@@ -40,6 +40,9 @@ def choose_backend(job: Job) -> Backend:
     """The backend for a job. Nothing else chooses an engine."""
     data = job.data
     method = job.resources.method
+    if data.is_operator:
+        _check_for_operator(job)
+        return OperatorBackend(job)
     if job.kernel is not None:
         by_pairs = KernelBackend(job)
         if KernelRidgeBackend.serves(job):
@@ -127,6 +130,24 @@ def _on_lanes(job: Job) -> Backend:
             f"{job.data.X.nbytes:,} bytes, or use method='auto'"
         )
     return LanesBackend(job)
+
+
+def _check_for_operator(job: Job) -> None:
+    if job.standardize:
+        job.data.require_columns("standardize=True")
+    if job.kernel is not None:
+        job.data.require_columns("a kernel")
+    if job.data.boundary.traced:
+        lack: str | None = "call it under jit, grad or vmap"
+    elif job.resources.method == "products":
+        lack = "serve method='products'"
+    else:
+        lack = _lack_of_core(job)
+    if lack:
+        raise TypeError(
+            f"X is an operator, which only the native engine takes, and that cannot {lack}. "
+            "Pass a matrix, or write the products in JAX and use jr.minimize"
+        )
 
 
 def _require_core(job: Job) -> None:

@@ -47,7 +47,9 @@ def ridge(
     X, y, fit_intercept = encode(X, y, formula, fit_intercept, sample_weight, dense=True)
     data = read_dataset(X, y, "squared", sample_weight, offset)
     if not data.is_dense:
-        raise TypeError("ridge needs a dense X; for a sparse one use jr.fit with lam * jr.l2()")
+        raise TypeError(
+            "ridge needs a dense X; for a sparse one or an operator, use jr.fit with lam * jr.l2()"
+        )
     lams = read_lams("lam", lam)
     boundary = data.boundary
     entries = _COPIES * data.X.size + np.size(lams) * data.X.shape[1] * data.y[0].size

@@ -1,4 +1,4 @@
-"""The native engine's two backends: on the rows of X, and on the folds' Gram matrices."""
+"""The native engine's backends: on the rows of X, on its products, and on Gram matrices."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from jaxreg._backend import Backend, Cells, Job, Paths, Task, grid_of, pieces
 from jaxreg._core.resources import explaining_memory, require_room
 from jaxreg._core.status import Status
 from jaxreg._designs.fold_moments import FoldMoments
+from jaxreg._designs.probing import probe_columns
 from jaxreg._designs.system import System
 from jaxreg._native.adapter import design_of, intercepts_of, loss_of
 from jaxreg._native.library import core
@@ -68,20 +69,27 @@ class RowsBackend(_CoreBackend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         data = job.data
-        rows, features = job.data.X.shape
         self._outputs = data.n_outputs // len(job.targets)
-        size = features * self._outputs
+        size = data.X.shape[1] * self._outputs
         self._work = f"solving for {size:,} coefficients"
         require_room(self._work, _PER_COEFFICIENT * size, float, _FEWER)
         # Where a shift of z changes nothing, the core keeps an idle intercept, and centres X.
         self._has_intercept = bool(job.fit_intercept) or data.loss._couples_rows
+        self._loss = loss_of(data.loss, data.y)
+        self._together = 1  # problems in one call
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Copy X, and share out the work."""
+        job = self.job
+        data = job.data
+        rows, features = data.X.shape
         by_means = not all(each.is_elementwise for each in job.resolved)
         self.uses_blas = not all(map(is_form, job.resolved))  # in a block that is called back
         with explaining_memory(
             "a copy of X", "give a dense X as a memory-mapped file, or " + _FEWER
         ):
             self._design = design_of(data, self._has_intercept, job.units, by_means)
-        self._loss = loss_of(data.loss, data.y)
         problems = len(job.splits) * len(job.targets) * len(job.penalties)
         is_convex = all(each.is_convex for each in job.resolved)
         # Several folds share each reading of a sparse X. Those of a tall one share a Hessian too.
@@ -103,6 +111,9 @@ class RowsBackend(_CoreBackend):
             self.segments = [slice(first, None, stride) for first in range(stride)]
         # Any that are still spare share the products of a problem with many outputs.
         self._design.threads = max(job.units // (problems * len(self.segments)), 1)
+
+    def _design_for(self, split: int, target: int | None) -> Any:
+        return self._design
 
     def tasks(self) -> list[Task]:
         job = self.job
@@ -155,7 +166,7 @@ class RowsBackend(_CoreBackend):
         start = job.start if job.starts is None else job.starts[point]
         request, (form,) = self._request(point, lams, [column])
         rows = core().RowData(
-            X=self._design,
+            X=self._design_for(splits[0], column),
             loss=self._loss,
             outputs=self._outputs,
             y=y,
@@ -169,6 +180,24 @@ class RowsBackend(_CoreBackend):
         )
         with explaining_memory(self._work, _FEWER):
             return core().solve_rows(rows, form, request, results)
+
+
+class OperatorBackend(RowsBackend):
+    """An X that gives only products. It is called from the caller's thread alone."""
+
+    def _prepare(self) -> None:
+        self.is_collective = True
+        self._probed = functools.lru_cache(2)(self._probe)
+
+    def _design_for(self, split: int, target: int | None) -> Any:
+        return self._probed(split, None if self.job.data.target_weights is None else target)
+
+    def _probe(self, split: int, target: int | None) -> Any:
+        X = self.job.data.X
+        weights = self.job.splits[split].weights(self.job.data, target)
+        pooled = weights.reshape(len(weights), -1).mean(axis=1)
+        columns = probe_columns(X, pooled, self._has_intercept)
+        return core().Operator(X.shape[0], X.times, X.adjoint, *columns)
 
 
 class GramBackend(_CoreBackend):

@@ -32,6 +32,8 @@ def is_form(penalty: Composite) -> bool:
 
 def needs_structure(job: Job, penalty: Composite, lams: np.ndarray) -> bool:
     """Whether the second solver must take the path along ``lams``."""
+    if job.data.is_operator:  # the first solver reads columns
+        return True
     if not is_form(penalty) or (penalty.blocks and isinstance(job.data.loss, losses._Kinked)):
         return True
     if penalty.separable.l1.size <= _MOST_UNPENALIZED:
