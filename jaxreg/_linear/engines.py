@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxreg import losses
 from jaxreg._backend import Backend, Cells, Job, Task
 from jaxreg._core import xla
 from jaxreg._core.arrays import Numbers
@@ -110,6 +111,7 @@ def _placed(job: Job, by_moments: bool, is_ridge: bool) -> Job:
         work = Work.of(job, by_moments, is_ridge, is_on_device=isinstance(X, jax.Array))
         compiled = frozenset(each for each in Place if (each, kind) in xla.compiled)
         place = quickest_place(work, job.workers.cores, compiled)
+        place = Place.HOST if isinstance(job.data.loss, losses.Ordinal) else place
     if place is Place.HOST or not resources.for_jax().is_accelerated:
         is_fetched = isinstance(X, jax.Array) and not resources.by_products
         data = dataclasses.replace(job.data, X=np.asarray(X)) if is_fetched else job.data
@@ -169,7 +171,7 @@ def _lack_of_core(job: Job) -> str | None:
         lacks |= {
             "be traced with folds or resamples": len(job.splits) > 1,
             "be traced with a sparse X": not data.is_dense,
-            "be traced with a Cox loss, or one of your own": not is_plain,
+            "be traced with the Cox or the ordinal loss, or one of your own": not is_plain,
             "be traced with any penalty but elementwise terms and groups": not is_form(
                 job.resolved[0]
             ),
