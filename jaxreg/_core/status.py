@@ -28,11 +28,14 @@ ADVICE = {
     Status.MAX_STEPS: "the step budget ran out; raise max_steps (epochs for SGD) or tol, "
     "or standardize the data",
     Status.DIVERGED: "the objective diverged or is not finite; lower the step size, and check "
-    "that the loss does not overflow and that the constraints can be met",
+    "that the loss is finite at the start and does not overflow, and that the constraints can be "
+    "met",
     Status.STALLED: "tol is below what this floating-point precision can certify; centre and "
     "scale the columns, use float64, or raise tol",
     Status.NO_MINIMIZER: "no minimizer exists: unpenalized coefficients grow without bound, as "
-    "they do on separable classes or a group of all-zero counts; penalize them",
+    "they do on separable classes or a group of all-zero counts; penalize them. If a loss of your "
+    "own falls without bound, make it NaN outside its domain, as a Cholesky factor is and slogdet "
+    "is not",
     Status.INFEASIBLE: "the constraints contradict each other, so no point meets them all",
 }
 

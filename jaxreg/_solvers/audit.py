@@ -176,6 +176,7 @@ def _gain(problem: PackedProblem, point: Point, slope: Array, move: Array, least
                 *(jnp.abs(v).max() for v in (inside, point.x))
             )
             fall = jnp.where(is_near & (penalty.cost(inside) <= ceiling), fall, 0)
+        fall = jnp.where(fall < jnp.inf, fall, 0)  # a trial outside the loss's domain shows nothing
         return length / 4, jnp.fmax(gain, jnp.minimum(fall, length * promise))
 
     start = jnp.ones_like(least), least

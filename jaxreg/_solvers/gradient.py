@@ -87,7 +87,7 @@ class ProximalGradient(Solver):
         if self.step_size is None:
             # Momentum may climb, but never above the start.
             overshot = ~is_blend & (state.momentum > 1) & ~(end.objective <= state.ceiling)
-            is_lost = (end.phase != _DONE) & _is_finite(new)  # the search ran out of trials
+            is_lost = (end.phase != _DONE) & jnp.isfinite(new.x).all()  # it ran out of trials
             new, restarts = select(overshot | is_lost, point, new), restarts | overshot
         momentum = jnp.where(is_blend, state.momentum, jnp.where(restarts, 1, momentum))
         if (records := state.records) is not None:

@@ -10,7 +10,7 @@ from jaxreg._core import checks
 from jaxreg._core.arrays import epsilon, select
 from jaxreg._core.module import static
 from jaxreg._solvers.problem import Problem
-from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.solver import Solver, searched_value
 
 
 class _LbfgsState(NamedTuple):
@@ -56,17 +56,19 @@ class LBFGS(Solver):
             params,
             value=value,
             grad=gradient,
-            value_fn=lambda x: problem.value(x),
+            value_fn=searched_value(problem),
         )
         following = optax.tree.cast_like(following, state.optimizer)
         reached = optax.tree.get(following, "value").astype(value.dtype)
         new = state._replace(
             optimizer=following, evaluation=(reached, optax.tree.get(following, "grad"))
         )
-        # A search that fails still takes its last trial. Above the start, begin afresh instead.
+        # A search that fails still takes its last trial. Above the start, or outside the loss's
+        # domain, begin afresh instead.
         eps = epsilon(move)
         is_long = jnp.sum(move**2) > eps * jnp.sum(params**2)
         climbed = is_long & (reached > state.ceiling + 16 * eps * jnp.abs(state.ceiling))
+        climbed |= ~jnp.isfinite(reached + jnp.sum(0 * move + 0 * new.evaluation[1]))
         fresh = self.init(problem, params)._replace(ceiling=state.ceiling)
         return select(climbed, (params, optax.tree.cast_like(fresh, new)), (params + move, new))
 

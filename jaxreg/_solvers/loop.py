@@ -14,6 +14,7 @@ from jaxreg._core.status import Status, status_of, unfinished
 from jaxreg._solvers.implicit import as_minimizer
 from jaxreg._solvers.problem import PackedProblem, Point
 from jaxreg._solvers.solver import Solver, begin, epoch, is_stochastic, update
+from jaxreg._solvers.unbounded import falls_forever, has_run_away
 from jaxreg._solvers.watch import Best, History, Watch
 
 Value = TypeVar("Value")
@@ -29,6 +30,11 @@ class Measure(Module):
 
     def calibrate(self, point: Point) -> Array:
         return jnp.zeros_like(point.x)
+
+    def check_and_calibrate(self, point: Point) -> tuple[Point, Array]:
+        """A point that a solver reported, evaluated anew; and its calibration."""
+        point = self.problem.at(point.x)._replace(multipliers=point.multipliers)
+        return point, self.calibrate(point)
 
     def residual(self, point: Point, calibration: Array) -> Array:
         return jnp.full((), jnp.inf, point.x.dtype)
@@ -82,6 +88,7 @@ class _Stage(NamedTuple):
     until: Array  # the step count at which the next stage ends
     goal: Array  # or the residual
     verdict: Array  # the residual, after the audit
+    is_unbounded: Array
 
 
 def set_out(
@@ -95,9 +102,18 @@ def set_out(
 
 
 def run(
-    solver: Solver, measure: Measure, start: Progress, tol: Array, max_steps: Array, watch: Watch
+    solver: Solver,
+    measure: Measure,
+    start: Progress,
+    tol: Array,
+    max_steps: Array,
+    watch: Watch,
+    seeks_bound: bool = False,
 ) -> Outcome:
-    """Step until the residual is within ``tol``, a value is not finite, or the budget is spent."""
+    """Step until the residual is within ``tol``, a value is not finite, or the budget is spent.
+
+    If it ``seeks_bound``, it also ends where the objective is seen to have no lower bound.
+    """
     problem, last_step = measure.problem, start.steps + max_steps
     # An epoch needs no gradient on all the rows. So with tol=0, only the last point gets one.
     unwatched: Any = (tol == 0) if is_stochastic(solver) and not watch.log_length else False
@@ -169,8 +185,10 @@ def run(
         )
         progress, judged = state.progress, measure_at(state.progress)
         if reported(progress):  # no solver is taken at its word
-            state = state._replace(point=evaluate(progress))
-        calibration = if_watched(lambda _: judged.calibrate(state.point), last.calibration)
+            point, calibration = judged.check_and_calibrate(state.point)
+            state = state._replace(point=point)
+        else:
+            calibration = if_watched(lambda _: judged.calibrate(state.point), last.calibration)
         state = judge(state, calibration)
         verdict = judged.audit(state.point, calibration, state.residual, tol)
         if problem.is_fixed:
@@ -181,13 +199,27 @@ def run(
         if state.log is not None:
             residuals = state.log.residual.at[progress.steps - start.steps].set(verdict)
             state = state._replace(log=state.log._replace(residual=residuals))
-        return _Stage(
-            state, calibration, until, jnp.where(verdict > state.residual, tighter, tol), verdict
-        )
+        goal = jnp.where(verdict > state.residual, tighter, tol)
+        return _Stage(state, calibration, until, goal, verdict, is_unbounded(last, state, verdict))
+
+    def is_unbounded(last: _Stage, state: _LoopState, verdict: Array) -> Array:
+        """A run that may yet reach a local minimum is left to go on."""
+        if not (seeks_bound and problem.is_fixed):
+            return last.is_unbounded
+
+        def height_at(x: Array) -> Array:
+            point = problem.at(x)
+            return jnp.where(measure.is_feasible(point), problem.objective(point), jnp.inf)
+
+        x, height = state.point.x, problem.objective(state.point)
+        is_over = ~is_going(state, 0, last_step) | has_run_away(last.state.point.x, x, height)
+        has_failed = (tol > 0) & ~(verdict <= tol) & ~(height > before)
+        return falls_forever(height_at, x, height, is_over & has_failed)
 
     def needs_a_stage(last: _Stage) -> Any:
         can_improve = unfinished(last.verdict, tol) & is_going(last.state, 0, last_step)
-        return (last.until < 0) | (can_improve & ~measure.is_infeasible(last.verdict))
+        is_hopeless = measure.is_infeasible(last.verdict) | last.is_unbounded
+        return (last.until < 0) | (can_improve & ~is_hopeless)
 
     first = evaluate(start)
     # A start outside the constraints may be far below the optimum.
@@ -201,8 +233,10 @@ def run(
         )
         state = note(state._replace(log=blank), entry)
     # A first stage of no steps calibrates, so that the probes are compiled only once.
-    opening = _Stage(state, jnp.zeros_like(start.x), jnp.int32(-1), first.value, first.value)
-    state, *_, verdict = lax.while_loop(needs_a_stage, stage, opening)
+    opening = _Stage(
+        state, jnp.zeros_like(start.x), jnp.int32(-1), first.value, first.value, jnp.array(False)
+    )
+    state, *_, verdict, has_no_bound = lax.while_loop(needs_a_stage, stage, opening)
     is_stuck, answer = state.residual <= epsilon(start.x), answer_of(end := state.progress)
 
     def conclude(state: _LoopState) -> _LoopState:
@@ -220,6 +254,8 @@ def run(
         verdict if end.best else state.residual, tol, before, problem.objective(point), end
     )
     status = jnp.where(is_stuck & (status == Status.MAX_STEPS), jnp.int32(Status.STALLED), status)
+    has_no_bound &= status != Status.STOPPED_EARLY
+    status = jnp.where(has_no_bound, jnp.int32(Status.NO_MINIMIZER), status)
     status = jnp.where(measure.is_infeasible(verdict), jnp.int32(Status.INFEASIBLE), status)
     return Outcome(point, answer.state, state.residual, status, state.log, end)
 

@@ -8,7 +8,7 @@ from jaxreg._core import checks
 from jaxreg._core.module import PyTree, static
 from jaxreg._penalties.penalty import Penalty, is_smooth
 from jaxreg._solvers.problem import Problem
-from jaxreg._solvers.solver import Solver, as_key, checked_count
+from jaxreg._solvers.solver import Solver, as_key, checked_count, searched_value
 
 _EPOCHS = 100  # the default, with batches
 
@@ -74,7 +74,7 @@ class Optax(Solver):
         tx, problem = self._parts(problem)
         value, gradient = problem.value_and_grad(params)
         updates, state = tx.update(
-            gradient, state, params, value=value, grad=gradient, value_fn=lambda p: problem.value(p)
+            gradient, state, params, value=value, grad=gradient, value_fn=searched_value(problem)
         )
         return optax.apply_updates(params, updates), state
 

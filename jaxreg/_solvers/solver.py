@@ -1,6 +1,7 @@
 """What a solver provides, and how the loop calls it."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -176,6 +177,16 @@ def epoch(
     if whole < n_rows:
         carry, _ = on_batch(carry, order[whole:])
     return carry
+
+
+def searched_value(problem: Problem) -> Callable[[PyTree], Array]:
+    """``problem.value`` for optax's line searches, which step back from NaN but not from −∞."""
+
+    def value(params: PyTree) -> Array:
+        found: Array = problem.value(params)
+        return found + 0 * lax.stop_gradient(found)
+
+    return value
 
 
 def checked_step_size(step_size: Any) -> Any:

@@ -1,16 +1,28 @@
 """A KKT residual, for any smooth loss, that does not depend on units."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxreg._core.arrays import divide, epsilon, scatter
+from jaxreg._core.arrays import divide, epsilon, scatter, select
 from jaxreg._solvers.loop import Measure
 from jaxreg._solvers.problem import Point
 
 _PROBES = 3
+_RETREAT = 16  # of the probes, after one that left the loss's domain
+_LEAST_SHARE = _RETREAT**-3  # any nearer, and rounding would blur them
 ORIGIN = 1e-6  # share of the start's size that stands in for an entry whose solution is 0
+
+
+class _Probing(NamedTuple):
+    seed: Array
+    share: Array  # of the usual distance from x
+    value: Array  # at x
+    gradient: Array
+    calibration: Array
 
 
 class Stationarity(Measure):
@@ -23,7 +35,34 @@ class Stationarity(Measure):
     start: Array
 
     def calibrate(self, point: Point) -> Array:
-        return self.calibration(point, lax.map(self.problem.at, self.probes(point.x)).gradient)
+        return self._probe(point, first_seed=1).calibration
+
+    def check_and_calibrate(self, point: Point) -> tuple[Point, Array]:
+        end = self._probe(point, first_seed=0)  # one loop, so that the loss is compiled once
+        return point._replace(value=end.value, gradient=end.gradient), end.calibration
+
+    def _probe(self, point: Point, first_seed: int) -> _Probing:
+        """The probes are drawn in until they lie in the loss's domain. Seed 0 is x itself."""
+        x = point.x
+
+        def probe(old: _Probing) -> _Probing:
+            # Once they are drawn in, zeros stay 0 and signs stay as they are.
+            sizes = old.share * jnp.abs(x) + (old.share == 1) * ORIGIN * jnp.abs(self.start)
+            is_own = old.seed == 0
+            near = self.problem.at(x + ~is_own * _nudge(x) * sizes * scatter(x, old.seed))
+            value, gradient = select(is_own, (near.value, near.gradient), (old.value, old.gradient))
+            found = self.calibration(Point(x, value, gradient), near.gradient[None]) / old.share
+            most = jnp.maximum(old.calibration, found)
+            inside = _Probing(old.seed + 1, old.share, value, gradient, most)
+            outside = old._replace(share=old.share / _RETREAT)
+            return select(is_own | jnp.isfinite(near.value), inside, outside)
+
+        def is_wanted(state: _Probing) -> Array:
+            return (state.seed <= _PROBES) & (state.share >= _LEAST_SHARE)
+
+        one = jnp.ones((), x.dtype)
+        start = _Probing(first_seed * one, one, point.value, point.gradient, jnp.zeros_like(x))
+        return lax.while_loop(is_wanted, probe, start)
 
     def probes(self, x: Array) -> Array:
         """A few points near x, in fixed, patternless directions."""
