@@ -250,6 +250,15 @@ def test_a_start_on_a_plateau_is_left(start):
     close(tuning.best.predict(TABLE), reml().best.predict(TABLE), 1e-5)
 
 
+def test_reml_settles_where_its_expansion_misleads():
+    """With few rows of a skewed variable, the expansion's least point is far from the true one."""
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        table = pd.DataFrame({"a": rng.standard_cauchy(60), "b": rng.lognormal(0, 2, 60)})
+        y = rng.gamma(0.5, np.exp(2 * np.sin(8 * table["a"].rank(pct=True))))
+        assert reml(table, y, "gamma").converged
+
+
 def test_bounds_hold_and_standardizing_is_counted():
     bounded = reml(bounds=(1e-2, 1.0))
     assert bounded.converged

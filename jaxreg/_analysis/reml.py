@@ -1,7 +1,7 @@
 """The strengths that maximize the marginal likelihood.
 
 Each round fits the model at some strengths, expands the criterion there, and goes to the minimum of
-that expansion. Under the squared loss the expansion is exact, so one round is enough.
+that expansion within a trust region. Under the squared loss it is exact, so one round is enough.
 """
 
 import dataclasses
@@ -39,7 +39,7 @@ from jaxreg.losses._negative_binomial import lacks_theta
 
 _NUDGE = 2.0**-8  # in standard errors, of the differences that give the loss's third derivatives
 _PLATEAU = 6.0  # how far a logarithm may be from its middle, and still surely have an effect
-_MOST_HALVINGS = 8
+_LEAST_RADIUS = 1e-7
 _ROUNDING = 1e-13  # of a linear predictor, as a share of it
 
 
@@ -75,15 +75,23 @@ class MarginalLikelihood:
         require_minimizer(first := self._fit(start, self.data.loss))
         now = self._round(start, first)
         visits = [Visit(start, now.criterion.value / count, now.criterion.residual(lower, upper))]
-        while len(visits) <= max_steps and now.fit.converged:
-            goal = self._goal(now, lower, upper, tol)
-            if visits[-1].residual <= tol and goal.value > now.criterion.value - 100 * tol:
+        radius = np.inf  # within which the expansion is trusted
+        while len(visits) <= max_steps and now.fit.converged and radius > _LEAST_RADIUS:
+            logs = now.criterion.logs
+            goal = self._goal(
+                now, np.fmax(lower, logs - radius), np.fmin(upper, logs + radius), tol
+            )
+            promise = now.criterion.value - goal.value
+            if visits[-1].residual <= tol and promise < 100 * tol:
                 break
-            if (better := self._towards(goal.logs, now, lower, upper)) is None:
-                break
+            length = abs(goal.logs - logs).max()
+            if (better := self._attempt(goal.logs, now, lower, upper)) is None:
+                radius = length / 3
+                continue
             now, fall = better
+            radius = length / 2 if fall < promise / 4 and promise > tol else max(radius, 2 * length)
             residual = now.criterion.residual(lower, upper)
-            visits.append(Visit(now.criterion.logs, visits[-1].value - fall / count, residual))
+            visits.append(Visit(goal.logs, visits[-1].value - fall / count, residual))
         return visits, now.fit
 
     def _goal(self, now: Round, lower: np.ndarray, upper: np.ndarray, tol: float) -> Criterion:
@@ -98,22 +106,22 @@ class MarginalLikelihood:
         other = laplace.minimum(inside, lower, upper, tol / 10)
         return other if other.value < goal.value - 10 * tol else goal
 
-    def _towards(
-        self, goal: np.ndarray, now: Round, lower: np.ndarray, upper: np.ndarray
+    def _attempt(
+        self, logs: np.ndarray, now: Round, lower: np.ndarray, upper: np.ndarray
     ) -> tuple[Round, float] | None:
-        """A better round on the way to ``goal``, and how much better it is."""
-        for halvings in range(_MOST_HALVINGS):
-            logs = now.criterion.logs + (goal - now.criterion.logs) / 2**halvings
-            if not (fit := self._fit(logs, now.fit.loss, now.fit)).converged:
-                continue
+        """The round at ``logs`` and how much better it is, unless it is no better."""
+        if not (fit := self._fit(logs, now.fit.loss, now.fit)).converged:
+            return None
+        try:
             trial = self._round(logs, fit)
-            alike = trial.laplace._replace(dispersion=now.laplace.dispersion).at(logs)
-            if is_better(alike, now.criterion, lower, upper):
-                fall = now.criterion.value - alike.value
-                if lacks_theta(self.data.loss):
-                    trial = self._round(logs, self._fit(logs, self.data.loss, fit))
-                return trial, fall
-        return None
+        except ValueError:  # so weak a penalty leaves some coefficients undetermined
+            return None
+        alike = trial.laplace._replace(dispersion=now.laplace.dispersion).at(logs)
+        if not is_better(alike, now.criterion, lower, upper):
+            return None
+        if lacks_theta(self.data.loss):
+            trial = self._round(logs, self._fit(logs, self.data.loss, fit))
+        return trial, now.criterion.value - alike.value
 
     def _fit(self, logs: np.ndarray, loss: losses.Loss, start: Fit | None = None) -> Fit:
         penalty = self.penalty_of(logs)
@@ -197,10 +205,14 @@ class MarginalLikelihood:
         else:
             roots = roots_of(row_covariances(A, covariance)).swapaxes(0, 1) @ contrasts.T
         slopes = self._slopes(loss)
-        nudges = _NUDGE * roots.reshape(-1, *z.shape)
         twice = 2 * slopes(z)
-        third = sum(slopes(z + nudge) + slopes(z - nudge) - twice for nudge in nudges)
-        return np.ravel((A.T @ third @ contrasts).T) / (2 * _NUDGE**2)
+        third = np.zeros_like(twice)
+        for root in roots.reshape(len(roots), len(z), -1):
+            reach = abs(root).max(axis=None if loss._couples_rows else 1, keepdims=True)
+            share = _NUDGE / np.maximum(reach, 1)  # a far row's error may span the loss's curve
+            nudge = np.reshape(share * root, z.shape)
+            third += (slopes(z + nudge) + slopes(z - nudge) - twice) / share**2
+        return np.ravel((A.T @ third @ contrasts).T) / 2
 
 
 def _contrasts(loss: losses.Loss, outputs: int) -> np.ndarray:

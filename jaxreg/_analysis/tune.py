@@ -252,7 +252,7 @@ def _result(visits: list[Visit], space: LogSpace, best: Fit, tol: float, patienc
     if not last.residual <= tol and len(visits) > patience:
         warn(
             f"tune did not converge in {len(visits) - 1} steps (residual {last.residual:.1e}, "
-            f"tol {tol:.1e}): raise max_steps, or else tol."
+            f"tol {tol:.1e}): raise max_steps, or use fewer columns if they fit y exactly."
         )
     history = np.array([visit.value for visit in visits], space.dtype)
     residual = np.asarray(last.residual, space.dtype)
