@@ -121,7 +121,8 @@ def solve_from(
     measure = task.measure(problem)
 
     def descend() -> Outcome:
-        return run(task.solver, measure, start(problem), task.tol, task.max_steps, task.watch)
+        limits = task.tol, task.max_steps
+        return run(task.solver, measure, start(problem), *limits, task.watch, task.is_audited)
 
     outcome = frozen(descend) if task.is_traced else descend()
     point, problem = outcome.point, problem.drawn(outcome.progress.steps, outcome.state)

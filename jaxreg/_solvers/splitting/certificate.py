@@ -144,8 +144,7 @@ class LargeSaddle(Measure):
         )
 
     def is_feasible(self, point: Point) -> Array:
-        test, point = self._test(point)
-        return test.is_feasible(point)
+        return Saddle(self.problem, self.start).is_feasible(point)
 
     def is_infeasible(self, verdict: Array) -> Array:
         return verdict == jnp.inf
