@@ -131,7 +131,8 @@ def _sum_test(product: Product, pair: np.ndarray, name: str) -> tuple[np.ndarray
 def _share(part: np.ndarray, whole: np.ndarray) -> float:
     """The ratio of the norms, whose squares might overflow."""
     unit = np.abs(whole).max()
-    return float(np.linalg.norm(part / unit) / np.linalg.norm(whole / unit)) if unit else 0.0
+    # np.linalg.norm would wake BLAS's threads, which then spin beside the solver.
+    return float(np.sum((part / unit) ** 2) / np.sum((whole / unit) ** 2)) ** 0.5 if unit else 0.0
 
 
 def _product(X: Any, name: str, size: int, vector: np.ndarray) -> np.ndarray:

@@ -132,6 +132,7 @@ class LossHessian {
     }
   }
   double keys_of(List list) const {
+    if (repeats_ == 1) return double(list.size());
     Index count = 0, last = -1;
     each_key(list, [&](Index /*e*/, Index j) { count += std::exchange(last, j) != j; });
     return double(count);

@@ -181,6 +181,7 @@ class Subproblem {
       misses[e] = response.face.is_held(e) ? (at.w[e] - z) / steps[e] : smooth_slope + slope;
       const double rounding = (e < prox.covered() ? rounding_ * prox.scale[e] : 0) +
                               8 * kEpsilon * std::abs(slope) + (noise_.empty() ? 0 : noise_[e]);
+      if (std::abs(misses[e]) < rounding) continue;  // as most are, which spares them the root
       const double error = (std::abs(misses[e]) - rounding) / std::sqrt(m_.reference[e]);
       if (!(error <= worst)) worst = std::isnan(error) ? kInfinity : error;
     }
