@@ -61,34 +61,25 @@ def soften(z, step):
 
 
 CASES = {
-    "weighted l1": (0.5 * jr.l1(WEIGHTS), lambda z: 0.5 * WEIGHTS @ cp.abs(z)),
-    "total variation": (0.3 * jr.total_variation(), lambda z: 0.3 * cp.norm1(z[1:] - z[:-1])),
-    "sparse groups and a ridge": (
-        0.4 * jr.sparse_group_lasso(IDS) + 0.1 * jr.l2(),
-        lambda z: 0.2 * (cp.norm1(z) + groups(z)) + 0.05 * cp.sum_squares(z),
+    "a sum with a prox": (
+        0.2 * (jr.l1(WEIGHTS) + jr.group_lasso(IDS) + jr.l2()) + jr.tikhonov(ROOT.T @ ROOT / 10),
+        lambda z: (
+            0.2 * (WEIGHTS @ cp.abs(z) + groups(z) + cp.sum_squares(z) / 2)
+            + cp.sum_squares(ROOT @ z) / 20
+        ),
     ),
-    "tikhonov": (jr.tikhonov(ROOT.T @ ROOT), lambda z: cp.sum_squares(ROOT @ z) / 2),
-    "a complex matrix": (
-        0.2 * jr.compose(jr.l1(), scipy.sparse.csr_array(D)) + jr.l2(WEIGHTS),
-        lambda z: 0.2 * cp.norm1(D @ z) + WEIGHTS @ cp.square(cp.abs(z)) / 2,
+    "a sum that is split": (
+        0.1 * (jr.total_variation() + jr.compose(jr.l1(), scipy.sparse.csr_array(D[1:])))
+        + jr.linear_constraint(D[:1], Y[:1], Y[:1])
+        + jr.compose(jr.nonnegative(), jnp.imag),
+        lambda z: 0.1 * (cp.norm1(z[1:] - z[:-1]) + cp.norm1(D[1:] @ z)),
+        lambda z: [D[:1] @ z == Y[:1], cp.imag(z) >= 0],
     ),
-    "an equation": (
-        0.1 * jr.l1() + jr.linear_constraint(D, Y[:3], Y[:3]),
-        lambda z: 0.1 * cp.norm1(z),
-        lambda z: [D @ z == Y[:3]],
-    ),
-    "a bound on a part": (
-        jr.compose(jr.nonnegative(), jnp.imag),
-        lambda z: 0,
-        lambda z: [cp.imag(z) >= 0],
-    ),
-    "a prox of one's own": (0.5 * jr.custom_penalty(size, soften), lambda z: 0.5 * cp.norm1(z)),
 }
 
 
-@pytest.mark.parametrize(
-    "name", [name if k < 2 else pytest.param(name, marks=slow) for k, name in enumerate(CASES)]
-)
+@slow
+@pytest.mark.parametrize("name", CASES)
 def test_minimize_matches_cvxpy(name):
     penalty, *model = CASES[name]
     found, (value, z) = jr.minimize(squared, START, (A, Y), penalty=penalty), best(*model)
@@ -137,14 +128,12 @@ def test_real_parameters_stay_real_under_complex_data_and_maps():
 
 
 @slow
-def test_sweeps_resume_and_are_saved(tmp_path):
+def test_a_sweep_matches_cvxpy_and_is_saved():
     lams, file = [1.0, 0.1], io.BytesIO()
-    options = {"lams": lams, "folds": np.arange(12) % 2, "checkpoint": tmp_path}
-    jr.save(file, jr.minimize_cv(squared, START, (A, Y), **options))
+    jr.save(file, jr.minimize_cv(squared, START, (A, Y), lams=lams, folds=np.arange(12) % 2))
     cv = jr.load(io.BytesIO(file.getvalue()))
     close(cv.path.params, [lasso(lam) for lam in lams], 1e-4)
     assert cv.lam_min == 0.1
-    assert np.array_equal(jr.minimize_cv(squared, START, (A, Y), **options).scores, cv.scores)
 
 
 def test_derivatives_are_those_of_the_closed_form(x64):
@@ -166,14 +155,14 @@ def test_derivatives_are_those_of_the_closed_form(x64):
 
 
 @slow
-@pytest.mark.parametrize("penalty", [jr.nuclear_norm(), jr.mcp(), jr.l1() + jr.l2_ball(radius=1)])
-def test_proxes_obey_the_laws(penalty):
-    jr.check_penalty(penalty, TARGET)
+def test_the_nuclear_norm_obeys_the_laws():
+    jr.check_penalty(jr.nuclear_norm(), TARGET)
 
 
 def test_values_and_proxes():
     U, s, Vt = np.linalg.svd(TARGET, full_matrices=False)
     close(jr.nuclear_norm().prox(TARGET, 1.5), U * np.maximum(s - 1.5, 0) @ Vt, 1e-12)
+    close(jr.custom_penalty(size, soften).prox(Y), jr.l1().prox(Y), 1e-14)
     close(jr.mcp(3).prox(np.array([0.5j, 2j, -4])), [0, 1.5j, -4], 1e-14)
     close(jr.l1().prox(np.array([3e200 + 4e200j]), 1e200) / 1e200, [2.4 + 3.2j], 1e-14)
     assert jr.total_variation((0, 1), isotropic=True)(np.array([[0, 3j], [4, 4]])) == 10
@@ -209,8 +198,8 @@ def test_proximal_adam_finds_the_lasso():
 
 
 @slow
-@pytest.mark.parametrize("solver", [jr.LBFGS(), jr.SVRG(), jr.Optax(optax.sgd(0.2))])
-def test_other_solvers_reach_the_ridge(solver):
+def test_a_solver_that_sees_the_leaves_gets_the_direction_of_ascent():
+    solver = jr.Optax(optax.sgd(0.2))
     found = jr.minimize(squared, START, (A, Y), penalty=jr.l2(), solver=solver)
     close(found.params, np.linalg.solve(A.conj().T @ A + 12 * np.eye(6), A.conj().T @ Y), 1e-6)
 

@@ -5,7 +5,15 @@ import re
 import pytest
 from support import close
 
-from examples import deblur, demo, network_path, own_solver, sparse_mlp, tune_bands
+from examples import (
+    deblur,
+    demo,
+    inverse_problems,
+    network_path,
+    own_solver,
+    sparse_mlp,
+    tune_bands,
+)
 
 
 @pytest.mark.slow
@@ -40,6 +48,12 @@ def test_the_new_solver_reaches_fistas_answer(tmp_path):
 def test_total_variation_restores_the_image(tmp_path):
     errors = deblur.main(tmp_path / "image.png")
     assert errors["restored"] < errors["blurred, with noise"] / 2
+
+
+@pytest.mark.slow
+def test_penalties_solve_the_inverse_problems(tmp_path):
+    for filled, recovered in inverse_problems.main(tmp_path / "three.png").values():
+        assert recovered < filled / 4
 
 
 @pytest.mark.slow

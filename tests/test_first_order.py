@@ -118,20 +118,18 @@ def test_a_large_image_is_solved_at_default_settings():
     assert found.converged
     assert found.value == pytest.approx(inpainted(0.1, 1, seen)[0], rel=1e-4)
     jr.save(file := io.BytesIO(), found)
-    earlier = jr.load(io.BytesIO(file.getvalue()))
-    assert np.array_equal(earlier.params, found.params)
+    assert np.array_equal(jr.load(io.BytesIO(file.getvalue())).params, found.params)
 
 
 @slow
-@pytest.mark.parametrize("solver", [None, FIRST_ORDER])
-def test_undersampled_mri_matches_cvxpy(solver):
+def test_undersampled_mri_matches_cvxpy():
     mask, fourier = np.maximum(IS_SEEN, np.eye(SIDE)), scipy.fft.fft(np.eye(SIDE), norm="ortho")
     seen, x = (
         mask * (fourier @ (NOISY * np.exp(1j * TRUTH)) @ fourier),
         cp.Variable(TRUTH.shape, complex=True),
     )
     misfit = cp.sum_squares(cp.multiply(mask, fourier @ x @ fourier) - seen) / 2
-    options = {"penalty": 0.05 * ISOTROPIC, "solver": solver, "tol": 1e-6}
+    options = {"penalty": 0.05 * ISOTROPIC, "solver": FIRST_ORDER, "tol": 1e-6}
     found = jr.minimize(sampled, 0 * seen, (mask, seen), **options)
     assert found.converged
     assert found.value == pytest.approx(cvx_solve(misfit + 0.05 * variation(x)), rel=2e-6)

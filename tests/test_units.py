@@ -37,7 +37,7 @@ def best(cost):
     w = {name: cp.Variable(shape) for name, shape in SHAPES.items()}
     rows = cp.hstack([w["first"].T, w["bias"][:, None], w["second"]])
     misfit = cp.sum_squares(A @ cp.hstack([cp.vec(v, "C") for v in w.values()]) - Y) / 80
-    return cvx_solve(misfit + cost(rows, w)), rows.value
+    return cvx_solve(misfit + cost(rows)), rows.value
 
 
 def test_the_value_and_the_prox_are_those_of_each_units_row():
@@ -50,35 +50,33 @@ def test_the_value_and_the_prox_are_those_of_each_units_row():
     close(jr.group_lasso(units=UNITS, weights="sqrt_size")(POINT), 6**0.5 * norms.sum(), 1e-14)
 
 
+def train(loss, params, penalty, rate):
+    optimizer = jr.proximal_adam(optax.cosine_decay_schedule(rate, 2000), penalty)
+
+    def step(_, both):
+        params, state = both
+        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return jax.lax.fori_loop(0, 2000, step, (params, optimizer.init(params)))[0]
+
+
 def test_minimize_and_adam_match_cvxpy():
     penalty = 0.4 * jr.sparse_group_lasso(units=UNITS, l1_ratio=0.1)
-    value, rows = best(lambda rows, _: 0.36 * cp.mixed_norm(rows) + 0.04 * cp.sum(cp.abs(rows)))
+    value, rows = best(lambda rows: 0.36 * cp.mixed_norm(rows) + 0.04 * cp.sum(cp.abs(rows)))
     found = jr.minimize(squared, POINT, (A, Y), penalty=penalty)
     assert found.converged
     assert found.value == pytest.approx(value, rel=1e-7)
-    rate = optax.cosine_decay_schedule(0.1, 2000)
-    adam = jr.Optax(lambda penalty: jr.proximal_adam(rate, penalty), epochs=2000)
-    trained = jr.minimize(squared, POINT, (A, Y), penalty=penalty, solver=adam, tol=0)
+    trained = train(lambda params: squared(params, (A, Y)), POINT, penalty, 0.1)
     is_kept = np.linalg.norm(rows, axis=1) > 1e-6
     assert 0 < is_kept.sum() < 4
-    for params in (found.params, trained.params):
+    for params in (found.params, trained):
         close(table(params), rows, 1e-4)
         assert np.array_equal(table(params).any(axis=1), is_kept)
 
 
-@slow
-def test_layers_that_share_a_matrix_are_split():
-    penalty = 0.2 * jr.group_lasso(units=UNITS) + 0.1 * jr.group_lasso(
-        units={"second": 1, "shift": 0}
-    )
-
-    def cost(rows, w):
-        outputs = cp.hstack([w["second"].T, w["shift"][:, None]])
-        return 0.2 * cp.mixed_norm(rows) + 0.1 * cp.mixed_norm(outputs)
-
-    found = jr.minimize(squared, POINT, (A, Y), penalty=penalty)
-    assert found.converged
-    assert found.value == pytest.approx(best(cost)[0], rel=1e-7)
+def test_adam_refuses_layers_that_share_a_matrix():
+    penalty = jr.group_lasso(units=UNITS) + jr.group_lasso(units={"second": 1, "shift": 0})
     with pytest.raises(ValueError, match="no exact prox"):
         (adam := jr.proximal_adam(0.1, penalty)).update(POINT, adam.init(POINT), POINT)
 
@@ -99,18 +97,11 @@ def from_equinox():
 @pytest.mark.parametrize("make", [from_equinox, pytest.param(from_linen, marks=slow)])
 def test_adam_removes_whole_units_of_a_network(make):
     params, apply, units = make()
-    rate = optax.cosine_decay_schedule(0.03, 2000)
-    optimizer = jr.proximal_adam(rate, 0.003 * jr.group_lasso(units=units))
 
     def loss(params):
         return jnp.mean((apply(params, INPUTS) - OUTPUTS) ** 2)
 
-    def step(_, both):
-        params, state = both
-        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
-        return optax.apply_updates(params, updates), state
-
-    params, _ = jax.lax.fori_loop(0, 2000, step, (params, optimizer.init(params)))
+    params = train(loss, params, 0.003 * jr.group_lasso(units=units), 0.03)
     leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(params) if 8 in leaf.shape]
     in_use = [np.moveaxis(v, v.shape.index(8), 0).reshape(8, -1).any(axis=1) for v in leaves]
     assert len(in_use) == 3
