@@ -47,6 +47,7 @@ def contours(
         read_dataset(X, y, loss, None, None),
         [t.atom for t in getattr(ball, "_terms", ())],
     )
+    data.require_columns("contours")
     if data.X.shape[1] != 2 or data.y.ndim != 1:
         raise ValueError(
             f"contours needs two columns and one target, but X has shape {data.X.shape}"
