@@ -45,6 +45,20 @@ class _Drift(NamedTuple):
     speed: Array  # the squared slope of the descent at which that run began
 
 
+class _Balance(NamedTuple):
+    """τ, unless the curvature forbids it."""
+
+    step: Array
+    change: Array  # the last, in its logarithm
+    turns: Array  # how often the change has turned
+
+    def toward(self, step: Array, wish: Array) -> "_Balance":
+        """Go part of the way to ``wish`` times ``step``. Turns damp it, or x would swing too."""
+        change = jnp.clip(jnp.log(jnp.where(wish >= 0, wish, 1)), -2, 2)
+        turns = self.turns + (change * self.change < 0)
+        return _Balance(step * jnp.exp(change / (2 + turns)), change, turns)
+
+
 class _FirstOrderState(NamedTuple):
     x: Array  # the parameters are this, tidied
     held: Duals  # the multipliers of g, if there is one
@@ -54,7 +68,8 @@ class _FirstOrderState(NamedTuple):
     scales: Array  # of τ, for each entry
     spectra: tuple[Eigenpair, ...]  # of the Hessian, and of each DᵢᵀDᵢ
     ceiling: Array  # on the objective, above which a step has failed
-    step: Array  # τ, unless the curvature forbids it
+    is_quadratic: Array  # whether the loss has been so along every step
+    balance: _Balance
     taken: Array  # steps
     estimate: Array  # of the residual
     evaluation: tuple[Array, Array]
@@ -84,7 +99,8 @@ class FirstOrderSteps(Solver):
             scales=leaf_scales(problem, start),
             spectra=(Eigenpair.unknown(params),) * (1 + len(mapped.pieces)),
             ceiling=jnp.inf * one if may_rise else 2 * (abs(start.value) + abs(cost)),
-            step=jnp.inf * one,
+            is_quadratic=jnp.array(True),
+            balance=_Balance(jnp.inf * one, 0 * one, 0 * one),
             taken=jnp.int32(0),
             estimate=one,
             evaluation=(one, zeros),
@@ -114,8 +130,8 @@ class FirstOrderSteps(Solver):
         # Where the loss is flat, the longest step is the one that moves x by its own size.
         reach = divide(length(params), _force(norms, state.multipliers) + length(start.gradient))
         longest = jnp.where(hessian.value > 0, 1 / hessian.bound, jnp.where(reach > 0, reach, 1))
-        step = jnp.minimum(state.step, longest)
-        iteration = _Iteration(own, mapped, step, state.scales, longest, norms)
+        step = jnp.minimum(state.balance.step, longest)
+        iteration = _Iteration(own, mapped, step, state.scales, longest, norms, state.is_quadratic)
 
         u = sum((iteration.steps * held for held in state.held), state.x)
         first = _Iterate(u, state.multipliers, state.pull)
@@ -135,7 +151,8 @@ class FirstOrderSteps(Solver):
             scales=state.scales,
             spectra=(hessian, *grams),
             ceiling=state.ceiling,
-            step=step * jnp.clip(jnp.sqrt(jnp.where(wish >= 0, wish, 1)), 1 / 3, 3),
+            is_quadratic=state.is_quadratic & _is_quadratic(start, point),
+            balance=state.balance.toward(step, wish),
             taken=state.taken + 1,
             estimate=errors.residual,
             evaluation=(point.value, point.gradient),
@@ -147,7 +164,8 @@ class FirstOrderSteps(Solver):
         shorter = state._replace(
             momentum=state.momentum._replace(bursts=0 * momentum.bursts),
             spectra=following.spectra,
-            step=step / 4,
+            is_quadratic=following.is_quadratic,
+            balance=state.balance._replace(step=step / 4),
             taken=following.taken,
             evaluation=(start.value, start.gradient),
         )
@@ -161,6 +179,13 @@ def _parts(problem: PackedProblem, like: Array) -> tuple[Composite | None, Lagra
     n_own = len(pieces) - len(problem.composite.splits)
     mapped = Lagrangian.over(pieces[n_own:], problem.smooth, like)
     return pieces[0].penalty if n_own else None, mapped
+
+
+def _is_quadratic(old: Point, new: Point) -> Array:
+    """Whether the trapezoid rule on the gradients gives the change in the loss."""
+    change = jnp.vdot(old.gradient + new.gradient, new.x - old.x) / 2
+    size = jnp.abs(old.value) + jnp.abs(new.value)
+    return jnp.less_equal(jnp.abs(new.value - old.value - change), epsilon(size) ** 0.5 * size)
 
 
 def _force(norms: tuple[Array, ...], multipliers: Duals) -> ArrayLike:
@@ -188,7 +213,7 @@ class _Estimates(NamedTuple):
 
     @property
     def imbalance(self) -> Array:
-        level = jnp.where(self.gap > _ACCURACY, _EARLY_LEVEL, _LATE_LEVEL)
+        level = jnp.where(self.gap + self.drift > _ACCURACY, _EARLY_LEVEL, _LATE_LEVEL)
         return self.stationarity / jnp.maximum(self.distance, self.gap) / level
 
 
@@ -200,6 +225,7 @@ class _Iteration:
     scales: Array
     longest: Array  # of the steps allowed
     norms: tuple[Array, ...]  # t/τ, for each term
+    is_quadratic: Array
 
     @property
     def steps(self) -> Array:
@@ -225,8 +251,11 @@ class _Iteration:
 
     def burst(self, _: Array, both: tuple[_Iterate, _Drift]) -> tuple[_Iterate, _Drift]:
         old, (move, count, first_speed) = both
-        # With no g, a loss that is nearly quadratic bears a relaxation near 2 at any τ ≤ 1/L.
-        most = 1.8 if self.own is None else 0.95 * (2 - self.step / self.longest / 2)
+        # With no g, a quadratic loss bears a relaxation near 2 at any τ ≤ 1/L. Any other loss
+        # may curve twice as much on the way as where it was measured.
+        load = self.step / self.longest
+        most = 1.8 if self.own is None else 0.95 * (2 - load / 2)
+        most = jnp.where(self.is_quadratic, most, 0.95 * (2 - load))
 
         def advance(k: Array, iterate: _Iterate) -> _Iterate:  # the last ŷ is a subgradient
             return self.advance(iterate, jnp.where(k < _BURST - 1, most, 1).astype(move.dtype))

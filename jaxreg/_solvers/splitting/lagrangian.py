@@ -117,7 +117,13 @@ class Lagrangian:
         """The same for each entry of Σ Dᵢᵀ·yᵢ."""
         if not duals:
             return jnp.zeros_like(like)
-        return jnp.abs(jax.vmap(self.backward)(times(duals, tuple(map(probes, duals))))).mean(0)
+
+        def add(total: Array, rows: Duals) -> tuple[Array, None]:
+            probed = times(duals, tuple(map(_tiled, rows, duals)))
+            return total + jnp.abs(self.backward(probed)) / _PROBES, None
+
+        tables = tuple(jnp.asarray(_table(y), y.dtype) for y in duals)
+        return lax.scan(add, jnp.zeros_like(like), tables)[0]
 
     def infeasibility(self, x: Array) -> Array:
         """How far x is outside any constraint, as a share of that constraint's own terms."""
