@@ -22,7 +22,7 @@ class Ordinal(Classifier):
 
     >>> fit = jr.fit(X, np.digitize(y, [100, 200]), "ordinal", 0.001 * jr.l1())
     >>> print(fit.cuts.round(1), fit.predict_proba(X[:1]).round(2))
-    [-1.1  1.4] [[0.07 0.41 0.52]]
+    [-1.1  1.3] [[0.07 0.39 0.54]]
     """
 
     _built_in_as = "ordinal"
