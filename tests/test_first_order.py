@@ -70,7 +70,7 @@ def test_the_steps_do_not_depend_on_units():
 
 
 def test_a_run_that_is_cut_short_says_so():
-    with pytest.warns(jr.ConvergenceWarning, match="budget"):
+    with pytest.warns(jr.ConvergenceWarning, match="first_order=False.*budget"):
         assert inpaint(1e-4, max_steps=1).status == jr.Status.MAX_STEPS
 
 
@@ -193,3 +193,14 @@ def test_a_linear_model_takes_isotropic_total_variation():
     close(fit.coef, W.value, 1e-4)
     with pytest.raises(ValueError, match="total_variation has axis=1"):
         jr.fit(X, Y[:, 0], penalty=ISOTROPIC)
+
+
+@slow
+def test_a_run_of_newton_steps_resumes_as_one_whatever_its_size(monkeypatch):
+    arguments = weighted, ZEROS, (IS_SEEN, NOISY)
+    begun = jr.minimize(*arguments, penalty=0.1 * ISOTROPIC, tol=0, max_steps=2)
+    whole = jr.minimize(*arguments, penalty=0.1 * ISOTROPIC)
+    monkeypatch.setattr("jaxreg._solvers.splitting.primal_dual.is_large", lambda *_: True)
+    resumed = jr.minimize(*arguments, penalty=0.1 * ISOTROPIC, resume=begun)
+    assert resumed.converged
+    assert resumed.value == pytest.approx(whole.value, rel=1e-7)

@@ -17,7 +17,10 @@ from jaxreg._solvers.entry import LossFunction, Solution, enter
 from jaxreg._solvers.problem import PackedProblem, UserLoss
 from jaxreg._solvers.solve import read_task, solve
 from jaxreg._solvers.solver import Solver
+from jaxreg._solvers.splitting.primal_dual import PrimalDual
 from jaxreg._solvers.watch import History, progress_bar
+
+_BY_FIRST_ORDER = "minimize by first-order steps, which jr.PrimalDual(first_order=False) avoids,"
 
 
 class Objective(Module):
@@ -105,6 +108,8 @@ def minimize(
     if resume is not None and not isinstance(resume, Solution):
         raise TypeError(f"resume must be a result of minimize, not a {type(resume).__name__}")
     state = resume.state if resume is not None and state is None else state
+    if resume is not None and resume._solver == "PrimalDual" and solver is None:
+        solver = PrimalDual(first_order=False)  # whatever the size would choose
     data = stream.first if stream else data
     options = has_aux, key, state, monitor, patience
     boundary, task = read_task(
@@ -120,7 +125,8 @@ def minimize(
         solution = solution._replace(params=restore(solution.params, params))
         if solution.history is not None and not boundary.traced:
             solution = solution._replace(history=_whole_history(solution, resume))
-        boundary.report("minimize", solution.status, solution.residual, task.tol)
+        what = _BY_FIRST_ORDER if task.is_first_order else "minimize"
+        boundary.report(what, solution.status, solution.residual, task.tol)
         return boundary.export(solution)
 
 
