@@ -164,7 +164,7 @@ def _regressions(
     """One fit with many targets, each of which is barred from its own column."""
     bounds = np.where(np.arange(Z.shape[1])[:, None] == targets, 0, np.inf)
     data = read_dataset(Z, Z[:, targets], "squared", weights, None)
-    penalty = lams * l1() + box(-bounds, bounds)
+    penalty = l1() * lams + box(-bounds, bounds)
     cells = solve_lone(data, penalty, Settings(fit_intercept=False, tol=_TOL)).cells.at(0)
     if (cells.status != Status.CONVERGED).any():
         EXACT.report("a regression of a column on the others", cells.status, cells.residual, _TOL)

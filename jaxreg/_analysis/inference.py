@@ -324,4 +324,5 @@ def _sandwich(bread: np.ndarray, summed: Middle, intercepts: int) -> np.ndarray:
             "groups, or use plain errors"
         )
     covariance = bread @ summed.matrix @ bread.T
-    return np.asarray(np.where(summed.is_unknown | summed.is_unknown[:, None], np.nan, covariance))
+    covariance[summed.is_unknown] = covariance[:, summed.is_unknown] = np.nan
+    return np.asarray(covariance)

@@ -53,7 +53,9 @@ def middle_logs(information: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """Where each part of the penalty is about as curved as the loss, whose diagonal is given."""
     counts = (parts > 0) & (information > 0)
     ratios = np.divide(information, parts, out=np.ones_like(parts), where=counts)
-    return np.asarray(np.log(ratios).sum(axis=1) / np.maximum(counts.sum(axis=1), 1))
+    sizes = counts.sum(axis=1).clip(min=1)
+    means = np.log(ratios).sum(axis=1) / sizes
+    return np.asarray(means)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -154,7 +154,8 @@ class Factor:
         codes, width = values[:, None], len(self.levels)
         if not is_reduced:
             return Entries(np.ones(codes.shape), codes, width)
-        places = np.maximum(codes - (codes >= self.reference), 0)
+        is_later = codes >= (self.reference or 0)
+        places = (codes - is_later).clip(min=0)
         return Entries(1.0 * (codes != self.reference), places, width - 1)
 
 

@@ -142,7 +142,8 @@ def _knots(
     if cyclic and first < last:
         x = np.append(first + (x - first) % (last - first), [first, last])
     ordered = np.sort(x)
-    distinct = ordered[np.append(True, ordered[1:] > ordered[:-1])]
+    is_new = np.diff(ordered, prepend=-np.inf) > 0
+    distinct = ordered[is_new]
     if (count := len(distinct)) < k:
         remedy = f"Give k={count} or less" if count >= _FEWEST_KNOTS else "Use it with no smooth"
         raise ValueError(

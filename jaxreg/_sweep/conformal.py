@@ -39,7 +39,7 @@ def _spread(loss: losses.Loss, mean: np.ndarray) -> np.ndarray:
     """The standard deviation of y, up to a factor."""
     match loss:
         case losses.Poisson():
-            return np.sqrt(mean)
+            return np.asarray(np.sqrt(mean))
         case losses.NegativeBinomial():
             return np.asarray(np.sqrt(mean + mean**2 / np.asarray(loss.theta)))
         case losses.Tweedie():

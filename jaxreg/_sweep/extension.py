@@ -110,5 +110,7 @@ def _unexplained(data: Dataset, errors: np.ndarray) -> float:
 def _steps_to(ends: list[float], lams: np.ndarray) -> int:
     """How many more λ it takes for each grid point's to pass its end. 0 and ∞ stand for none."""
     with np.errstate(all="ignore"):
-        steps = np.log(np.divide(ends, lams[:, -1])) / np.log(lams[:, -1] / lams[:, -2])
+        way = np.array(ends) / lams[:, -1]
+        spacing = lams[:, -1] / lams[:, -2]
+        steps = np.log(way) / np.log(spacing)
     return int(np.ceil(steps.max(initial=0, where=np.isfinite(steps)) - 0.01))

@@ -140,7 +140,8 @@ def _count_along_top(ax: "Axes", lams: np.ndarray, coef: np.ndarray) -> None:
     places = ax.xaxis.get_transform().transform(lams)
     most = int(np.clip(ax.bbox.width / ax.figure.dpi * 1.2, 2, _COUNTS))
     wanted = np.linspace(places.min(), places.max(), most)
-    nearest = np.abs(places - wanted[:, None]).argmin(axis=1)
+    gaps = np.subtract.outer(wanted, places)
+    nearest = abs(gaps).argmin(axis=1)
     is_near = np.abs(places[nearest] - wanted) <= np.ptp(places) / most / 4
     shown = np.unique(nearest[is_near])
     top: Any = ax.secondary_xaxis("top")
