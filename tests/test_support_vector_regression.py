@@ -69,7 +69,7 @@ def test_the_jax_engine_finds_it_too(power, name):
 def test_each_quick_route_reaches_the_optimum(shape, power):
     X, y = problem(n=3000, p=3) if shape == "tall" else problem(n=60, p=90)
     if shape == "wide and sparse":
-        X = scipy.sparse.random_array((400, 3000), density=0.003, rng=0, format="csr") * 9
+        X = 9 * scipy.sparse.random_array((400, 3000), density=0.003, random_state=0, format="csr")
         y = problem(n=400)[1]
     fit = jr.fit(X, y, LOSSES[power], 0.05 * jr.l2())
     assert fit.converged
