@@ -145,7 +145,7 @@ def test_the_debiased_lasso_counts_repeats_and_is_stored():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "rows", "lam", "size"),
-    [("squared", 80, 0.2, 1.0), ("logistic", 120, 0.08, 1.5), ("poisson", 80, 0.25, 0.4)],
+    [("squared", 80, 0.2, 1.0), ("logistic", 200, 0.06, 1.2), ("poisson", 80, 0.25, 0.4)],
 )
 def test_debiased_intervals_cover_on_wide_data(loss, rows, lam, size):
     rng = np.random.default_rng(0)
