@@ -20,7 +20,6 @@ from jaxreg._analysis.information import dense, gram, inverse_of
 from jaxreg._analysis.observed import Observed
 from jaxreg._core.boundary import EXACT
 from jaxreg._core.resources import require_room
-from jaxreg._core.status import Status
 from jaxreg._data.dataset import read_dataset
 from jaxreg._linear.engines import solve_lone
 from jaxreg._linear.problem import Settings
@@ -166,8 +165,7 @@ def _regressions(
     data = read_dataset(Z, Z[:, targets], "squared", weights, None)
     penalty = l1() * lams + box(-bounds, bounds)
     cells = solve_lone(data, penalty, Settings(fit_intercept=False, tol=_TOL)).cells.at(0)
-    if (cells.status != Status.CONVERGED).any():
-        EXACT.report("a regression of a column on the others", cells.status, cells.residual, _TOL)
+    EXACT.report("a regression of a column on the others", cells.status, cells.residual, _TOL)
     return np.asarray(cells.coef)
 
 

@@ -16,10 +16,9 @@ from jaxreg._analysis.intervals import (
 )
 from jaxreg._core import checks
 from jaxreg._core.boundary import Boundary
-from jaxreg._core.labels import compare_indexes, index_of
+from jaxreg._core.labels import compare_indexes, index_of, places_by_label
 from jaxreg._core.module import static
 from jaxreg._core.result import Certified, Table
-from jaxreg._linear.effects import places_by_term
 from jaxreg._linear.results import Fit
 from jaxreg._linear.tables import data_frame, feature_labels
 
@@ -101,7 +100,7 @@ class Inference(Certified):
         shape = self._all_estimates().shape
         dimensions = np.ones(shape) if self._dimensions is None else self._dimensions.reshape(shape)
         dimensions = np.asarray(dimensions)[int(self._has_intercept) :]
-        places = places_by_term(feature_labels(self.fit.terms, len(dimensions)))
+        places = places_by_label(feature_labels(self.fit.terms, len(dimensions)))
         return {term: float(dimensions[own].sum()) for term, own in places.items()}
 
     def interval(

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxreg._core import xla
-from jaxreg._core.arrays import is_key
+from jaxreg._core.arrays import is_complex, is_key
 from jaxreg._core.checks import is_traced, number
 from jaxreg._core.module import PyTree
 from jaxreg._core.status import ADVICE, ConvergenceWarning, Status
@@ -44,11 +44,6 @@ def _is_float(leaf: Any) -> bool:
     return getattr(leaf.dtype, "kind", None) == "f" or jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def _is_complex(leaf: Any) -> bool:
-    kind = getattr(getattr(leaf, "dtype", None), "kind", None)
-    return kind == "c" or isinstance(leaf, complex)
-
-
 @dataclasses.dataclass(frozen=True)
 class Boundary:
     """How one call treats its input and output.
@@ -72,7 +67,7 @@ class Boundary:
         devices = (
             () if traced else {d for leaf in given if not is_traced(leaf) for d in leaf.devices()}
         )
-        sizes = [v.dtype.itemsize // (1 + _is_complex(v)) for v in arrays if _is_float(v)]
+        sizes = [v.dtype.itemsize // (1 + is_complex(v)) for v in arrays if _is_float(v)]
         dtype = np.dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
         dtype = dtype if on_host else jax.dtypes.canonicalize_dtype(dtype)
         return cls(dtype, on_host, traced, next(iter(devices)) if len(devices) == 1 else None)
@@ -114,7 +109,7 @@ class Boundary:
         return (jnp if isinstance(leaf, jax.Array) else np).asarray(leaf, self._type_of(leaf))
 
     def _type_of(self, leaf: Any) -> np.dtype[Any]:
-        return np.promote_types(self.dtype, np.complex64) if _is_complex(leaf) else self.dtype
+        return np.promote_types(self.dtype, np.complex64) if is_complex(leaf) else self.dtype
 
     def tolerance(self, tol: Any, float64: float, float32: float) -> Any:
         """The checked tolerance, or the default for this precision."""

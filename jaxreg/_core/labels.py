@@ -78,15 +78,20 @@ class Columns(tuple[Any, ...]):
     def _places(self) -> dict[Any, list[int]]:
         found: dict[Any, list[int]] = {}
         for labels in ([self.sources.get(term, term) for term in self.terms], self.terms, self):
-            places: dict[Any, list[int]] = {}
-            for place, label in enumerate(labels):
-                places.setdefault(label, []).append(place)
-            found |= places
+            found |= places_by_label(labels)
         return found
 
     def find(self, name: Any) -> list[int]:
         """The places of the coefficient of that name; else of the term; else of the column."""
         return self._places.get(name, [])
+
+
+def places_by_label(labels: Iterable[Any]) -> dict[Any, list[int]]:
+    """Where each distinct label stands, in the order of their first places."""
+    places: dict[Any, list[int]] = {}
+    for place, label in enumerate(labels):
+        places.setdefault(label, []).append(place)
+    return places
 
 
 def index_of(values: Any) -> Any:

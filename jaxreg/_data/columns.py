@@ -11,6 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg._core import checks
+from jaxreg._core.labels import places_by_label
 from jaxreg._data.text import resemblance, respellings
 
 _REMEDIES = {
@@ -160,10 +161,7 @@ class Frame:
 
     @functools.cached_property
     def _places(self) -> dict[Any, list[int]]:
-        places: dict[Any, list[int]] = {}
-        for place, name in enumerate(self.names):
-            places.setdefault(name, []).append(place)
-        return places
+        return places_by_label(self.names)
 
     def places(self, names: Sequence[Any]) -> list[int]:
         """Where the named columns are."""

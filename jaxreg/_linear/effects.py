@@ -5,13 +5,7 @@ from typing import Any
 
 import numpy as np
 
-
-def places_by_term(terms: Sequence[Any]) -> dict[Any, list[int]]:
-    """The coefficients of each term, given the term of each coefficient."""
-    places: dict[Any, list[int]] = {}
-    for place, term in enumerate(terms):
-        places.setdefault(term, []).append(place)
-    return places
+from jaxreg._core.labels import places_by_label
 
 
 def effects_frame(
@@ -22,7 +16,7 @@ def effects_frame(
 
     if X.shape[1] != len(coef):
         raise ValueError(f"X has {X.shape[1]} columns, but the fit has {len(coef)}")
-    places = places_by_term(terms)
+    places = places_by_label(terms)
     values = np.column_stack([X[:, own] @ coef[own] for own in places.values()])
     columns = pandas.Index(list(places), name="term", tupleize_cols=False)
     if outputs:

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxreg._analysis.estimates import Inference
 from jaxreg._core import checks
+from jaxreg._core.labels import places_by_label
 from jaxreg._data.columns import Category, Frame
 from jaxreg._data.expressions import columns_of
-from jaxreg._linear.effects import places_by_term
 from jaxreg._linear.results import Fit
 from jaxreg._linear.tables import feature_labels
 from jaxreg.plot._axes import of_target, place_of
@@ -70,7 +70,7 @@ def effects(
     matrix = fit.design_matrix(X)
     if matrix.shape[1] != len(fit.coef):
         raise ValueError(f"X has {matrix.shape[1]} columns, but the fit has {len(fit.coef)}")
-    places = places_by_term(feature_labels(fit.terms, len(fit.coef)))
+    places = places_by_label(feature_labels(fit.terms, len(fit.coef)))
     terms = list(places) if terms is None else [terms] if isinstance(terms, str) else terms
     if unknown := [term for term in terms if term not in places]:
         raise ValueError(f"no such terms: {checks.listing(unknown)}")
