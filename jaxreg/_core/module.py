@@ -36,10 +36,11 @@ class Module:
         fixed = [f.name for f in fields if f.metadata.get("static")]
         moving = [f.name for f in fields if not f.metadata.get("static")]
         keys = [jax.tree_util.GetAttrKey(name) for name in moving]
+        names = fixed + moving
 
         def flatten(self: Module) -> tuple[list[Any], tuple[Any, ...]]:
             values = vars(self)
-            return [values[name] for name in moving], tuple(values[name] for name in fixed)
+            return [values[name] for name in moving], tuple([values[name] for name in fixed])
 
         def flatten_with_keys(self: Module) -> tuple[list[Any], tuple[Any, ...]]:
             children, structure = flatten(self)
@@ -47,7 +48,7 @@ class Module:
 
         def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Any:
             self = object.__new__(cls)
-            vars(self).update(zip(fixed + moving, (*structure, *children), strict=True))
+            vars(self).update(zip(names, (*structure, *children), strict=True))
             return self
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)

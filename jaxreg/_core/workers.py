@@ -34,7 +34,8 @@ class Workers:
         )
         self._pool: concurrent.futures.ThreadPoolExecutor | None = None
         self._thread = threading.local()
-        self._stopped, self._lock = threading.Event(), threading.Lock()
+        self._is_stopped = False
+        self._lock = threading.Lock()
         self._limits = contextlib.ExitStack()
         self._bar: Any = None
         if progress or (progress is None and _is_watched()):
@@ -47,7 +48,7 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stopped.set()
+        self._is_stopped = True
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
         self._limits.close()
@@ -65,16 +66,16 @@ class Workers:
 
         A ``most`` that is not 0 bounds how many run at once.
         """
+        items = list(items)
+        if len(items) <= 1 or hasattr(self._thread, "device"):  # a worker must not wait for others
+            yield from map(function, items)
+            return
         turn = threading.Semaphore(most or self.threads)
 
         def call(item: Item) -> Result:
             with turn, jax.default_device(self._thread.device):  # it holds for one thread only
                 return function(item)
 
-        items = list(items)
-        if len(items) <= 1 or hasattr(self._thread, "device"):  # a worker must not wait for others
-            yield from map(function, items)
-            return
         if self._pool is None:
             turns = itertools.cycle(self.devices)
             self._pool = concurrent.futures.ThreadPoolExecutor(
@@ -90,7 +91,7 @@ class Workers:
 
     def check(self) -> None:
         """Called now and then: abandons the task once the sweep has been stopped."""
-        if self._stopped.is_set():
+        if self._is_stopped:
             raise concurrent.futures.CancelledError
 
     def expect(self, cells: int) -> None:
