@@ -97,7 +97,7 @@ def many_shapes(bench: Bench) -> Row:
         theirs = min(time_shapes(Lasso(LAM).fit, tables)[0] for _ in range(REPEATS))
         measured = f"{theirs / seconds:.3g}× scikit-learn ({1e3 * theirs:.3g} ms), at {measured}"
     job = f"A lasso on each of {len(SHAPES)} shapes near 300 × 20"
-    return job, measured, "1×, in flat memory", converged
+    return job, measured, "2×, in flat memory", converged
 
 
 def own_logistic(y: Any, z: Any) -> Any:

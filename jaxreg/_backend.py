@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import enum
-import functools
-import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
@@ -14,6 +13,8 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxreg._core.arrays import Numbers
+from jaxreg._core.boundary import NO_CONTEXT
+from jaxreg._core.module import record
 from jaxreg._core.resources import Resources
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
@@ -29,10 +30,11 @@ PureScore: TypeAlias = Callable[[Array, Array, Array], Array]
 """A pytree. It gets the y, z and weights of held-out rows, padded with rows of weight 0."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@record
 class Job:
     """A path to solve for every split × penalty × target. `fit` is one path of one λ."""
 
+    _: dataclasses.KW_ONLY
     data: Dataset
     splits: list[Split]  # the first is all the rows, and those that hold rows out come last
     penalties: list[Penalty]  # one for each grid point
@@ -85,6 +87,10 @@ class Job:
     def n_kept(self) -> int:
         """How many splits hold nothing out, so that their coefficients are returned."""
         return sum(split.test is None for split in self.splits)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return not [each for each in self.resolved if not each.is_elementwise]
 
     @property
     def is_held(self) -> bool:
@@ -143,12 +149,13 @@ class Cells(NamedTuple):
 
     def map(self, function: Callable[[Any], Any]) -> "Cells":
         """``function`` of each array."""
-        cells: Cells = jax.tree.map(function, self)
-        return cells
+        arrays = [None if values is None else function(values) for values in self[:-1]]
+        history = None if self.history is None else jax.tree.map(function, self.history)
+        return Cells._make([*arrays, history])
 
     def at(self, index: int | slice | np.ndarray) -> "Cells":
         """Along the first axis."""
-        return self.map(lambda values: values[index])
+        return self.map(operator.itemgetter(index))
 
 
 class Paths(NamedTuple):
@@ -224,7 +231,7 @@ class Backend:
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """The context in which each thread must call the other methods."""
-        return self.job.computing() if self.uses_xla else contextlib.nullcontext()
+        return self.job.computing() if self.uses_xla else NO_CONTEXT
 
     def run(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """work(item) for each item, side by side where that is allowed."""
@@ -233,10 +240,10 @@ class Backend:
             with self.computing():
                 return work(item)
 
-        spread = functools.partial(
-            self.job.workers.map, uses_blas=self.uses_blas, most=self.job.threads
-        )
-        return list((map if self.is_collective else spread)(call, items))
+        items = list(items)
+        if self.is_collective or len(items) == 1:
+            return list(map(call, items))
+        return list(self.job.workers.map(call, items, self.uses_blas, self.job.threads))
 
 
 class Solutions(NamedTuple):
@@ -264,12 +271,14 @@ class PureBackend(Backend):
 
 
 def grid_of(splits: list[range], targets: list[range]) -> list[Task]:
-    return list(itertools.starmap(Task, itertools.product(splits, targets)))
+    return [Task(some, each) for some in splits for each in targets]
 
 
 def pieces(whole: range, most: int) -> list[range]:
     """Cut ``whole`` into the fewest pieces of at most ``most``, as even as can be."""
-    size = -(-len(whole) // -(-len(whole) // most)) if whole else 1
+    if len(whole) <= most:
+        return [whole] if whole else []
+    size = -(-len(whole) // -(-len(whole) // most))
     return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 

@@ -1,3 +1,4 @@
+import gc
 import pickle
 
 import jax
@@ -11,6 +12,7 @@ from penalty_cases import CONVEX
 from support import N, P, close, compilations, cvx_fit, least_squares, normal_equations, problem
 
 import jaxreg as jr
+from jaxreg._linear import problem as settling
 
 X, Y = problem()
 WEIGHTS = np.random.default_rng(0).integers(0, 4, N).astype(float)
@@ -142,6 +144,42 @@ def test_fifty_lambdas_compile_once():
         for lam in [1, np.float32(0.3), *np.geomspace(1e-3, 5, 48)]:
             jr.fit(X, Y, penalty=lam * jr.l1(), tol=1e-9 * lam, method="products")
     assert not seen
+
+
+def test_a_fit_does_not_depend_on_the_penalties_that_came_before():
+    classes = np.digitize(Y, np.quantile(Y, [0.3, 0.6]))
+    tables = [
+        (X, Y),
+        (X[:, 1:], Y),
+        (X.astype(np.float32), Y.astype(np.float32)),
+        (X, np.c_[Y, -Y, Y / 2]),
+        (X, classes, "multinomial"),
+    ]
+    penalties = [0.1 * jr.l1(), 0.2 * jr.l1(), 0.1 * jr.l2(), 0.1 * jr.l1(np.float64(2))]
+    penalties += [
+        0.1 * jr.elastic_net(0.5),
+        0.1 * jr.mcp(3.0),
+        0.1 * jr.mcp(9.0),
+        0.1 * jr.scad(9.0),
+    ]
+    calls = [(table, penalty) for table in tables for penalty in penalties]
+    in_turn = [jr.fit(*table, penalty=penalty).coef for table, penalty in calls * 2]
+    for (table, penalty), coef in zip(calls * 2, in_turn, strict=True):
+        settling._settled.clear()
+        np.testing.assert_array_equal(coef, jr.fit(*table, penalty=penalty).coef, strict=True)
+
+
+def test_a_loop_of_fits_leaves_little_behind():
+    jr.fit(X, Y, penalty=jr.l1())
+    gc.collect()
+    gc.disable()
+    try:
+        for lam in np.geomspace(1e-3, 1, 2 * settling._MOST_SETTLED):
+            jr.fit(X, Y, penalty=lam * jr.l1())
+        assert gc.collect() < settling._MOST_SETTLED  # so no fit makes a reference cycle
+    finally:
+        gc.enable()
+    assert 0 < len(settling._settled) <= settling._MOST_SETTLED
 
 
 def test_column_names_are_kept_printed_and_checked():

@@ -19,7 +19,10 @@ _Values = TypeVar("_Values", Array, np.ndarray)
 
 def namespace(*values: Any) -> Any:
     """``jax.numpy`` if any of ``values`` is JAX's, and else NumPy, which starts no XLA."""
-    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+    for value in values:
+        if type(value) is not np.ndarray and isinstance(value, jax.Array):
+            return jnp
+    return np
 
 
 def is_key(leaf: Any) -> bool:

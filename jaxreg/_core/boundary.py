@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
@@ -25,8 +25,8 @@ Tree = TypeVar("Tree")
 
 WARNING_CLASS = contextvars.ContextVar[type[Warning]]("warning", default=ConvergenceWarning)
 
-_ON_HOST = np.ndarray, np.generic
-_ARRAYS = *_ON_HOST, jax.Array
+_ARRAYS = np.ndarray, np.generic, jax.Array
+NO_CONTEXT = contextlib.nullcontext()
 _PACKAGE = Path(__file__).parents[1]
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
@@ -42,6 +42,21 @@ def _is_float(leaf: Any) -> bool:
     if not isinstance(leaf, _ARRAYS):
         return False
     return getattr(leaf.dtype, "kind", None) == "f" or jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _is_numpy(leaf: Any) -> bool:
+    """Whether it is as NumPy would return it, which is as a scalar if it has no axes."""
+    return leaf.ndim > 0 if isinstance(leaf, np.ndarray) else isinstance(leaf, np.generic)
+
+
+def _to_numpy(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array) and not is_key(leaf):
+        leaf = np.array(leaf)
+    return leaf[()] if isinstance(leaf, np.ndarray) and not leaf.ndim else leaf
+
+
+def _to_jax(leaf: Any) -> Any:
+    return jnp.asarray(leaf) if isinstance(leaf, _ARRAYS) else leaf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,16 +76,25 @@ class Boundary:
     def of(cls, decisive: PyTree, others: PyTree = None) -> "Boundary":
         """Take the precision from ``decisive``, and the output type from ``others`` too."""
         arrays = jax.tree.leaves(decisive)
+        sizes = [v.dtype.itemsize // (1 + is_complex(v)) for v in arrays if _is_float(v)]
+        widest = cls.widest(arrays + jax.tree.leaves(others))
+        return widest.in_float32() if max(sizes, default=8) <= 4 else widest
+
+    @classmethod
+    def widest(cls, arguments: Iterable[Any]) -> "Boundary":
+        """Take the output type from ``arguments``, with the most precision that it allows."""
         traced = under_transformation()
-        given = [leaf for leaf in arrays + jax.tree.leaves(others) if isinstance(leaf, jax.Array)]
-        on_host = not (traced or given)
+        given = [each for each in arguments if isinstance(each, jax.Array)]
+        if not (traced or given):
+            return EXACT
         devices = (
             () if traced else {d for leaf in given if not is_traced(leaf) for d in leaf.devices()}
         )
-        sizes = [v.dtype.itemsize // (1 + is_complex(v)) for v in arrays if _is_float(v)]
-        dtype = np.dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
-        dtype = dtype if on_host else jax.dtypes.canonicalize_dtype(dtype)
-        return cls(dtype, on_host, traced, next(iter(devices)) if len(devices) == 1 else None)
+        device = next(iter(devices)) if len(devices) == 1 else None
+        return cls(jax.dtypes.canonicalize_dtype(EXACT.dtype), False, traced, device)
+
+    def in_float32(self) -> "Boundary":
+        return Boundary(np.dtype(np.float32), self.on_host, self.traced, self.device)
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -82,23 +106,22 @@ class Boundary:
         may_round = jax.default_backend() != "cpu" or (self.traced and self.dtype == np.float32)
         precision = "highest" if may_round else "default"
         with (
-            jax.enable_x64(True) if needs_x64 else contextlib.nullcontext(),
+            jax.enable_x64(True) if needs_x64 else NO_CONTEXT,
             jax.default_matmul_precision(precision),
         ):
             yield
 
     def cast(self, tree: Tree) -> Tree:
         """Give all floating-point leaves one precision, so that new numbers never recompile."""
-
-        def convert(leaf: Any) -> Any:
-            if is_traced(leaf) and _is_float(leaf):
-                return jax.lax.convert_element_type(leaf, self._type_of(leaf))
-            if isinstance(leaf, float | complex) or _is_float(leaf):
-                return self._as_float(leaf)
-            return leaf
-
-        cast: Tree = jax.tree.map(convert, tree)
+        cast: Tree = jax.tree.map(self._cast, tree)
         return cast
+
+    def _cast(self, leaf: Any) -> Any:
+        if isinstance(leaf, float):
+            return np.asarray(leaf, self.dtype)
+        if is_traced(leaf) and _is_float(leaf):
+            return jax.lax.convert_element_type(leaf, self._type_of(leaf))
+        return self._as_float(leaf) if isinstance(leaf, complex) or _is_float(leaf) else leaf
 
     def as_floats(self, tree: Tree) -> Tree:
         """Like `cast`, but integers and booleans become floats too."""
@@ -113,31 +136,20 @@ class Boundary:
 
     def tolerance(self, tol: Any, float64: float, float32: float) -> Any:
         """The checked tolerance, or the default for this precision."""
-        default = float64 if self.dtype == np.float64 else float32
-        return self.cast(default if tol is None else number("tol", tol))
+        default = float64 if self.dtype == EXACT.dtype else float32
+        return self._cast(default if tol is None else number("tol", tol))
 
     def export(self, tree: Tree) -> Tree:
         """Convert the arrays of a result to the type that the caller gave."""
-
-        def convert(leaf: Any) -> Any:
-            if self.on_host and isinstance(leaf, _ON_HOST):
-                return leaf if leaf.ndim else leaf[()]
-            if not isinstance(leaf, _ARRAYS):
-                return leaf
-            return (
-                convert(np.array(leaf)) if self.on_host and not is_key(leaf) else jnp.asarray(leaf)
-            )
-
-        with jax.default_device(self.device) if self.device else contextlib.nullcontext():
-            exported: Tree = jax.tree.map(convert, tree)
+        if self.on_host and all(map(_is_numpy, jax.tree.leaves(tree))):
+            return tree
+        with jax.default_device(self.device) if self.device else NO_CONTEXT:
+            exported: Tree = jax.tree.map(_to_numpy if self.on_host else _to_jax, tree)
         return exported
 
     def report(self, what: str, status: Any, residual: Any, tol: Any) -> None:
         """Warn about solves that did not converge, and say why."""
-        if self.traced:
-            return
-        status = np.asarray(status)
-        if not status.any():
+        if self.traced or not np.count_nonzero(status := np.asarray(status)):
             return
         failed = (status != Status.CONVERGED) & (status != Status.STOPPED_EARLY)
         if tol == 0:  # the caller asked for the whole budget to be spent

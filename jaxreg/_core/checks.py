@@ -12,14 +12,18 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 _LISTED = 8  # names shown in one message
-_PLAIN = np.ndarray, float, bool, type(None)  # asking about these first speeds up a small fit
+PLAIN = {np.ndarray, float, bool, type(None)}  # asking about these first speeds up a small fit
+_LARGE = 2**14  # entries
+_FLOAT64 = np.dtype(np.float64)
 FILL_OR_DROP = "Fill in those values, or drop their rows."
 
 
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is a tracer, whose value is unknown."""
-    if type(tree) in _PLAIN:
+    if type(tree) in PLAIN:
         return False
+    if type(tree) is tuple:
+        return any(map(is_traced, tree))
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree_util.tree_leaves(tree))
 
 
@@ -82,7 +86,7 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 def column_names(table: Any) -> tuple[Any, ...] | None:
     """A data frame's column names, or None for an array."""
-    if table is None or isinstance(table, np.ndarray | float):  # spares a small fit the search
+    if type(table) in PLAIN or isinstance(table, np.ndarray):
         return None
     if nw.dependencies.is_pandas_like_dataframe(nw.to_native(table, pass_through=True)):
         return tuple(table.columns)
@@ -105,6 +109,8 @@ def as_frame(table: Any) -> nw.DataFrame[Any] | None:
 
 def numeric(name: str, values: Any, may_be_complex: bool = False) -> Any:
     """An array of real numbers, not copied where that can be helped. Missing values are NaN."""
+    if type(values) is np.ndarray and values.dtype == _FLOAT64:
+        return values
     mask = None
     if isinstance(values, jax.Array) or is_traced(values):
         array: Any = jax.numpy.asarray(values)
@@ -235,11 +241,14 @@ def finite(name: str, array: Any, names: Sequence[Any] | None = None) -> None:
                 raise ValueError(f"{name} must be free of NaN (missing values) and infinity")
         return
     array = np.asarray(array)
-    with np.errstate(all="ignore"):
-        if np.isfinite(array.sum()):  # one pass, and no copy
-            return
+    if array.size > _LARGE:
+        with np.errstate(all="ignore"):
+            if np.isfinite(array.sum()):  # one pass, and no copy
+                return
     good = np.isfinite(array)
-    if array.ndim == 2 and not good.all():
+    if np.count_nonzero(good) == array.size:
+        return
+    if array.ndim == 2:
         rows, columns = np.nonzero(~good)
         refuse_non_finite(name, rows, columns, names)
     require(name, array, good, "free of NaN (missing values) and infinity")

@@ -21,6 +21,13 @@ def is_in_range(sizes: Any, dtype: Any = np.float64) -> Any:
     return (sizes == 0) | ((sizes >= 1 / limit) & (sizes <= limit))
 
 
+def are_in_range(sizes: np.ndarray, dtype: Any) -> bool:
+    """Whether all are. One Python number is far quicker to test than an array."""
+    if sizes.size == 1:
+        return bool(is_in_range(sizes.item(), dtype))
+    return bool(is_in_range(sizes, dtype).all())
+
+
 def _limit(dtype: Any) -> float:
     # In float64 a gradient, which is a column times y, must be squared in its turn.
     return 1e70 if dtype == np.float64 else 1e15
@@ -28,6 +35,8 @@ def _limit(dtype: Any) -> float:
 
 def column_sizes(matrix: Any) -> np.ndarray:
     """The largest absolute value in each column, in float64. It is NaN where one is."""
+    if isinstance(matrix, np.ndarray) and 0 < matrix.size <= _BLOCK:
+        return _sizes_of_block(matrix)
     if isinstance(matrix, jax.Array):  # so that it need not leave its devices
         with jax.core.eval_context():
             return np.asarray(jnp.abs(matrix * 1.0).max(axis=0), float)
@@ -51,7 +60,7 @@ def _sizes_of_block(block: np.ndarray) -> np.ndarray:
     # NumPy is slow to reduce along many short rows.
     is_narrow = block.shape[1] < _NARROW
     values = np.asfortranarray(block, float) if is_narrow else np.asarray(block, float)
-    sizes: np.ndarray = np.abs(values).max(axis=0)
+    sizes: np.ndarray = np.maximum.reduce(np.abs(values))
     return sizes
 
 
@@ -67,9 +76,9 @@ def nan_if_out_of_range(X: Any, dtype: Any) -> Any:
 
 def require_in_range(name: str, sizes: np.ndarray, names: Names, dtype: Any) -> None:
     """Refuse the columns of these ``sizes`` that a fit in ``dtype`` would take for 0 or ∞."""
-    outside = np.flatnonzero(~is_in_range(sizes, dtype))
-    if not len(outside):
+    if are_in_range(sizes, dtype):
         return
+    outside = np.flatnonzero(~is_in_range(sizes, dtype))
     columns = listing([names[j] if names else int(j) for j in outside])
     place = f" in column{'s' * (len(outside) > 1)} {columns}" * (len(sizes) > 1 or bool(names))
     limit = _limit(dtype)

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Self, TypeAlias, dataclass_transform
+from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 
 PyTree: TypeAlias = Any
+_Record = TypeVar("_Record")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -53,11 +54,16 @@ class Module:
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
+    @classmethod
+    def _make(cls, fields: dict[str, Any]) -> Self:
+        """An instance that keeps ``fields``, which must be all of them, without checking them."""
+        self = object.__new__(cls)
+        object.__setattr__(self, "__dict__", fields)
+        return self
+
     def _replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed, without checking them."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self), **changes)
-        return copy
+        return self._make(vars(self) | changes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickle. A field that is newer than the pickle takes its default."""
@@ -68,6 +74,15 @@ class Module:
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({fields})"
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def record(cls: type[_Record]) -> type[_Record]:
+    """A dataclass for internal use, which only the type checker holds frozen.
+
+    Each call makes several, and one that is frozen at run time takes five times as long to make.
+    """
+    return dataclasses.dataclass(cls)
 
 
 def as_pytree(function: Any) -> Any:

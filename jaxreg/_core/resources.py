@@ -38,8 +38,8 @@ class Resources:
         """Check those arguments. An ``X`` that was put on some devices brings its own."""
         if not (isinstance(method, str) and method in _METHODS):
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}")
-        is_placed = isinstance(X, jax.Array) and not checks.is_traced(X) and X.committed
-        if devices is None and (is_placed or checks.is_sharded(X)):
+        is_concrete = isinstance(X, jax.Array) and not checks.is_traced(X)
+        if devices is None and is_concrete and (X.committed or checks.is_sharded(X)):
             devices = X.sharding.device_set
         devices = () if devices is None else _read_devices(devices)
         budget = _budget() if memory is None else checks.number("memory", memory, positive=True)
@@ -164,13 +164,7 @@ def require_room(what: str, entries: float, dtype: Any, remedy: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def explaining_memory(what: str, remedy: str) -> Iterator[None]:
-    """Give a cause and a remedy to an allocation that fails though `require_room` let it pass."""
-    try:
-        yield
-    except MemoryError as error:
-        room = _in_units(usable_memory())
-        raise MemoryError(
-            f"{what} ran out of the {room} that this process may use; {remedy}"
-        ) from error
+def out_of_memory(what: str, remedy: str) -> MemoryError:
+    """A cause and a remedy for an allocation that failed though `require_room` let it pass."""
+    room = _in_units(usable_memory())
+    return MemoryError(f"{what} ran out of the {room} that this process may use; {remedy}")

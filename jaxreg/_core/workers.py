@@ -33,10 +33,9 @@ class Workers:
             self.cores + min(self.cores, 4) if len(self.devices) == 1 else 2 * len(devices)
         )
         self._pool: concurrent.futures.ThreadPoolExecutor | None = None
-        self._thread = threading.local()
+        self._thread: Any = None  # each thread's own values; like `_limits`, made with the pool
         self._is_stopped = False
         self._lock = threading.Lock()
-        self._limits = contextlib.ExitStack()
         self._bar: Any = None
         if progress or (progress is None and _is_watched()):
             from tqdm.auto import tqdm  # its import is slow, and warns in a bare notebook
@@ -51,7 +50,7 @@ class Workers:
         self._is_stopped = True
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
-        self._limits.close()
+            self._limits.close()
         if self._bar is not None:
             self._bar.close()
 
@@ -77,6 +76,8 @@ class Workers:
                 return function(item)
 
         if self._pool is None:
+            self._thread = threading.local()
+            self._limits = contextlib.ExitStack()
             turns = itertools.cycle(self.devices)
             self._pool = concurrent.futures.ThreadPoolExecutor(
                 self.threads, "jaxreg", lambda: setattr(self._thread, "device", next(turns))

@@ -14,22 +14,23 @@ from jax.experimental.sparse import JAXSparse
 
 from jaxreg import losses
 from jaxreg._core import checks
-from jaxreg._core.arrays import lead
+from jaxreg._core.arrays import lead, namespace
 from jaxreg._core.boundary import Boundary
 from jaxreg._core.labels import Columns, Names, compare_indexes, index_of
 from jaxreg._core.magnitudes import column_sizes, require_in_range
+from jaxreg._core.module import record
 from jaxreg._core.processes import SharedRows, from_each, own_rows
 from jaxreg._core.sparse import intact
 from jaxreg._data.encoding import Encoding
 from jaxreg._data.frames import has_sparse_columns, model_matrix
 from jaxreg._data.linear_operator import ImplicitMatrix, refuse_operator, verified
-from jaxreg._data.precision import amounts_precision, precision_of
+from jaxreg._data.precision import amounts_precision, precision_of, precision_of_features
 from jaxreg._data.response import check_rows, in_order_of, read_response
 from jaxreg.losses._classification import Classifier
 from jaxreg.losses._own import check_own
 
 
-@dataclasses.dataclass(frozen=True)
+@record
 class Dataset:
     """Arrays are NumPy's unless they are traced, or X was asked to keep to its device."""
 
@@ -55,7 +56,7 @@ class Dataset:
 
     @property
     def is_dense(self) -> bool:
-        return not (self.is_operator or is_sparse(self.own_rows[0]))
+        return type(self.X) is np.ndarray or not (self.is_operator or is_sparse(self.own_rows[0]))
 
     @property
     def is_operator(self) -> bool:
@@ -68,7 +69,8 @@ class Dataset:
     @property
     def outputs(self) -> tuple[int, ...]:
         """The shape of one row's linear predictor z, and of the intercept. It need not be y's."""
-        return tuple(self.offset.shape[1:])
+        outputs: tuple[int, ...] = self.offset.shape[1:]
+        return outputs
 
     @property
     def n_outputs(self) -> int:
@@ -127,7 +129,7 @@ class Dataset:
 
 
 def is_sparse(X: Any) -> bool:
-    return bool(scipy.sparse.issparse(X)) or isinstance(X, JAXSparse)
+    return type(X) is not np.ndarray and (scipy.sparse.issparse(X) or isinstance(X, JAXSparse))
 
 
 def read_dataset(
@@ -137,32 +139,31 @@ def read_dataset(
     loss = losses._as_loss(loss)
     matrix, target_names = model_matrix(X, sample_weight), checks.column_names(y)
     X, names = matrix.values, matrix.names
-    given = [v for v in (X, y, sample_weight, offset) if isinstance(v, jax.Array | JAXSparse)]
+    given = [v for v in (X, y, sample_weight, offset) if type(v) not in checks.PLAIN]
+    boundary = Boundary.widest([v.data if isinstance(v, JAXSparse) else v for v in given])
+    widest = boundary.dtype
     indexes = _read_indexes(matrix.index, y=y, sample_weight=sample_weight, offset=offset)
     X, is_mapped = read_features(X, keeps_device), isinstance(X, np.memmap)
     X = verified(X) if isinstance(X, ImplicitMatrix) else X
-    widest = Boundary.of(None, given).dtype
     (response, classes, _), weights = read_response(y, sample_weight, loss, X.shape[0], widest)
     shape = loss._shape_of_z(response)
     target_names = target_names if len(shape) == 2 and loss.outputs is None else None
-    shift = read_offset(offset, shape, classes if loss._is_joint else target_names)
-    entries = X.dtype.type(0) if isinstance(X, ImplicitMatrix) else X.data if is_sparse(X) else X
-    of_X = Boundary.of(entries).dtype.type(0)  # float64 for integers
-    precisions = [of_X, precision_of(offset, shift)]
+    shift = None
+    if offset is not None:
+        shift = read_offset(offset, shape, classes if loss._is_joint else target_names)
+    precisions = [precision_of_features(X.dtype), precision_of(offset, shift)]
     if classes is None and not loss._couples_rows:
         precisions.append(precision_of(y, response))
-        if not checks.is_traced((response, weights)):
+        if not (boundary.traced and checks.is_traced((response, weights))):
             taken = shift if loss._is_of_residual else None
             precisions.append(amounts_precision(response, taken, weights, target_names, widest))
-    boundary = Boundary.of(precisions, given)
+    boundary = boundary if np.float64 in precisions else boundary.in_float32()
     weights = _as_float(weights, boundary) if checks.is_traced(weights) else weights
-    offset = _as_float(shift, boundary)
     # Float32 would tie close times.
     y = response if loss._couples_rows else _as_float(response, boundary)
     if not loss._is_built_in:
         check_own(loss, y, shape[1:])
-    has_offset = checks.is_traced(offset) or bool(offset.any())
-    offset = (jnp if checks.is_traced(offset) else np).broadcast_to(offset, shape)
+    offset, has_offset = _spread_offset(shift, shape, boundary)
     data = Dataset(
         X=X,
         y=y,
@@ -180,7 +181,8 @@ def read_dataset(
         encoding=matrix.encoding,
         stand_ins=matrix.stand_ins,
     )
-    if not checks.is_traced((y, weights)):
+    # Any other loss needs only a row of positive weight, which `read_response` has made sure of.
+    if isinstance(loss, (Classifier, losses.Cox)) and not checks.is_traced((y, weights)):
         require_enough(data, data.entry_weights, "the rows of positive weight")
     return data
 
@@ -270,6 +272,15 @@ def read_offset(offset: Any, shape: tuple[int, ...], outputs: Names) -> Any:
     return offset.reshape(offset.shape + (1,) * (len(shape) - offset.ndim))
 
 
+def _spread_offset(offset: Any, shape: tuple[int, ...], boundary: Boundary) -> tuple[Any, bool]:
+    """A read offset, or None, broadcast to ``shape``; and whether it may be other than 0."""
+    if offset is None:  # one read-only 0, in a fifth of the time that broadcasting takes
+        return np.ndarray(shape, boundary.dtype, bytes(8), 0, (0,) * len(shape)), False
+    offset = _as_float(offset, boundary)
+    has_offset = checks.is_traced(offset) or bool(offset.any())
+    return namespace(offset).broadcast_to(offset, shape), has_offset
+
+
 def needed_rows(data: Dataset, weights: np.ndarray) -> Any:
     """Sets of rows, as (rows, [targets,] sets), from each of which a fit needs one.
 
@@ -306,8 +317,8 @@ def require_enough(data: Dataset, weights: np.ndarray, where: str) -> None:
 
 
 def _read_indexes(of_X: Any, **arguments: Any) -> dict[str, Any]:
-    others = {name: index_of(values) for name, values in arguments.items()}
-    return compare_indexes({"X": of_X} | others)
+    others = {name: index_of(values) for name, values in arguments.items() if values is not None}
+    return compare_indexes({"X": of_X, **others})
 
 
 def _require_usable(X: Any, sizes: np.ndarray, names: Names, dtype: Any) -> None:

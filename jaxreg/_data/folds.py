@@ -1,7 +1,6 @@
 """Which rows each problem trains on, and which it is scored on."""
 
 import contextlib
-import dataclasses
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator
@@ -13,13 +12,14 @@ import numpy as np
 from jaxreg import losses
 from jaxreg._core import checks
 from jaxreg._core.labels import compare_indexes, index_of
+from jaxreg._core.module import record
 from jaxreg._core.resources import require_room
 from jaxreg._data.dataset import Dataset, needed_rows, require_enough
 
 _RECORD = 256  # bytes of a split's Python objects, at least
 
 
-@dataclasses.dataclass(frozen=True)
+@record
 class Split:
     # How often each row is trained on, or just the number of rows where that is once for all but
     # ``test``. Otherwise a fold for each row would take rows² bytes.
@@ -33,7 +33,8 @@ class Split:
         if not isinstance(self.train, int):
             return self.train
         repeats = np.ones(self.train, np.uint8)
-        repeats[self.test] = 0
+        if self.test is not None:
+            repeats[self.test] = 0
         return repeats
 
     @property
@@ -57,13 +58,14 @@ class Split:
         weights = data.entry_weights
         if weights.ndim == 2 and target is not None:
             weights = weights[:, target]
-        shares: np.ndarray = (weights.T * self.repeats).T
-        shares /= shares.sum(axis=0)
+        if self.test is not None or not isinstance(self.train, int):
+            weights = (weights.T * self.repeats).T
+        shares: np.ndarray = weights / weights.sum(axis=0)
         return shares
 
 
 def everything(data: Dataset) -> Split:
-    return Split(np.ones(len(data.y), np.uint8))
+    return Split(len(data.y))
 
 
 def overlap(folds: list[Split], weights: Any) -> Any:

@@ -8,6 +8,7 @@ import scipy.sparse
 
 from jaxreg._core import checks
 from jaxreg._core.labels import Names, index_of
+from jaxreg._core.module import record
 from jaxreg._core.resources import require_room
 from jaxreg._core.sparse import intact
 from jaxreg._data.columns import Frame
@@ -18,7 +19,7 @@ from jaxreg._data.learning import learn, response
 from jaxreg._data.linear_operator import wrap_operator
 
 
-@dataclasses.dataclass(frozen=True)
+@record
 class ModelMatrix:
     """X as numbers, and what is known of where they came from. It can stand for X in any call."""
 

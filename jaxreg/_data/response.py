@@ -90,7 +90,7 @@ def read_response(
     if response.classes and checks.is_traced(y):
         y, is_readable = loss._read_traced(y, weights)  # type: ignore[attr-defined]
         weights = jnp.where(is_readable, weights, jnp.nan).astype(dtype)
-    return response._replace(y=y), weights
+    return Response(y, response.classes, response.trials), weights
 
 
 def _ordered_levels(y: Any, dtype: Any) -> Names:
@@ -145,6 +145,8 @@ def _require_spelt_alike(classes: tuple[Any, ...]) -> None:
 
 
 def _dense(name: str, values: Any) -> Any:
+    if type(values) is np.ndarray:
+        return values
     if scipy.sparse.issparse(values):
         require_room(f"a dense {name}", math.prod(values.shape), values.dtype, "give fewer targets")
         return intact(name, values).toarray()

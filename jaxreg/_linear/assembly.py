@@ -48,13 +48,13 @@ def as_returned(
         lower, upper = (v[:, None] if v.ndim == 1 else v[:, targets] for v in (lower, upper))
     is_on_device = isinstance(coef, jax.Array) and not data.boundary.on_host
     # Unscaling or rounding may have crossed a bound by the last bit.
-    if is_on_device or is_traced((cells, centre, penalty)):
+    if is_on_device or (data.boundary.traced and is_traced((cells, centre, penalty))):
         coef = coef + jax.lax.stop_gradient(jnp.clip(coef, lower, upper) - coef)
         level = level if centre is None else _intercept(level, centre, coef, axis)
     else:
         coef = np.asarray(coef, dtype)
         level = np.asarray(level)
-        if np.isfinite(lower).any() or np.isfinite(upper).any():
+        if penalty.has_set and (np.isfinite(lower).any() or np.isfinite(upper).any()):
             coef = np.clip(coef, np.asarray(lower), np.asarray(upper))
         if centre is not None:  # in float64, since large column means cancel here
             # einsum casts as it goes, and wakes no BLAS threads to compete with the solvers.
@@ -70,7 +70,7 @@ def as_returned(
             coef = coef - is_free.all(axis=-1, keepdims=True) * coef.mean(axis=-1, keepdims=True)
     value = cells.value.astype(dtype)
     residual = cells.residual.astype(dtype)
-    return cells._replace(coef=coef, level=level.astype(dtype), value=value, residual=residual)
+    return Cells(coef, level.astype(dtype), value, residual, *cells[4:])
 
 
 def _intercept(level: Any, centre: Any, coef: Any, axis: int) -> Any:

@@ -59,7 +59,7 @@ def choose_backend(job: Job) -> Backend:
     is_tall = features <= max(rows, 64)
     is_quadratic = is_least_squares(data) and job.solver is None
     is_ridge = is_quadratic and all(map(is_plain_ridge, job.penalties))
-    is_elementwise = all(each.is_elementwise for each in job.resolved)
+    is_elementwise = job.is_elementwise
     has_gram = is_quadratic and is_tall and features <= _LARGEST_GRAM and job.start is None
     is_sweep = job.n_lams * len(job.splits) > 1
 
@@ -176,8 +176,10 @@ def _lack_of_core(job: Job) -> str | None:
                 job.resolved[0]
             ),
         }
-    lack = next((name for name, holds in lacks.items() if holds), None)
-    return lack or (None if core() else "run without the compiled core")
+    for lack, holds in lacks.items():
+        if holds:
+            return lack
+    return None if core() else "run without the compiled core"
 
 
 def _once(make: Callable[[Job], Backend], job: Job) -> Callable[[], Backend]:
@@ -209,7 +211,7 @@ def solve_lone(
 
     ``lams`` may have a column for each independent target.
     """
-    lams = np.ones(1) if lams is None else lams
+    lams = np.array([1.0]) if lams is None else lams
     with Workers() as workers:
         job = make_job(data, [penalty], settings, workers, n_lams=len(lams), start=start)
         backend = choose_backend(job)

@@ -129,9 +129,8 @@ def fit(
     if log is not None and not data.boundary.traced:
         log = log._first(cells.steps.max())
     data.boundary.report("fit", cells.status, cells.residual, backend.job.tol)
-    return data.boundary.export(
-        Fit(**result_fields(data, cells, backend.engine, backend.basis), history=log)
-    )
+    fields = result_fields(data, cells, backend.engine, backend.basis)
+    return data.boundary.export(Fit._make(fields | {"history": log}))
 
 
 def _as_ridge(data: Dataset, penalty: Penalty) -> tuple[Penalty, Numbers | None]:

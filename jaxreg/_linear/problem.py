@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Hashable
+from types import NoneType
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jaxreg import losses
 from jaxreg._backend import Job
 from jaxreg._core import checks
 from jaxreg._core.arrays import Numbers
+from jaxreg._core.module import record
 from jaxreg._core.resources import Resources, require_room
 from jaxreg._core.workers import Workers
 from jaxreg._data.dataset import Dataset
@@ -25,11 +28,18 @@ from jaxreg._solvers.solver import Solver, checked_solver, step_budget
 
 TOLERANCES = 1e-9, 1e-5  # the defaults in float64 and float32
 
+# A loop of small fits would spend a third of its time on resolving the same penalty.
+_settled: dict[Hashable, tuple[Penalty, Composite]] = {}
+_IMMUTABLE = {float, NoneType}
+_MOST_SETTLED = 128
+_LARGEST_SETTLED = 1024  # coefficients
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+
+@record
 class Settings:
     """The arguments that `fit` and the sweeps share, as the user gave them."""
 
+    _: dataclasses.KW_ONLY
     fit_intercept: bool = True
     standardize: bool = False
     tol: Any = None
@@ -54,7 +64,6 @@ def make_job(
 ) -> Job:
     """Check the penalties, and settle the defaults. With no ``splits``, it has all the rows."""
     boundary = data.boundary
-    penalties = boundary.cast(penalties)
     if settings.solver is None:
         max_steps = np.int32(min(step_limit(settings.max_steps, data.loss, settings.kernel), 2**29))
         history_length = 0
@@ -62,11 +71,12 @@ def make_job(
         solver = checked_solver(settings.solver, penalties[0])
         max_steps, history_length = step_budget(solver, settings.max_steps, settings.history)
         require_room("the history", 2 * history_length, boundary.dtype, "lower max_steps")
+    settled = [_settle(data, each, settings.standardize) for each in penalties]
     return Job(
         data=data,
         splits=splits or [everything(data)],
-        penalties=penalties,
-        resolved=[check_penalty(data, each, settings.standardize) for each in penalties],
+        penalties=[penalty for penalty, _ in settled],
+        resolved=[composite for _, composite in settled],
         n_targets=independent_targets(data, penalties[0]),
         fit_intercept=settings.fit_intercept,
         standardize=settings.standardize,
@@ -129,6 +139,35 @@ def independent_targets(data: Dataset, penalty: Penalty) -> int:
     return int(data.y.shape[1]) if elementwise else 0
 
 
+def _settle(data: Dataset, penalty: Penalty, standardize: bool) -> tuple[Penalty, Composite]:
+    """The penalty in the data's precision, and resolved. Other jobs may share both."""
+    key = _key(data, penalty)
+    if (settled := _settled.get(key)) is None:
+        penalty = data.boundary.cast(penalty)
+        settled = penalty, check_penalty(data, penalty, standardize)
+        if key is not None:
+            if len(_settled) >= _MOST_SETTLED:
+                _settled.clear()
+            _settled[key] = settled
+    return settled
+
+
+def _key(data: Dataset, penalty: Penalty) -> Hashable:
+    """All that `_settle` depends on, for a small elementwise penalty that is made of Python's
+    numbers alone. Any other gets None, since an array or a function may change."""
+    features = data.X.shape[1]
+    if not data.boundary.on_host or features * data.n_outputs > _LARGEST_SETTLED:
+        return None
+    key: list[Any] = [features, data.outputs, data.loss._is_joint, data.boundary.dtype]
+    for term in penalty._terms:
+        numbers = term.strength, *vars(term.atom).values()
+        is_plain = isinstance(term.atom, Elementwise) and not term.masks
+        if not (is_plain and _IMMUTABLE.issuperset(map(type, numbers))):
+            return None
+        key += type(term.atom), numbers
+    return tuple(key)
+
+
 def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> Composite:
     """Refuse a penalty that does not fit the coefficients, or cannot be met; else resolve it."""
     for term in penalty._terms:
@@ -146,6 +185,7 @@ def check_penalty(data: Dataset, penalty: Penalty, standardize: bool) -> Composi
     remedy = "use fewer columns, targets or classes"
     require_room("the coefficients and their penalty", entries, data.boundary.dtype, remedy)
     composite = resolve(penalty._terms, np.zeros(shape, data.boundary.dtype), is_scaled=True)
-    if not data.boundary.traced and np.isnan(np.asarray(composite.separable.lower)).any():
+    lower = composite.separable.lower
+    if composite.has_set and not data.boundary.traced and np.isnan(np.asarray(lower)).any():
         raise ValueError("the bounds in penalty contradict each other: no coefficient meets them")
     return composite

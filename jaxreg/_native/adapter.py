@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from jaxreg import losses
 from jaxreg._core.magnitudes import is_in_range
@@ -23,7 +22,7 @@ def design_of(data: Dataset, centred: bool, threads: int, by_means: bool = False
     """
     X = data.X
     weights = data.weights if centred else None
-    if scipy.sparse.issparse(X):
+    if not data.is_dense:
         X = X.tocsc()
         design = core().Sparse(X.shape[0], X.indptr, X.indices, X.data, weights)
     else:
@@ -116,9 +115,9 @@ def _couple(loss: losses.Loss, ndim: int, y: np.ndarray, z: np.ndarray) -> np.nd
 def intercepts_of(data: Dataset, weights: np.ndarray, fit_intercept: bool) -> np.ndarray | None:
     """Where to start a loss whose link the core cannot guess."""
     loss = data.loss
-    used = weights > 0
     if loss.outputs is None or not fit_intercept:
         return np.zeros(data.n_outputs) if loss.outputs or loss._couples_rows else None
+    used = weights > 0
     y, offset, weights = (np.asarray(v[used], float) for v in (data.y, data.offset, weights))
 
     def mean_losses(trials: np.ndarray) -> Any:

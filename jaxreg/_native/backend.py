@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg import losses
 from jaxreg._backend import Backend, Cells, Job, Paths, Task, grid_of, pieces
-from jaxreg._core.resources import explaining_memory, require_room
+from jaxreg._core.resources import out_of_memory, require_room
 from jaxreg._core.status import Status
 from jaxreg._designs.fold_moments import FoldMoments
 from jaxreg._designs.probing import probe_columns
@@ -36,19 +36,25 @@ def _suits_lanes(loss: losses.Loss) -> bool:
     return loss._is_built_in and is_smooth and not loss._couples_rows
 
 
+def _by_output(values: Any) -> np.ndarray:
+    """A copy in float64, of shape (outputs, rows)."""
+    return np.array(values.T, float, order="C", ndmin=2)
+
+
 class _CoreBackend(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._structure = functools.cache(
-            lambda point: structure_of(job.resolved[point], job.sweeps_bound)
-        )
+        self._structures: dict[int, Any] = {}  # by grid point
 
     def _request(self, point: int, lams: np.ndarray, targets: Any) -> tuple[Any, list[Any]]:
         """What the core is asked at a grid point, and the penalty's form for each target."""
         job = self.job
         penalty = self.job.resolved[point]
-        structure = self._structure(point) if needs_structure(job, penalty, lams) else None
-        is_single = job.data.boundary.dtype == np.float32
+        structure = None
+        if needs_structure(job, penalty, lams):
+            structure = self._structures.get(point) or structure_of(penalty, job.sweeps_bound)
+            self._structures[point] = structure
+        is_single = job.data.boundary.dtype.type is np.float32
         request = core().Request(
             lams, float(job.tol), int(job.max_steps), is_single, structure, job.workers.advance
         )
@@ -56,11 +62,12 @@ class _CoreBackend(Backend):
 
     def _cells(self, point: int, coef: Any, summary: np.ndarray, level: np.ndarray) -> Cells:
         """``summary`` has its numbers on the first axis."""
-        value, residual, status, steps, multiplier = summary[:_NUMBERS]
-        cells = Cells(coef, level, value, residual, status.astype(np.int32), steps.astype(np.int32))
+        status = summary[2].astype(np.int32)
+        steps = summary[3].astype(np.int32)
+        cells = Cells(coef, level, summary[0], summary[1], status, steps)
         if not has_multiplier(self.job.resolved[point]):
             return cells
-        return cells._replace(multiplier=multiplier.astype(self.job.data.boundary.dtype))
+        return cells._replace(multiplier=summary[4].astype(self.job.data.boundary.dtype))
 
 
 class RowsBackend(_CoreBackend):
@@ -83,16 +90,29 @@ class RowsBackend(_CoreBackend):
         """Copy X, and share out the work."""
         job = self.job
         data = job.data
-        rows, features = data.X.shape
-        by_means = not all(each.is_elementwise for each in job.resolved)
-        self.uses_blas = not all(map(is_form, job.resolved))  # in a block that is called back
-        with explaining_memory(
-            "a copy of X", "give a dense X as a memory-mapped file, or " + _FEWER
-        ):
-            self._design = design_of(data, self._has_intercept, job.units, by_means)
+        by_means = not job.is_elementwise
+        self.uses_blas = by_means and not all(map(is_form, job.resolved))  # in a called-back block
+        units = job.units
+        try:
+            self._design = design_of(data, self._has_intercept, units, by_means)
+        except MemoryError as error:
+            remedy = "give a dense X as a memory-mapped file, or " + _FEWER
+            raise out_of_memory("a copy of X", remedy) from error
         problems = len(job.splits) * len(job.targets) * len(job.penalties)
-        is_convex = all(each.is_convex for each in job.resolved)
-        # Several folds share each reading of a sparse X. Those of a tall one share a Hessian too.
+        self._together = self._most_together(problems) if problems > 1 else 1
+        # Spare cores take turns at the λ. A nonconvex answer would depend on the start.
+        is_large = job.n_lams >= 16 and data.X.size > 2**15 and not job.is_checkpointed
+        if is_large and data.loss._is_built_in and all(each.is_convex for each in job.resolved):
+            stride = min(units // problems, 4) or 1
+            self.segments = [slice(first, None, stride) for first in range(stride)]
+        # Any that are still spare share the products of a problem with many outputs.
+        self._design.threads = max(units // (problems * len(self.segments)), 1)
+
+    def _most_together(self, problems: int) -> int:
+        """Several folds share each reading of a sparse X. Those of a tall one share a Hessian."""
+        job = self.job
+        data = job.data
+        rows, features = data.X.shape
         is_tall = features <= min(rows // 8, _WIDEST_TOGETHER)
         goes_together = (
             (is_tall if data.is_dense else not self._design.is_tall and _suits_lanes(data.loss))
@@ -103,14 +123,7 @@ class RowsBackend(_CoreBackend):
         )
         most = min(-(-problems // job.shares), _MOST_TOGETHER if data.is_dense else _LANES)
         entries = 8 * rows if data.is_dense else 16 * rows + 2 * _PER_COEFFICIENT * features
-        self._together = job.fitting(entries, most) if goes_together else 1
-        # Spare cores take turns at the λ. A nonconvex answer would depend on the start.
-        is_large = data.X.size > 2**15 and job.n_lams >= 16 and not job.is_checkpointed
-        if is_large and is_convex and data.loss._is_built_in:
-            stride = min(job.units // problems, 4) or 1
-            self.segments = [slice(first, None, stride) for first in range(stride)]
-        # Any that are still spare share the products of a problem with many outputs.
-        self._design.threads = max(job.units // (problems * len(self.segments)), 1)
+        return job.fitting(entries, most) if goes_together else 1
 
     def _design_for(self, split: int, target: int | None) -> Any:
         return self._design
@@ -132,9 +145,10 @@ class RowsBackend(_CoreBackend):
         features = self.job.data.X.shape[1]
         outputs = (self._outputs,) * bool(job.data.outputs)
         for target in task.targets:
-            arrays = [self._allocate(job.splits[split].test, len(lams)) for split in task.splits]
-            self._call(task.splits, target, point, lams, [core().Results(*each) for each in arrays])
-            for split, (summary, coef, _, z) in zip(task.splits, arrays, strict=True):
+            arrays = {s: self._allocate(job.splits[s].test, len(lams)) for s in task.splits}
+            results = [core().Results(*each) for each in arrays.values()]
+            self._call(task.splits, target, point, lams, results)
+            for split, (summary, coef, _, z) in arrays.items():
                 numbers = summary.T[..., None] if job.n_targets else summary.T
                 coef = None if coef is None else coef.reshape(-1, features, *outputs)
                 cells = self._cells(
@@ -157,12 +171,15 @@ class RowsBackend(_CoreBackend):
         job = self.job
         data = self.job.data
         own = (slice(None), target) if job.n_targets else ...
-        y, offset = (np.array(v[own].T, float, order="C", ndmin=2) for v in (data.y, data.offset))
-        if data.loss._is_of_residual:
+        y = _by_output(data.y[own])
+        offset = _by_output(data.offset[own]) if data.has_offset else None
+        if offset is not None and data.loss._is_of_residual:
             y -= offset
+            offset = None
         least = data.loss._least(y.T) if data.loss._is_built_in else None
         column = target if job.n_targets else None
-        weights = np.array([np.atleast_2d(job.splits[s].weights(data, column).T) for s in splits])
+        weights = np.array([job.splits[s].weights(data, column).T for s in splits])
+        weights = weights.reshape(len(splits), -1, len(data.y))
         start = job.start if job.starts is None else job.starts[point]
         request, (form,) = self._request(point, lams, [column])
         rows = core().RowData(
@@ -170,7 +187,7 @@ class RowsBackend(_CoreBackend):
             loss=self._loss,
             outputs=self._outputs,
             y=y,
-            offset=offset if offset.any() and not data.loss._is_of_residual else None,
+            offset=offset if offset is not None and offset.any() else None,
             least=None if least is None else np.ascontiguousarray(least.T),
             weights=weights,
             start=None if start is None else np.ravel(start[own]),
@@ -178,8 +195,10 @@ class RowsBackend(_CoreBackend):
             fit_intercept=self._has_intercept,
             standardize=bool(job.standardize),
         )
-        with explaining_memory(self._work, _FEWER):
+        try:
             return core().solve_rows(rows, form, request, results)
+        except MemoryError as error:
+            raise out_of_memory(self._work, _FEWER) from error
 
 
 class OperatorBackend(RowsBackend):

@@ -26,8 +26,8 @@ _MOST_UNPENALIZED = 2400  # the first solver's proof factors their Hessian
 
 def is_form(penalty: Composite) -> bool:
     """Whether it has only elementwise terms and disjoint groups."""
-    has_only_groups = all(isinstance(block.atom, Groups) for block in penalty.blocks)
-    return has_only_groups and not (penalty.smooth or penalty.splits)
+    others = [block for block in penalty.blocks if not isinstance(block.atom, Groups)]
+    return not (others or penalty.smooth or penalty.splits)
 
 
 def needs_structure(job: Job, penalty: Composite, lams: np.ndarray) -> bool:
@@ -46,16 +46,16 @@ def needs_structure(job: Job, penalty: Composite, lams: np.ndarray) -> bool:
 
 def has_structure(penalty: Composite) -> bool:
     """Whether the core can take it. It lacks only a user's own nonconvex prox."""
-    return all(b.atom.is_convex or not isinstance(b.atom, Custom) for b in penalty.blocks)
+    return not [b for b in penalty.blocks if isinstance(b.atom, Custom) and not b.atom.is_convex]
 
 
 def form_of(penalty: Composite, target: int | None, has_groups: bool = True) -> tuple[Any, ...]:
     """Each entry's terms as the rows of one array; then its group, and the groups' weights."""
     form = penalty.separable
-    ridges = [
-        (each.strength, each.atom) for each in penalty.smooth if isinstance(each.atom, SmoothRidge)
-    ]
-    l2 = sum((np.float64(strength) * ridge.weights for strength, ridge in ridges), form.l2)
+    l2 = form.l2
+    for each in penalty.smooth:
+        if isinstance(each.atom, SmoothRidge):
+            l2 = l2 + np.float64(each.strength) * each.atom.weights
     rows = [form.l1, l2, form.lower, form.upper]
     rows += [] if form.taper is None else [form.taper.start, form.taper.stop, form.taper.rate]
     if target is not None and form.l1.ndim == 2:

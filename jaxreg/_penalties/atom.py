@@ -140,7 +140,7 @@ class Atom(Module):
     def in_order_of(self, names: tuple[Names, Names]) -> "Atom":
         """With whatever names columns put in the order of a linear model's coefficients."""
         named = {k: v.in_order_of(names) for k, v in vars(self).items() if isinstance(v, PerEntry)}
-        return self._replace(**named)
+        return self._replace(**named) if named else self
 
     def by_differences(self) -> "Atom":
         """With any total variation as a norm of differences, for complex or large problems."""
@@ -286,7 +286,8 @@ class Term(Module):
     masks: tuple[Any, ...] = static(default=())  # functions, or flattened trees of booleans
 
     def in_order_of(self, names: tuple[Names, Names]) -> "Term":
-        return Term(self.strength, self.atom.in_order_of(names), self.masks)
+        atom = self.atom.in_order_of(names)
+        return self if atom is self.atom else Term(self.strength, atom, self.masks)
 
     def selection(self, params: PyTree) -> tuple[bool, ...]:
         """Whether the term acts on each leaf."""

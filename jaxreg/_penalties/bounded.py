@@ -106,7 +106,8 @@ def with_bound_times(penalty: Composite, factor: Any) -> Composite:
 
 def has_multiplier(penalty: Composite) -> bool:
     """Whether it has a ball, whose equivalent λ is known."""
-    return not penalty.splits and any(isinstance(bare(b.atom), Ball) for b in penalty.blocks)
+    balls = [block for block in penalty.blocks if isinstance(bare(block.atom), Ball)]
+    return bool(balls) and not penalty.splits
 
 
 def multiplier(penalty: Composite, x: Array, gradient: Array) -> Array | None:

@@ -1,7 +1,6 @@
 """A sum of terms, worked out for parameters of a given shape: the form that solvers use."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -289,17 +288,6 @@ def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> C
         part = jax.tree.map(xp.ones_like, part) if numbers is None else numbers.over(part)
         return layout.spread(merge(part, layout.gather(xp.full_like(x, filler)), chosen))
 
-    def split_off(term: Term, chosen: tuple[bool, ...]) -> SplitTerm:
-        atom, part = term.atom, keep(params, chosen)
-        if isinstance(atom, Mapped):
-            inner = on_image(atom, term.strength, part)
-            if inner.splits:  # the total variation of a complex image
-                return split_off(term._replace(atom=atom.by_differences()), chosen)
-            return SplitTerm(inner, atom, layout, chosen, atom.keeps_units)
-        return SplitTerm(
-            resolve([Term(term.strength, atom)], part), None, layout, chosen, atom.keeps_units
-        )
-
     def place(block: Block, strength: Array, chosen: tuple[bool, ...]) -> Placed:
         atom = on_complex(block) if _meet(chosen, layout.are_complex) else block
         return Placed(atom, strength, layout, chosen)
@@ -336,12 +324,23 @@ def resolve(terms: Sequence[Term], params: PyTree, is_scaled: bool = False) -> C
         form,
         tuple(blocks),
         tuple(smooth),
-        tuple(itertools.starmap(split_off, split)),
+        tuple([_split_off(term, chosen, params, layout) for term, chosen in split]),
         is_lone_block=len(active) == len(blocks) == 1 and all(blocks[0].chosen),
         has_prox_part=bool(with_prox),
         has_set=any(atom.is_constraint for atom in with_prox),
         conflict=conflict,
     )
+
+
+def _split_off(term: Term, chosen: tuple[bool, ...], params: PyTree, layout: Layout) -> SplitTerm:
+    atom, part = term.atom, keep(params, chosen)
+    if isinstance(atom, Mapped):
+        inner = on_image(atom, term.strength, part)
+        if inner.splits:  # the total variation of a complex image
+            return _split_off(term._replace(atom=atom.by_differences()), chosen, params, layout)
+        return SplitTerm(inner, atom, layout, chosen, atom.keeps_units)
+    inner = resolve([Term(term.strength, atom)], part)
+    return SplitTerm(inner, None, layout, chosen, atom.keeps_units)
 
 
 def _is_rough_elementwise(atom: Atom) -> bool:
@@ -414,7 +413,9 @@ def _divide(
         return None
 
     rough = sorted((each for each in active if not each[0].atom.is_smooth), key=rank)
-    kept, split, reasons = list[_Active](), list[_Active](), []
+    kept: list[_Active] = []
+    split: list[_Active] = []
+    reasons = []
     for each in rough:
         reason = clash(*each, kept)
         (split if reason else kept).append(each)

@@ -10,7 +10,7 @@ from jaxreg._core.arrays import namespace
 from jaxreg._core.checks import is_traced, number, require, strengths
 from jaxreg._core.labels import axis_names
 from jaxreg._core.module import PyTree
-from jaxreg._penalties.atom import Elementwise, PerEntry, Spread
+from jaxreg._penalties.atom import Elementwise, PerEntry, Spread, Term
 from jaxreg._penalties.penalty import Penalty, single
 from jaxreg._penalties.separable import Separable
 
@@ -145,8 +145,10 @@ def nonnegative() -> Penalty:
 
 def is_plain_ridge(penalty: Penalty) -> bool:
     """Whether the penalty is λ·½‖w‖² for some λ ≥ 0, terms of strength 0 aside."""
-    return all(
-        (isinstance(term.atom, L2) and term.atom.weights is None and not term.masks)
-        or (not is_traced(term.strength) and term.strength == 0 and not term.atom.is_constraint)
-        for term in penalty._terms
-    )
+    return all(map(_is_ridge_or_idle, penalty._terms))
+
+
+def _is_ridge_or_idle(term: Term) -> bool:
+    if isinstance(term.atom, L2) and term.atom.weights is None and not term.masks:
+        return True
+    return not (is_traced(term.strength) or term.strength or term.atom.is_constraint)

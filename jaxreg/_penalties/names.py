@@ -24,14 +24,15 @@ _ELSEWHERE = {"weights": 0.0, "lower": -np.inf, "upper": np.inf}
 
 def match(penalty: Penalty, names: tuple[Names, Names], shape: tuple[int, ...]) -> Penalty:
     """``penalty`` for coefficients of this ``shape``, whose axes have these ``names``."""
-    terms, groups = list[Term](), list[tuple[Term, np.ndarray]]()
+    terms: list[Term] = []
+    groups: list[tuple[Term, np.ndarray]] = []
     for given in penalty._terms:
         for term, places in _matched(_by_term(given, names[0]), names, shape):
             if places is not None and isinstance(term.atom, GroupsById) and not term.masks:
                 groups.append((term, places))
             else:
                 terms.append(term)
-    return Penalty((*terms, *_joined(groups)))
+    return Penalty((*terms, *_joined(groups)) if groups else tuple(terms))
 
 
 def _by_term(term: Term, columns: Names) -> Term:

@@ -56,10 +56,10 @@ class Penalty(Module):
     def __mul__(self, strength: Any) -> "Penalty":
         if isinstance(strength, Penalty):
             return NotImplemented
-        if np.ndim(strength):
+        if not isinstance(strength, float) and np.ndim(strength):
             return Penalty(times_each_target(self._terms, strength))
         strength = number("a penalty's strength (lam)", strength)
-        return Penalty(tuple(t._replace(strength=strength * t.strength) for t in self._terms))
+        return Penalty(tuple([t._replace(strength=strength * t.strength) for t in self._terms]))
 
     def __truediv__(self, divisor: Any) -> "Penalty":
         return self.__mul__(1 / number("a penalty's divisor", divisor, positive=True))

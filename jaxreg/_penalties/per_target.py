@@ -66,8 +66,9 @@ def times_each_target(terms: tuple[Term, ...], lams: Any) -> tuple[Term, ...]:
 
 def factor_out(terms: tuple[Term, ...]) -> tuple[tuple[Term, ...], Any]:
     """Undo `times_each_target`; or give ``terms`` and None, if they share no such strengths."""
-    factors: list[Any] = [vars(term.atom).get("weights") for term in terms]
-    if not factors or not all(isinstance(each, PerTarget) for each in factors):
+    weights = [getattr(term.atom, "weights", None) for term in terms]
+    factors = [each for each in weights if isinstance(each, PerTarget)]
+    if not factors or len(factors) < len(terms):
         return terms, None
     first, *others = (each.values for each in factors)
     if any(is_traced((first, each)) or not np.array_equal(first, each) for each in others):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._core import checks
 from jaxreg._core.arrays import namespace
@@ -26,7 +27,7 @@ class Squared(Likelihood):
         return Pieces(y, -jnp.inf, jnp.inf, 1.0)
 
     def _least(self, y: Any) -> Any:
-        return namespace(y).zeros_like(y)
+        return np.zeros(y.shape, y.dtype) if type(y) is np.ndarray else namespace(y).zeros_like(y)
 
 
 class LogLink(Likelihood):
