@@ -95,11 +95,11 @@ def _climb(
     (a, fitted), steps, spent, is_fresh = point, 0, 0, False
     is_unbounded = bool(np.isinf(dual.lower).any() and (dual.lower == -dual.upper).all())
     is_unbounded &= not dual.tube
+    goal = max(goal, float(np.finfo(float).eps))
     was_free = np.zeros(len(a), bool)
     while True:
         check()
-        remaining = dual.remaining(a, fitted, matrix.root)
-        if not remaining > max(goal, np.finfo(float).eps) or steps == max_steps:
+        if steps == max_steps or not dual.exceeds(goal, a, fitted, matrix.root):
             if is_fresh:
                 return DualPoint(a, fitted), steps
             fitted, is_fresh = matrix.times(a), True  # the updates' rounding errors add up

@@ -58,15 +58,15 @@ class Dual(NamedTuple):
         noise: np.ndarray = 4 * _EPSILON * (a.any() * np.abs(self.knot) + root * (root @ np.abs(a)))
         return noise
 
-    def remaining(self, a: np.ndarray, fitted: np.ndarray, root: np.ndarray) -> float:
-        """The part of the residual that rounding cannot explain. It steers, and proves nothing."""
+    def exceeds(self, goal: float, a: np.ndarray, fitted: np.ndarray, root: np.ndarray) -> bool:
+        """Whether over ``goal`` remains, rounding aside. It steers, and proves nothing."""
         noise = self.noise(a, root)
         intercept, kkt = self._balance(a, fitted, noise)
-        if kkt == 0:
-            return 0.0
+        if kkt == 0 or kkt > goal:
+            return kkt > goal
         best, losses, gaps = self._rows(a, self.knot - fitted - intercept)
         gap = np.maximum(gaps - np.abs(best - a) * noise, 0).sum()
-        return max(_share(gap, losses.sum() + abs(a @ fitted) / 2), kkt)
+        return _share(gap, losses.sum() + abs(a @ fitted) / 2) > goal
 
     def certify(
         self, a: np.ndarray, fitted: np.ndarray, root: np.ndarray, noise: np.ndarray

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import mmap
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,18 +71,19 @@ class KernelMatrix:
         if is_given and isinstance(X, np.ndarray):
             self._stored = np.require(X, float, ["C", "A"])
         elif 8 * n_rows**2 <= memory:
-            # NumPy would ask for huge pages, whose first touch can cost more than the whole fit.
-            pages = mmap.mmap(-1, 8 * n_rows**2, access=mmap.ACCESS_COPY)
-            self._stored = np.ndarray((n_rows, n_rows), float, pages)
+            # NumPy asks for huge pages. With small ones, faults cost as much as the kernel does.
+            self._stored = np.empty((n_rows, n_rows))
             self._whole_rows = self.basis.against(slice(None))
             if is_formula:
                 self._slots[:] = -1
             else:
                 for part in _blocks(n_rows, n_rows):
                     self._stored[part] = self._whole_rows(X[part])
-        with self.threads():
-            parts = _blocks(n_rows, 2048 if is_formula else 1024)
-            self.diagonal = np.concatenate([self._diagonal(every[p], is_formula) for p in parts])
+        self.diagonal = np.ones(n_rows)
+        if kernel.kind != "rbf":
+            with self.threads():
+                for part in _blocks(n_rows, 2048 if is_formula else 1024):
+                    self.diagonal[part] = self._diagonal(every[part], is_formula)
         # An entry's rounding is in proportion to the product of its row's and its column's root.
         power = max(kernel.degree, 1) if kernel.kind == "polynomial" else 1
         self.root = np.sqrt(power * np.abs(self.diagonal))
@@ -93,7 +93,7 @@ class KernelMatrix:
         block = self.basis.against(rows)(self._X[rows]) if is_formula else self.among(rows)
         if not is_formula and np.abs(block - block.T).max() > 1e-5 * np.abs(block).max():
             raise ValueError("the kernel must be symmetric: k(a, b) = k(b, a)")
-        return np.array(block.diagonal())
+        return np.asarray(block.diagonal())
 
     def threads(self, factored: int = 0) -> contextlib.AbstractContextManager[None]:
         """One BLAS thread for narrow X and few ``factored`` rows: more would wait on each other."""
