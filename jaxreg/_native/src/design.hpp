@@ -42,6 +42,15 @@ class Design {
   virtual void axpy(Index j, double factor, const double* b, double* u) const = 0;
   virtual double squares(Index j, const double* a) const = 0;
 
+  // The same two sums, Σ x·a and Σ x²·a, for every column. `squares` may be null.
+  virtual void moments(const double* a, double* dots, double* squares) const {
+    for (Index j = 0; j < columns; ++j) {
+      dots[j] = dot(j, a, nullptr);
+      if (squares) squares[j] = this->squares(j, a);
+      if (j % 64 == 0) poll();
+    }
+  }
+
   // The most columns whose Hessian is better factored than multiplied by again and again.
   virtual Index worth_factoring() const = 0;
 
@@ -72,6 +81,12 @@ class Design {
     for (const Index j : list) *bounds++ = std::abs(dot(j, r, nullptr));
   }
 
+  // Where it keeps a row of X; and a copy of a vector along X's rows, in that order.
+  Index place(Index row) const { return places.empty() ? row : places[row]; }
+  void arrange(const double* values, double* out) const {
+    for (Index i = 0; i < rows; ++i) out[place(i)] = values[i];
+  }
+
   Index panel(Index top) const { return std::min(height, length - top); }
 
   // The least of `sizes` that is not 0, and the largest.
@@ -84,6 +99,7 @@ class Design {
   }
 
   Index rows, length, columns, height;
+  Indices places;  // empty if the rows keep their order
   Values centre;
   Values sizes;  // the largest |entry| of each column, in each panel
   bool is_finite = true;

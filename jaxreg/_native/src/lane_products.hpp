@@ -95,6 +95,7 @@ class LaneProducts {
     Indices next(rows_);
     Index size = 0;
     for (Row& row : order_) next[row.row] = row.start = std::exchange(size, size + row.count);
+    entries_.reserve(X_.size() + rows_);                       // once, since new pages are dear
     entries_.assign(size, {std::int32_t(columns.size()), 0});  // the padding has a slot of its own
     for (const Index j : columns) {
       X_.each(j, [&, slot = slot_of_[j]](int /*turn*/, Index i, float x) {

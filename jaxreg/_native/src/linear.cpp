@@ -83,12 +83,7 @@ struct Results {
       }
     }
     if constexpr (std::is_same_v<Kind, RowProblem>) {
-      if (!held_out || !predictor) return;
-      out = predictor->data() + k * held_out->size() * problem.outputs;
-      for (const Index row : flat(*held_out)) {
-        for (Index output = 0; output < problem.outputs; ++output)
-          *out++ = problem.predictor(row, output);
-      }
+      if (predictor) problem.predict_held_out(predictor->data() + k * predictor->stride(0));
     }
   }
 };
@@ -118,10 +113,10 @@ Scales run(std::vector<Kind*> problems, const Results* results, const Request& r
     return {};
   }
   path.fit_null_model();
-  const Kind& p = *problems[0];
+  Kind& p = *problems[0];
   double freedom = 0;
   for (Index e = 0; e < p.size(); ++e) freedom += divide(square(p.norms[e]), p.penalty.l2(e));
-  return {path.lambda_max(), stiff_lam(p, freedom)};
+  return {p.lambda_max(), stiff_lam(p, freedom)};
 }
 
 // The same for one problem, under a penalty with a structure.
@@ -163,6 +158,7 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
                standardize] = given;
   const Index count = std::ssize(results), features = X.columns - 1;
   require(X.is_finite && outputs > 0 && count > 0 && loss.takes(X.rows, outputs), "the problem");
+  require(X.places.empty() || !loss.couples_rows, "the order of the rows");
   require(count == 1 || (outputs == 1 && !request.structure), "the batch");
   require(!X.probed() || (request.structure && !standardize), "a problem on an operator");
   const bool shares_hessian = count > 1 && dynamic_cast<const Dense*>(&X);
@@ -184,8 +180,7 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
     auto pad = [&](const Maybe<In<2>>& values) {
       const Index size = values ? Index(values->shape(0)) : 0;
       Values rows(size * X.length, 0.0);
-      for (Index k = 0; k < size; ++k)
-        std::copy_n(data(values) + k * X.rows, X.rows, &rows[k * X.length]);
+      for (Index k = 0; k < size; ++k) X.arrange(data(values) + k * X.rows, &rows[k * X.length]);
       return rows;
     };
     Data shared{X,
@@ -203,7 +198,7 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
       double* const column = &shared.y[k * X.length];  // a large mean would round the residuals
       const double level =
           median_of_medians(typical_rows(weights.data() + k % sets * X.rows, X.rows),
-                            [&](Index i) { return column[i]; });
+                            [&](Index i) { return column[X.place(i)]; });
       for (Index i = 0; i < X.rows; ++i) column[i] -= level;
       shared.level[k] = level;
     }
@@ -212,8 +207,9 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
     Values scale;
     for (Index b = 0; b < count; ++b) {
       RowProblem::Columns moments(shared, weights.data() + b * sets * X.rows, sets > 1);
-      scale = moments.scale;
+      if (request.structure) scale = moments.scale;
       batch.push_back(&problems.emplace_back(shared, std::move(moments), terms, data(start)));
+      if (const auto& rows = results[b].held_out) batch[b]->hold_out(flat(*rows));
     }
     if (request.structure) {
       const bool is_alike = loss.is_quadratic && sets == 1;
@@ -270,16 +266,20 @@ Scales solve_gram(const In<2>& xx, const In<2>& yx, const In<1>& yy, const In<1>
 
 template <class T>
 void make_dense(Dense* self, const nb::ndarray<const T, nb::ndim<2>, nb::device::cpu>& X,
-                const Maybe<In<1>>& weights, const Maybe<In<1>>& means, Index threads) {
+                const Maybe<In<1>>& weights, const Maybe<In<1>>& means, Index threads,
+                bool may_sort) {
   const Index rows = Index(X.shape(0)), down = X.stride(0), across = X.stride(1);
   require_shape(means, {Index(X.shape(1))}, "means");
   require_shape(weights, {rows}, "weights");
-  auto entry = [=, first = X.data()](Index i, Index j) {
-    return double(first[i * down + j * across]);
+  auto make = [&](auto entry) {
+    const Copying how{data(weights), data(means), threads, may_sort, across == 1};
+    in_background(nb::none(), [&](Index& /*solved*/) {
+      new (self) Dense(rows, Index(X.shape(1)), entry, how);
+    });
   };
-  in_background(nb::none(), [&](Index& /*solved*/) {
-    new (self) Dense(rows, Index(X.shape(1)), entry, data(weights), data(means), threads);
-  });
+  const T* const first = X.data();
+  if (across == 1) return make([=](Index i, Index j) { return double(first[i * down + j]); });
+  make([=](Index i, Index j) { return double(first[i * down + j * across]); });
 }
 
 void make_sparse(Sparse* self, Index rows, const Array<const Index, 1>& starts,
@@ -304,8 +304,10 @@ void bind_linear(nb::module_& module) {
       .def_rw("threads", &Design::threads)
       .def_prop_ro("extremes", &Design::extremes);
   nb::class_<Dense, Design>(module, "Dense")
-      .def("__init__", make_dense<double>, given, maybe, maybe, any)
-      .def("__init__", make_dense<float>, given, maybe, maybe, any);
+      .def("__init__", make_dense<double>, given, maybe, maybe, any, "may_sort"_a = false,
+           nb::keep_alive<1, 2>())
+      .def("__init__", make_dense<float>, given, maybe, maybe, any, "may_sort"_a = false,
+           nb::keep_alive<1, 2>());
   nb::class_<Sparse, Design>(module, "Sparse")
       .def("__init__", make_sparse, any, any, any, any, maybe)
       .def_prop_ro("is_tall", &Sparse::is_tall);

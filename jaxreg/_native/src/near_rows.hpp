@@ -196,15 +196,13 @@ class NearRows {
   }
 
   Dense select(List rows, List entries) const {
-    std::vector<const double*> starts;
-    Indices strides;
+    Indices tops, places;
     for (const Index k : rows) {
-      const Index i = row_of(k), top = i / X_.height * X_.height;
-      starts.push_back(X_.column(top, 0) + (i - top));
-      strides.push_back(X_.panel(top));
+      tops.push_back(row_of(k) / X_.height * X_.height);
+      places.push_back(row_of(k) % X_.height);
     }
-    auto entry = [&](Index i, Index j) { return starts[i][entries[j] * strides[i]]; };
-    return {std::ssize(rows), std::ssize(entries), entry, nullptr, nullptr, 1};
+    auto entry = [&](Index i, Index j) { return X_.column(tops[i], entries[j])[places[i]]; };
+    return {std::ssize(rows), std::ssize(entries), entry, Copying()};
   }
 
   Indices free_entries() {

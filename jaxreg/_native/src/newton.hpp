@@ -114,7 +114,8 @@ class Newton {
       return finish(Status::kNoMinimizer, residual_so_far());
     }
     // The last digits are dear without a factor, so a feature that was missed should come in first.
-    const bool has_settled = was_round && (violators_.empty() || p_.has_lanes) && kkt_ > goal_.tol;
+    const bool has_settled =
+        was_round && (violators_.empty() || p_.has_lanes) && lack() > goal_.tol;
     if (!is_direct_ && has_settled && !std::exchange(now_.is_screened, true)) {
       p_.screen(0, goal_.lam);
       measure();
@@ -226,6 +227,8 @@ class Newton {
   Index steps = 0;
 
  private:
+  static constexpr double kFoldResidual = 1e-7, kFoldShare = 1e-2;
+
   // How it is going at the present λ.
   struct Progress {
     int rounds = 0;
@@ -352,9 +355,9 @@ class Newton {
   // Ends this λ if it is proved, outside the working set too, or if even careful rounds are idle.
   bool concludes() {
     const bool is_spent = now_.idle >= (now_.is_careful ? 2 : 1) * rules::kMostIdle;
-    while (kkt_ <= goal_.tol || is_spent) {
+    while (lack() <= goal_.tol || is_spent) {
       const Proof proof = goal_.needs_proof ? prove(is_spent) : Proof{row_gap(), 0};
-      const double found = std::max({kkt_, proof.gap, kEpsilon});
+      const double found = std::max({lack(), proof.gap, kEpsilon});
       const bool holds = found <= goal_.tol && escapes_ == 0;
       if (!holds && !(is_spent && (now_.is_careful || !goal_.needs_proof))) break;
       // With a factor and few rows, a round is cheap, so it is better to miss a feature than to
@@ -428,8 +431,14 @@ class Newton {
   }
   double exact_value() const { return p_.sums.exact + p_.penalty.value(p_.working, p_.w); }
   double row_gap() const { return p_.loss.is_kinked ? divide(p_.sums.gap, exact_value()) : 0; }
+  // The KKT residual, as it counts toward tol. It is there for the coefficients' last digits, which
+  // a fold does not return. After steps with a factor, its predictions are about as near as this.
+  double lack() const {
+    const bool is_lenient = p_.is_fold && is_direct_;
+    return is_lenient ? kkt_ * std::clamp(goal_.tol / kFoldResidual, kFoldShare, 1.0) : kkt_;
+  }
   double residual_so_far() {
-    return std::max({kkt_, std::min(certificate_.first_order(true).gap, 1.0), kEpsilon});
+    return std::max({lack(), std::min(certificate_.first_order(true).gap, 1.0), kEpsilon});
   }
 
   // The violations, their largest cosine beyond rounding, and the entries that should leave a wall.

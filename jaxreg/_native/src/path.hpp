@@ -33,7 +33,10 @@ class Path {
     if (!penalty.selects || settings_.is_warm) return;
     const bool is_convex = penalty.is_convex();
     fit_null_model();
-    if (is_wide_ || !is_convex) last_ = lambda_max();
+    for (Kind* problem : problems_) {
+      if (!is_convex) last_ = std::max(last_, problem->lambda_max());
+      if (is_convex && is_wide_) last_ = std::max(last_, problem->rough_lambda_max());
+    }
     for (Kind* problem : problems_) {
       problem->penalty.lam = std::max(last_, lam);
       problem->screen(0, lam);
@@ -66,18 +69,6 @@ class Path {
       problems_[b]->penalty = std::move(kept[b]), solvers_[b].forget();
     shared_.reset();
     if (near_rows_) near_rows_->forget();
-  }
-
-  // Of the null model, which must be the present point.
-  double lambda_max() {
-    double top = 0;
-    Indices every(problems_[0]->size());
-    std::iota(every.begin(), every.end(), 0);
-    for (Kind* problem : problems_) {
-      problem->complete_gradient();
-      top = std::max(top, problem->penalty.lambda_max(every, problem->w, problem->g));
-    }
-    return top;
   }
 
  private:

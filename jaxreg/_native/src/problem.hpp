@@ -66,6 +66,15 @@ class Problem {
   virtual void open_envelope() {}
   virtual void move_envelope() {}
 
+  // Of the null model, which must be the present point; and a quicker guess at it.
+  double lambda_max() {
+    Indices every(size());
+    std::iota(every.begin(), every.end(), 0);
+    complete_gradient();
+    return penalty.lambda_max(every, w, g);
+  }
+  virtual double rough_lambda_max() { return lambda_max(); }
+
   Index size() const { return std::ssize(w); }
   bool has_classes() const { return loss.is_shift_invariant && outputs > 1; }
   bool is_wide() const { return rows_read > 0 && double(size()) > rows_read; }
@@ -136,6 +145,7 @@ class Problem {
   bool has_lanes = false;     // whether `LaneSteps` makes its rough steps
   bool has_products = false;  // whether its Hessian can be applied, roughly, without forming it
   bool is_single = false;     // whether the results are returned in float32
+  bool is_fold = false;       // whether only its predictions are returned
 };
 
 // The squared loss ½·wᵀ·xx·w − yxᵀ·w + ½·yy, with the intercept eliminated.

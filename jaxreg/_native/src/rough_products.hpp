@@ -35,7 +35,7 @@ class Rounded::Curvatures {
 
 class Rounded::Products {
  public:
-  explicit Products(const Rounded& X) : X_(X), peaks_(X.columns, 0.0) {
+  explicit Products(const Rounded& X) : X_(X), peaks_(X.columns, 1e-300) {
     for (Index top = 0; top < X.length; top += X.height) {
       for (Index j = 0; j < X.columns; ++j) peaks_[j] = std::max(peaks_[j], X.unit(top, j));
     }
@@ -90,7 +90,9 @@ class Rounded::Products {
     offsets_.clear();
     for (size_t c = 0; c < moved.size(); ++c) {
       const float share = share_of_peak(top, moved[c]);
-      for (int l = 0; l < kCount; ++l) factors_[c * kCount + l] = share * moves_[c * kCount + l];
+      if (share == 0) continue;
+      for (int l = 0; l < kCount; ++l)
+        factors_[offsets_.size() * kCount + l] = share * moves_[c * kCount + l];
       offsets_.push_back(moved[c] * size);
     }
     const Index ahead = X_.columns * size;  // to the next panel
@@ -117,8 +119,10 @@ class Rounded::Products {
   template <int kCount>
   void correlate(Index top, List list) {
     const Index size = X_.panel(top);
-    Floats* total = totals_.data();
-    for (const Index j : list) {
+    for (size_t c = 0; c < list.size(); ++c) {
+      const Index j = list[c];
+      const float share = share_of_peak(top, j);
+      if (share == 0) continue;
       const Level* const column = &X_.levels_[top * X_.columns + j * size];
       const Block* z = z_.data();
       Floats even[kCount] = {}, odd[kCount] = {};
@@ -129,9 +133,8 @@ class Rounded::Products {
           odd[l] += x.odd * z->odd;
         }
       }
-      const float share = share_of_peak(top, j);
 #pragma GCC unroll 6
-      for (int l = 0; l < kCount; ++l) *total++ += share * (even[l] + odd[l]);
+      for (int l = 0; l < kCount; ++l) totals_[c * kCount + l] += share * (even[l] + odd[l]);
     }
   }
 

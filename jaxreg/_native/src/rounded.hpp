@@ -23,7 +23,7 @@ class Rounded final : public Design {
   // Stores the part of column j in a panel. Its `peak` is the largest size.
   void store_column(Index top, Index j, const double* x, double peak) {
     const double largest = std::max(peak, 1e-290), factor = kLevels / largest;
-    units_[top / height * columns + j] = largest / kLevels;
+    units_[top / height * columns + j] = peak > 0 ? largest / kLevels : 0;
     Level* const levels = &levels_[top * columns + j * panel(top)];
     for (Index i = 0, size = panel(top); i < size; ++i)
       levels[i] = Level(std::int32_t(x[i] * factor + 32768.5) - 32768);
@@ -262,6 +262,7 @@ class Rounded::Image {
     for (Index top = 0; top < X_.length; top += X_.height) {
       for (Index a = 0; a < count; ++a) {
         const double unit = X_.unit(top, list_[begin + a]);
+        if (unit == 0) continue;
         std::fill_n(part_.begin(), X_.panel(top) / kBlock, Block{});
         X_.add_columns(top, list_.subspan(begin + a, 1), part_.data(),
                        [&](Index /*c*/) { return 1 / unit; });

@@ -28,7 +28,7 @@ class RowProblem final : public Problem {
         : weights(data.X.length * data.outputs, 0.0) {
       const Design& X = data.X;
       for (Index k = 0; k < data.outputs; ++k)
-        std::copy_n(given + (by_output ? k * X.rows : 0), X.rows, &weights[k * X.length]);
+        X.arrange(given + (by_output ? k * X.rows : 0), &weights[k * X.length]);
       if (const Probed* probed = X.probed()) {  // which is centred for these very weights
         for (const double norm : probed->norms) norms.insert(norms.end(), data.outputs, norm);
         for (Index j = 0; j + 1 < X.columns; ++j) {
@@ -44,10 +44,14 @@ class RowProblem final : public Problem {
           pooled[i] += (weights[k * X.length + i] - pooled[i]) / double(k + 1);
       }
       const Index pivot = std::ranges::max_element(pooled) - pooled.begin();
-      Values column;
+      Values column, all_squares(X.columns);
+      means.resize(X.columns);
+      X.moments(pooled.data(), means.data(), all_squares.data());
+      norms.reserve(X.columns * data.outputs);
+      scale.reserve(X.columns);
       for (Index j = 0; j < X.columns; ++j) {
-        const double mean = X.dot(j, pooled.data(), nullptr),
-                     squares = std::max(X.squares(j, pooled.data()), mean != 0 ? kLeastSquares : 0);
+        const double mean = means[j];
+        const double squares = std::max(all_squares[j], mean != 0 ? kLeastSquares : 0);
         double variance = squares - mean * mean;
         if (variance < 1e-4 * squares && j + 1 < X.columns) {  // again, with no cancellation
           column.assign(X.length, 0.0);
@@ -65,7 +69,6 @@ class RowProblem final : public Problem {
         }
         if (j + 1 == X.columns) break;
         scale.push_back(data.standardize && variance > 0 ? std::sqrt(variance) : 1);
-        means.push_back(mean);
         if (squares == 0 || (data.fit_intercept && variance <= 0)) idle.push_back(j);
         if (j % 64 == 0) poll();
       }
@@ -308,7 +311,19 @@ class RowProblem final : public Problem {
 
   void complete_gradient() override {
     keep_rows();
-    for (Index e = 0; e < size(); ++e) g[e] = X_.dot(e / outputs, &r_[e % outputs * n_], nullptr);
+    Values part(X_.columns);
+    for (Index k = 0; k < outputs; ++k) {
+      X_.moments(&r_[k * n_], part.data(), nullptr);
+      for (Index j = 0; j < X_.columns; ++j) g[j * outputs + k] = part[j];
+    }
+  }
+
+  // From bounds on the gradient, which the next screening then finds ready.
+  double rough_lambda_max() override {
+    if (penalty.has_groups() || set.is_whole()) return lambda_max();
+    keep_rows();
+    renew_reference();
+    return set.least_lam(bounds_);
   }
 
   bool screen(double slack, double next_lam) override {
@@ -370,10 +385,18 @@ class RowProblem final : public Problem {
   double offset(Index row) const { return data_.offset.empty() ? 0 : data_.offset[row]; }
   void set_multipliers(Values slopes) { multipliers_ = std::move(slopes); }
 
-  // The linear predictor of a row, less its offset.
-  double predictor(Index row, Index output) const {
-    const Index at = output * n_ + row;
-    return z_[at] - (data_.offset.empty() ? 0 : data_.offset[at]) + level[output];
+  // Makes it a fold, which returns the linear predictors of these rows of X, less their offset.
+  void hold_out(List rows) {
+    is_fold = true;
+    for (const Index row : rows) {
+      for (Index k = 0; k < outputs; ++k) {
+        const Index at = k * n_ + X_.place(row);
+        held_out_.emplace_back(at, level[k] - offset(at));
+      }
+    }
+  }
+  void predict_held_out(double* out) const {
+    for (const auto& [at, shift] : held_out_) *out++ = z_[at] + shift;
   }
 
  private:
@@ -527,7 +550,8 @@ class RowProblem final : public Problem {
   Values reference_, bounds_;  // the slopes at the last full screening, and its bounds on |g|
   Values r_, h_;               // each row's weighted slope and curvature, current if `has_rows_`
   Values squares_;
-  Rounded::Curvatures curvatures_;  // if it `has_products`
+  std::vector<std::pair<Index, double>> held_out_;  // places in z, and what to add there
+  Rounded::Curvatures curvatures_;                  // if it `has_products`
   bool has_rows_ = false;
   double last_gap_ = 0, squares_of_ = 0, reference_size_ = 0;
 };

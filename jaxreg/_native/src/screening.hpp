@@ -53,6 +53,15 @@ class WorkingSet {
     return found;
   }
 
+  // The least λ at which no entry outside the set has a size beyond its limit.
+  double least_lam(const Values& sizes) const {
+    double lam = 0;
+    for (size_t e = 0; e < sizes.size(); ++e) {
+      if (sizes[e] > lam * outside_[e]) lam = sizes[e] / outside_[e];
+    }
+    return lam;
+  }
+
   // Keeps what is non-zero, and what the sequential strong rule (Tibshirani and others, 2012) says
   // may be at `share` of this λ. size(e) bounds |g[e]|, and only `suspects` can come in.
   // Returns whether one that came in may be violated at this λ.

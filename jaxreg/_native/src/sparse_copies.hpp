@@ -32,6 +32,8 @@ class SparseSingles {
       by_length.insert(by_length.end(), each.begin(), each.end());
   }
 
+  Index size() const { return std::ssize(values_); }
+
   // What column j has been multiplied by.
   double factor(Index j) const { return factors_[j]; }
 

@@ -14,35 +14,37 @@ class Trend {
 
   // Notes the problem's point as the solution at `lam`.
   void note(double lam) {
-    std::ranges::rotate(points_, points_.end() - 1);
+    std::shift_right(lams_.begin(), lams_.end(), 1);
+    lams_[0] = lam;
     known_ = std::min(known_ + 1, kPoints);
     ++notes_;
-    Point& last = points_[0];
-    last.lam = lam;
-    last.w.resize(p_.size());
-    last.g.resize(p_.size());
-    noted_at_.resize(p_.size(), 0);
+    track_of_.resize(p_.size(), -1);
     for (const Index e : p_.working) {
-      last.w[e] = p_.w[e];
-      last.g[e] = p_.g[e];
-      if (std::exchange(noted_at_[e], notes_) == notes_ - 1) continue;
-      // An entry that is new to the working set has been 0, and its gradient is taken to follow λ.
-      for (int k = 1; k < known_; ++k) {
-        points_[k].w[e] = p_.w[e];
-        points_[k].g[e] = p_.g[e] * divide(points_[k].lam, lam);
+      if (track_of_[e] < 0) {
+        track_of_[e] = std::int32_t(tracks_.size());
+        tracks_.emplace_back();
       }
+      auto& [w, g, noted_at] = tracks_[track_of_[e]];
+      // An entry that is new to the working set has been 0, and its gradient is taken to follow λ.
+      const bool is_new = std::exchange(noted_at, notes_) != notes_ - 1;
+      for (int k = kPoints - 1; k > 0; --k) {
+        w[k] = is_new ? p_.w[e] : w[k - 1];
+        g[k] = is_new ? p_.g[e] * divide(lams_[k], lam) : g[k - 1];
+      }
+      w[0] = p_.w[e];
+      g[0] = p_.g[e];
     }
   }
 
   // Aims at `lam` by a line or, if it `may_curve`, a parabola. Returns whether there is a trend.
   bool aim(double lam, bool may_curve) {
     if (known_ < 2) return false;
-    const double ahead = lam - points_[0].lam;
-    const double last = points_[0].lam - points_[1].lam;
+    const double ahead = lam - lams_[0];
+    const double last = lams_[0] - lams_[1];
     const double share = divide(ahead, last);
     last_share_ = std::clamp(share, 0.0, 1.0);
     earlier_share_ = 0;
-    const double earlier = points_[1].lam - points_[2].lam;
+    const double earlier = lams_[1] - lams_[2];
     if (may_curve && known_ == kPoints && share == last_share_ && divide(earlier, last) > 0.5) {
       const double bend = ahead * (ahead + last) / (last + earlier);
       last_share_ += bend / last;
@@ -56,7 +58,7 @@ class Trend {
     bool has_moved = false;
     for (const Index e : p_.working) {
       const double w = p_.w[e];
-      if (w != 0) p_.w[e] = p_.penalty.face(e, w).clip(ahead(&Point::w, e));
+      if (w != 0) p_.w[e] = p_.penalty.face(e, w).clip(ahead(&Track::w, e));
       has_moved |= p_.w[e] != w;
     }
     return has_moved;
@@ -67,7 +69,7 @@ class Trend {
     Values misses;
     for (const Index e : p_.working) {
       p_.g[e] = g(e);
-      if (const double miss = p_.w[e] - ahead(&Point::w, e); miss != 0) {
+      if (const double miss = p_.w[e] - ahead(&Track::w, e); miss != 0) {
         stopped.push_back(e);
         misses.push_back(miss);
       }
@@ -78,26 +80,27 @@ class Trend {
     hessian.slopes(p_.working, change.data());
     for (size_t a = 0; a < change.size(); ++a) p_.g[p_.working[a]] += change[a];
   }
-  double g(Index e) const { return ahead(&Point::g, e); }
+  double g(Index e) const { return ahead(&Track::g, e); }
 
  private:
   static constexpr int kPoints = 3;
-  struct Point {
-    double lam = 0;
-    Values w, g;
+  using Series = std::array<double, kPoints>;  // the latest first
+  struct Track {
+    Series w{}, g{};
+    int noted_at = -1;
   };
 
-  double ahead(Values Point::* of, Index e) const {
-    const double last = (points_[0].*of)[e];
-    const double before = (points_[1].*of)[e];
-    const double bend = earlier_share_ == 0 ? 0 : earlier_share_ * (before - (points_[2].*of)[e]);
+  double ahead(Series Track::* of, Index e) const {
+    const auto [last, before, earlier] = tracks_[track_of_[e]].*of;
+    const double bend = earlier_share_ == 0 ? 0 : earlier_share_ * (before - earlier);
     return last + last_share_ * (last - before) + bend;
   }
 
   Problem& p_;
-  std::array<Point, kPoints> points_;  // the latest first
+  Series lams_{};
+  std::vector<Track> tracks_;  // only of the entries that have been in the working set
+  std::vector<std::int32_t> track_of_;
   int known_ = 0, notes_ = 0;
-  std::vector<int> noted_at_;
   double last_share_ = 0, earlier_share_ = 0;  // of the last two moves, which the next repeats
 };
 

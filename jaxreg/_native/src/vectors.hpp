@@ -79,6 +79,14 @@ inline Vec load(const double* from) {
   std::memcpy(&x, from, sizeof x);
   return x;
 }
+// For a vector that several products use. GCC would rather load it anew for each.
+inline Vec load_once(const double* from) {
+  Vec x = load(from);
+#ifdef __AVX2__
+  __asm__("" : "+v"(x));
+#endif
+  return x;
+}
 inline void store(double* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 inline Vec all(double x) { return x - Vec{}; }
 inline Vec max(Vec a, Vec b) { return a < b ? b : a; }  // a NaN in `a` is kept
