@@ -10,9 +10,12 @@ from typing import Any
 import jax
 import narwhals.stable.v2 as nw
 import numpy as np
+import scipy.sparse
 
 _LISTED = 8  # names shown in one message
 PLAIN = {np.ndarray, float, bool, type(None)}  # asking about these first speeds up a small fit
+# To tell that these are no frames, narwhals would search every installed package for plugins.
+_NO_FRAMES = np.ndarray, list, tuple, scipy.sparse.sparray, scipy.sparse.spmatrix, jax.Array
 _LARGE = 2**14  # entries
 _FLOAT64 = np.dtype(np.float64)
 FILL_OR_DROP = "Fill in those values, or drop their rows."
@@ -86,7 +89,7 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 def column_names(table: Any) -> tuple[Any, ...] | None:
     """A data frame's column names, or None for an array."""
-    if type(table) in PLAIN or isinstance(table, np.ndarray):
+    if type(table) in PLAIN or isinstance(table, _NO_FRAMES):
         return None
     if nw.dependencies.is_pandas_like_dataframe(nw.to_native(table, pass_through=True)):
         return tuple(table.columns)

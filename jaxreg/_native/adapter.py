@@ -13,9 +13,11 @@ from jaxreg.losses._coupling import convexified
 from jaxreg.losses._own import derivatives_on_host, first_intercepts
 from jaxreg.losses._risk_sets import RiskSets
 
+_FEWEST_TO_SORT = 10  # fits, which repay putting the rows that are alike together
 
-def design_of(data: Dataset, centred: bool, threads: int, by_means: bool = False) -> Any:
-    """The core's own copy of X. Making it also checks X.
+
+def design_of(data: Dataset, centred: bool, threads: int, by_means: bool, fits: int) -> Any:
+    """The core's own copy of X, for so many ``fits``. Making it also checks X.
 
     A rough centre ties every column to the intercept, which slows steps of first order. To centre
     ``by_means`` takes one more pass.
@@ -34,7 +36,8 @@ def design_of(data: Dataset, centred: bool, threads: int, by_means: bool = False
             if by_means and weights is not None
             else None
         )
-        design = core().Dense(X, weights, means, threads)
+        may_sort = fits >= _FEWEST_TO_SORT and not data.loss._couples_rows
+        design = core().Dense(X, weights, means, threads, may_sort)
     if not (design.is_finite and all(map(is_in_range, design.extremes))):
         data.require_finite()
     return design

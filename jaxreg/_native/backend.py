@@ -93,12 +93,13 @@ class RowsBackend(_CoreBackend):
         by_means = not job.is_elementwise
         self.uses_blas = by_means and not all(map(is_form, job.resolved))  # in a called-back block
         units = job.units
+        problems = len(job.splits) * len(job.targets) * len(job.penalties)
+        fits = problems * job.n_lams
         try:
-            self._design = design_of(data, self._has_intercept, units, by_means)
+            self._design = design_of(data, self._has_intercept, units, by_means, fits)
         except MemoryError as error:
             remedy = "give a dense X as a memory-mapped file, or " + _FEWER
             raise out_of_memory("a copy of X", remedy) from error
-        problems = len(job.splits) * len(job.targets) * len(job.penalties)
         self._together = self._most_together(problems) if problems > 1 else 1
         # Spare cores take turns at the λ. A nonconvex answer would depend on the start.
         is_large = job.n_lams >= 16 and data.X.size > 2**15 and not job.is_checkpointed
