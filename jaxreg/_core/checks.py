@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import narwhals.stable.v2 as nw
 import numpy as np
-import scipy.sparse
+import scipy.sparse.linalg
 
 _LISTED = 8  # names shown in one message
 PLAIN = {np.ndarray, float, bool, type(None)}  # asking about these first speeds up a small fit
 # To tell that these are no frames, narwhals would search every installed package for plugins.
-_NO_FRAMES = np.ndarray, list, tuple, scipy.sparse.sparray, scipy.sparse.spmatrix, jax.Array
+_MATRICES = scipy.sparse.sparray, scipy.sparse.spmatrix, scipy.sparse.linalg.LinearOperator
+NO_FRAMES = np.ndarray, np.generic, int, list, tuple, range, jax.Array, *_MATRICES
 _LARGE = 2**14  # entries
 _FLOAT64 = np.dtype(np.float64)
 FILL_OR_DROP = "Fill in those values, or drop their rows."
@@ -89,7 +90,7 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 def column_names(table: Any) -> tuple[Any, ...] | None:
     """A data frame's column names, or None for an array."""
-    if type(table) in PLAIN or isinstance(table, _NO_FRAMES):
+    if type(table) in PLAIN or isinstance(table, NO_FRAMES):
         return None
     if nw.dependencies.is_pandas_like_dataframe(nw.to_native(table, pass_through=True)):
         return tuple(table.columns)

@@ -95,6 +95,8 @@ def read_response(
 
 def _ordered_levels(y: Any, dtype: Any) -> Names:
     """The levels of an ordered category, from the lowest up; None for any other y."""
+    if isinstance(y, checks.NO_FRAMES):
+        return None
     if type(y).__name__ in ("Categorical", "CategoricalIndex"):
         import pandas
 
