@@ -57,6 +57,9 @@ def column_sizes(matrix: Any) -> np.ndarray:
 
 
 def _sizes_of_block(block: np.ndarray) -> np.ndarray:
+    if block.shape[1] == 1:  # argmax, which finds a NaN first, starts far sooner than max
+        column = np.abs(np.asarray(block, float))
+        return np.array([column.item(column.argmax())])
     # NumPy is slow to reduce along many short rows.
     is_narrow = block.shape[1] < _NARROW
     values = np.asfortranarray(block, float) if is_narrow else np.asarray(block, float)

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxreg._core import checks, xla
 from jaxreg._core.boundary import EXACT
 from jaxreg._core.limits import usable_memory
+from jaxreg._core.module import record
 
 _MEMORY = 2**29  # the default budget, unless that is over a quarter of what there is
 _SMALL = 2**20  # bytes, too few to be worth asking the system about
@@ -21,7 +22,7 @@ _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|Out of memory|_OUT_OF_MEMORY")
 _METHODS = ("auto", "coordinates", "products")
 
 
-@dataclasses.dataclass(frozen=True)
+@record
 class Resources:
     devices: tuple[Any, ...]  # in the order of their processes; empty for JAX's default device
     memory: int  # the budget, in bytes
@@ -43,7 +44,7 @@ class Resources:
             devices = X.sharding.device_set
         devices = () if devices is None else _read_devices(devices)
         budget = _budget() if memory is None else checks.number("memory", memory, positive=True)
-        resources = cls(devices, int(budget), method, has_own_budget=memory is not None)
+        resources = cls(devices, int(budget), method, memory is not None)
         if method == "products":
             return dataclasses.replace(
                 resources.for_jax(), by_products=True, moments_on_device=True

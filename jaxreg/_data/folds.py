@@ -60,7 +60,7 @@ class Split:
             weights = weights[:, target]
         if self.test is not None or not isinstance(self.train, int):
             weights = (weights.T * self.repeats).T
-        shares: np.ndarray = weights / weights.sum(axis=0)
+        shares: np.ndarray = weights / weights.sum(0)
         return shares
 
 
