@@ -101,19 +101,25 @@ class Sparse final : public Design {
   double row_cost() const override {
     return is_tall() ? kCostPerEntry * double(values_.size()) / double(rows) : kInfinity;
   }
-  // Each column meets the others only on its own rows.
+  // A column meets the others only on its own rows. One that has many goes by columns instead.
   bool cross(List left, List right, const double* h, double* out) const override {
     if (!is_tall()) return false;
     std::call_once(has_rows_,
                    [this] { by_rows_ = std::make_unique<SparseRows>(by_columns(), rows); });
-    Values sums(columns);
+    Index of_left = rows;  // costs, in scattered entries
+    for (const Index e : left) of_left += e == columns - 1 || is_full_[e] ? rows / 3 : entries(e);
+    const Index per_row = 3 * std::ssize(values_) / rows;
+    Values sums(columns), image;
     for (const Index j : right) {
-      if (j == columns - 1) {
-        for (const Index e : left) *out++ = dot(e, h, nullptr);
+      if (entries(j) * per_row > of_left || j == columns - 1) {
+        image.assign(length, 0.0);
+        axpy(j, 1, h, image.data());
+        for (const Index e : left) *out++ = dot(e, image.data(), nullptr);
         continue;
       }
       std::ranges::fill(sums, 0.0);
-      each_entry(j, [&](Index i, double x) { by_rows_->add(i, x * h[i], sums.data()); });
+      by_rows_->add(std::span(rows_).subspan(starts_[j], entries(j)), values_.data() + starts_[j],
+                    h, sums.data());
       sums.back() = dot(j, h, nullptr);
       for (const Index e : left) *out++ = sums[e];
       poll();

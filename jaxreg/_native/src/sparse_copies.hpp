@@ -75,9 +75,22 @@ class SparseRows {
     }
   }
 
-  // sums += factor·row i.
-  void add(Index i, double factor, double* sums) const {
-    for (Index k = starts_[i]; k < starts_[i + 1]; ++k) sums[columns_[k]] += factor * values_[k];
+  // sums += Σ x[a]·h[i]·row i, for i = rows[a]. Those lie far apart, so they are asked for early.
+  void add(std::span<const std::int32_t> rows, const double* x, const double* h,
+           double* sums) const {
+    constexpr Index kAhead = 8;
+    for (Index a = 0, last = std::ssize(rows) - 1; a <= last; ++a) {
+      const Index later = rows[std::min(a + 2 * kAhead, last)];
+      const Index soon = starts_[rows[std::min(a + kAhead, last)]];
+      __builtin_prefetch(&starts_[later]);
+      __builtin_prefetch(h + later);
+      __builtin_prefetch(columns_.data() + soon);
+      __builtin_prefetch(values_.data() + soon);
+      __builtin_prefetch(values_.data() + std::min(soon + 8, starts_.back()));
+      const Index i = rows[a];
+      const double factor = x[a] * h[i];
+      for (Index k = starts_[i]; k < starts_[i + 1]; ++k) sums[columns_[k]] += factor * values_[k];
+    }
   }
 
  private:
