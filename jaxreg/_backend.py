@@ -205,6 +205,7 @@ class Backend:
     uses_xla: ClassVar[bool] = False
     takes_lams_by_target: ClassVar[bool] = False  # whether lams may be (λ, targets)
     uses_blas = True
+    together = 1  # how many splits it solves at once
     basis: Any = None  # the functions that the coefficients weight, if they are not X's columns
 
     def __init__(self, job: Job) -> None:

@@ -19,6 +19,8 @@ from jaxreg._native.structure import form_of, is_form, needs_structure, structur
 from jaxreg._penalties.bounded import has_multiplier
 
 _MOST_TOGETHER = 12  # folds that share each reading of a tall X
+_ROWS_PER_THREAD = 2048  # at least, of a tall X
+_ENTRIES_PER_THREAD = 2**19
 _LANES = 8  # and of a sparse X
 _WIDEST_TOGETHER = 1024  # features, since they also share a Hessian
 _MOST_TARGETS = 32  # in one call on a Gram matrix
@@ -83,7 +85,7 @@ class RowsBackend(_CoreBackend):
         # Where a shift of z changes nothing, the core keeps an idle intercept, and centres X.
         self._has_intercept = bool(job.fit_intercept) or data.loss._couples_rows
         self._loss = loss_of(data.loss, data.y)
-        self._together = 1  # problems in one call
+        self.together = 1  # problems in one call
         self._prepare()
 
     def _prepare(self) -> None:
@@ -100,14 +102,15 @@ class RowsBackend(_CoreBackend):
         except MemoryError as error:
             remedy = "give a dense X as a memory-mapped file, or " + _FEWER
             raise out_of_memory("a copy of X", remedy) from error
-        self._together = self._most_together(problems) if problems > 1 else 1
+        self.together = self._most_together(problems) if problems > 1 else 1
+        calls = problems // len(job.splits) * -(-len(job.splits) // self.together)
         # Spare cores take turns at the λ. A nonconvex answer would depend on the start.
         is_large = job.n_lams >= 16 and data.X.size > 2**15 and not job.is_checkpointed
         if is_large and data.loss._is_built_in and all(each.is_convex for each in job.resolved):
             stride = min(units // problems, 4) or 1
             self.segments = [slice(first, None, stride) for first in range(stride)]
-        # Any that are still spare share the products of a problem with many outputs.
-        self._design.threads = max(units // (problems * len(self.segments)), 1)
+        # Any that are still spare help with each call.
+        self._design.threads = max(units // (calls * len(self.segments)), 1)
 
     def _most_together(self, problems: int) -> int:
         """Several folds share each reading of a sparse X. Those of a tall one share a Hessian."""
@@ -122,7 +125,13 @@ class RowsBackend(_CoreBackend):
             and all(each.is_elementwise and each.is_convex for each in job.resolved)
             and not isinstance(data.loss, losses._Kinked)
         )
-        most = min(-(-problems // job.shares), _MOST_TOGETHER if data.is_dense else _LANES)
+        # Threads that take a stretch of the rows each read X once between them.
+        shares_rows = data.is_dense and data.loss._is_built_in and not data.loss._couples_rows
+        team = min(rows // _ROWS_PER_THREAD, rows * features // _ENTRIES_PER_THREAD, job.units)
+        team = max(team, 1) if shares_rows else 1
+        most = min(
+            -(-problems // (job.shares // team)), _MOST_TOGETHER if data.is_dense else _LANES
+        )
         entries = 8 * rows if data.is_dense else 16 * rows + 2 * _PER_COEFFICIENT * features
         return job.fitting(entries, most) if goes_together else 1
 
@@ -131,7 +140,7 @@ class RowsBackend(_CoreBackend):
 
     def tasks(self) -> list[Task]:
         job = self.job
-        splits = pieces(range(len(job.splits)), self._together)
+        splits = pieces(range(len(job.splits)), self.together)
         return grid_of(splits, pieces(job.targets, -(-len(job.targets) // (4 * job.shares))))
 
     def scales(self, point: int) -> tuple[float, float]:
@@ -163,7 +172,7 @@ class RowsBackend(_CoreBackend):
         summary = np.empty((count, _NUMBERS + self._outputs))
         features = self.job.data.X.shape[1]
         if test is not None and not self.job.data.loss._couples_rows:
-            size = count * len(test) * self._outputs * self._together
+            size = count * len(test) * self._outputs * self.together
             if len(test) <= features or self.job.fitting(size, 2) == 2:
                 return summary, None, test, np.empty((count, len(test), self._outputs))
         return summary, np.zeros((count, features * self._outputs)), None, None

@@ -133,8 +133,10 @@ class Schedule:
 
         def work(item: tuple[tuple[int, Task], slice]) -> None:
             (point, task), segment = item
-            for paths in backend.solve(task, point, lams[point, orders[point, segment]]):
-                tables.record(point, segment, paths)
+            solved = backend.solve(task, point, lams[point, orders[point, segment]])
+            # A lone task leaves the other threads free to score the paths that came together.
+            while batch := list(itertools.islice(solved, backend.together)):
+                backend.run(functools.partial(tables.record, point, segment), batch)
             if checkpoint:
                 checkpoint.keep(tables, point, task)
 

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "poll.hpp"
-#include "vectors.hpp"
+#include "threads.hpp"
 
 namespace nb = nanobind;
 
@@ -58,6 +58,7 @@ void in_background(nb::handle report, Work work) {
   {
     const nb::gil_scoped_release unlock;
     const Polling polling(catch_up);
+    Team team;
     work(solved);
   }
   catch_up();

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "poll.hpp"
-#include "vectors.hpp"
+#include "threads.hpp"
 
 namespace jaxreg {
 
@@ -88,6 +88,21 @@ class Design {
   }
 
   Index panel(Index top) const { return std::min(height, length - top); }
+
+  // Calls read(first row, last row + 1) on stretches of whole panels, side by side if there is
+  // enough `work`. Returns the sum of what it gives, which has a `+=`.
+  template <class Read>
+  std::invoke_result_t<Read, Index, Index> sum_panels(double work, Read read) const {
+    const Index shares = std::min(shares_of(work, threads), std::max<Index>(length / height, 1));
+    if (shares == 1) return read(0, length);
+    auto top = [&](Index share) {
+      return share == shares ? length : (length * share / shares + height / 2) / height * height;
+    };
+    std::vector<decltype(read(0, 0))> parts(shares);
+    Team::side_by_side(shares, shares, [&](Index k) { parts[k] = read(top(k), top(k + 1)); });
+    for (Index k = 1; k < shares; ++k) parts[0] += parts[k];
+    return std::move(parts[0]);
+  }
 
   // The least of `sizes` that is not 0, and the largest.
   std::pair<double, double> extremes() const {

@@ -53,27 +53,14 @@ class RowHessian : public Hessian {
 
   void block(List rows, List columns, double* out) override {
     if (outputs_ == 1 && !couples_outputs() && X_.cross(rows, columns, h.data(), out)) return;
-    const Index height = X_.height, size = std::ssize(rows);
-    Values images(std::min<Index>(kChunk, std::ssize(columns)) * height), products;
-    double* parts[kChunk];
+    const Index size = std::ssize(rows);
     by_output(rows, outputs_, [&](Index m, List features, auto place) {
       for (Index first = 0; first < std::ssize(columns); first += kChunk) {
         const Index count = std::min(kChunk, std::ssize(columns) - first);
-        products.assign(features.size() * count, 0.0);
-        for (Index top = 0; top < n_; top += height) {
-          for (Index b = 0; b < count; ++b) {
-            const Index j = columns[first + b] / outputs_, k = columns[first + b] % outputs_;
-            double* const x = parts[b] = &images[b * height];
-            if (k == m || couples_outputs()) {
-              read_column(X_, top, j, x);
-              weigh(m, k, top, x);
-            } else {
-              std::fill_n(x, X_.panel(top), 0.0);
-            }
-          }
-          X_.correlate(top, features, parts, count, products.data());
-          poll();
-        }
+        const double work = double(n_) * double(count * std::ssize(features));
+        const Values products = X_.sum_panels(work, [&](Index begin, Index end) {
+          return multiply(m, features, columns.subspan(first, count), begin, end);
+        });
         for (Index a = 0; a < std::ssize(features); ++a) {
           for (Index b = 0; b < count; ++b)
             out[(first + b) * size + place(a)] = products[a * count + b];
@@ -174,6 +161,28 @@ class RowHessian : public Hessian {
   OutputProducts products_;
 
  private:
+  // The terms of some rows in H[`features` of the output m, `columns`].
+  Values multiply(Index m, List features, List columns, Index begin, Index end) const {
+    const Index count = std::ssize(columns), height = X_.height;
+    Values images(count * height), products(features.size() * count, 0.0);
+    double* parts[kChunk];
+    for (Index top = begin; top < end; top += height) {
+      for (Index b = 0; b < count; ++b) {
+        const Index j = columns[b] / outputs_, k = columns[b] % outputs_;
+        double* const x = parts[b] = &images[b * height];
+        if (k == m || couples_outputs()) {
+          read_column(X_, top, j, x);
+          weigh(m, k, top, x);
+        } else {
+          std::fill_n(x, X_.panel(top), 0.0);
+        }
+      }
+      X_.correlate(top, features, parts, count, products.data());
+      poll();
+    }
+    return products;
+  }
+
   double total_ = 0;
 };
 

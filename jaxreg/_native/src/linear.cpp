@@ -96,8 +96,9 @@ void follow(const std::vector<Kind*>& problems, const Results* results, const Re
   const auto lams = flat(request.lams);
   for (Index k = 0, last = std::ssize(lams) - 1; k <= last; ++k) {
     solve(lams[k], lams[std::min(k + 1, last)]);
-    for (Index b = 0; b < std::ssize(problems); ++b, ++solved)
-      results[b].record(k, *problems[b], ending(b));
+    Team::side_by_side(std::ssize(problems), problems[0]->threads,
+                       [&](Index b) { results[b].record(k, *problems[b], ending(b)); });
+    solved += std::ssize(problems);
   }
 }
 
@@ -202,15 +203,15 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
       for (Index i = 0; i < X.rows; ++i) column[i] -= level;
       shared.level[k] = level;
     }
-    std::deque<RowProblem> problems;
-    std::vector<RowProblem*> batch;
+    std::vector<std::optional<RowProblem>> problems(count);
+    std::vector<RowProblem*> batch(count);
     Values scale;
-    for (Index b = 0; b < count; ++b) {
-      RowProblem::Columns moments(shared, weights.data() + b * sets * X.rows, sets > 1);
+    Team::side_by_side(count, shared.threads(), [&](Index b) {
+      Columns moments(shared, weights.data() + b * sets * X.rows, sets > 1);
       if (request.structure) scale = moments.scale;
-      batch.push_back(&problems.emplace_back(shared, std::move(moments), terms, data(start)));
+      batch[b] = &problems[b].emplace(shared, std::move(moments), terms, data(start));
       if (const auto& rows = results[b].held_out) batch[b]->hold_out(flat(*rows));
-    }
+    });
     if (request.structure) {
       const bool is_alike = loss.is_quadratic && sets == 1;
       scales = run_structured(batch[0], terms, scale, is_alike, results[0], request, solved);

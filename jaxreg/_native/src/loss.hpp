@@ -15,6 +15,13 @@ struct Sums {
   double curvature = 0, steepest = 0;  // the mean of ∂²loss/∂z², and its largest value
   double pearson = 0;                  // of slope²/curvature, if the loss `has_entropy`
   double exact = 0, gap = 0;           // under an envelope: the loss itself, and its duality gap
+
+  void operator+=(const Sums& other) {
+    for (const auto sum : {&Sums::value, &Sums::size, &Sums::slope_squares, &Sums::slope_sizes,
+                           &Sums::curvature, &Sums::pearson, &Sums::exact, &Sums::gap})
+      this->*sum += other.*sum;
+    steepest = std::max(steepest, other.steepest);
+  }
 };
 
 // A run of one problem's rows. The outputs' weights and z, and the `columns` of y, lie `stride`

@@ -176,11 +176,12 @@ class Newton {
     ++steps;
   }
 
+  // Goes before `advance`, which then only reads a Hessian that others may share.
+  void extend_hessian() { hessian_->extend(p_.working); }
   // Makes the move of one round.
   void advance() {
     open_round();
     if (is_direct_) {
-      hessian_->extend(p_.working);
       if (may_correct()) return open_corrections();
       active_set_.step(violation_, violators_);
     } else {
@@ -254,7 +255,7 @@ class Newton {
 
   // A round on the gradient's trend, which needs no evaluation.
   void step_on_trend() {
-    hessian_->extend(p_.working);
+    extend_hessian();
     trend_.move_gradient(*hessian_);
     measure();
     active_set_.step(violation_, violators_);

@@ -37,10 +37,10 @@ class Path {
       if (!is_convex) last_ = std::max(last_, problem->lambda_max());
       if (is_convex && is_wide_) last_ = std::max(last_, problem->rough_lambda_max());
     }
-    for (Kind* problem : problems_) {
+    side_by_side(problems_, [&](Kind* problem) {
       problem->penalty.lam = std::max(last_, lam);
       problem->screen(0, lam);
-    }
+    });
     if (!is_convex) approach(lam);  // MCP and SCAD have their best minima along the path
   }
 
@@ -72,6 +72,11 @@ class Path {
   }
 
  private:
+  template <class Items, class Visit>
+  void side_by_side(Items& items, Visit visit) const {
+    Team::side_by_side(std::ssize(items), problems_[0]->threads, [&](Index k) { visit(items[k]); });
+  }
+
   void choose_helpers(RowProblem& first) {
     const Design& X = first.design();
     if (problems_.size() == 1 && NearRows::serves(first)) near_rows_.emplace(first);
@@ -111,9 +116,9 @@ class Path {
       }
       if (moved.empty()) return;
       Kind::evaluate(moved);
-      for (Newton& solver : solvers_) {
+      side_by_side(solvers_, [](Newton& solver) {
         if (solver.awaits_evaluation()) solver.judge();
-      }
+      });
       poll();
     }
   }
@@ -130,9 +135,9 @@ class Path {
       }
       if (batch.empty()) return;
       Kind::linearize(batch, from, *products_);
-      for (Newton& solver : solvers_) {
+      side_by_side(solvers_, [](Newton& solver) {
         if (solver.awaits_product()) solver.correct();
-      }
+      });
     }
   }
 
@@ -157,7 +162,7 @@ class Path {
   // Folds have nearly the same Hessian, so one serves all those for which it does well.
   void step() {
     const double sharers = settings_.shares_hessian ? double(solvers_.size()) : 1;
-    std::vector<Newton*> asking;
+    std::vector<Newton*> asking, advancing;
     std::vector<Move> moves;
     is_sharing_.resize(solvers_.size(), false);
     bool is_renewed = false;
@@ -182,9 +187,11 @@ class Path {
         asking.push_back(&solver);
         moves.push_back(solver.ask());
       } else {
-        solver.advance();
+        solver.extend_hessian();
+        advancing.push_back(&solver);
       }
     }
+    side_by_side(advancing, [](Newton* solver) { solver->advance(); });
     if (lanes_) lanes_->step(moves);
     for (size_t a = 0; a < moves.size(); ++a) asking[a]->accept(moves[a]);
   }

@@ -139,6 +139,7 @@ class Problem {
   Index worth_factoring = 0;       // the largest support for which a factor beats iterating
   double rows_read = 0;            // in a product with X
   double row_cost = kInfinity;     // as `Design` has it
+  Index threads = 1;               // that the problems of its batch may be shared among
   Index shrinkable = -1;           // the intercept, if it is the only one
   double least = 0, null_excess = 0, offset_size = 0, terms = 0;
   double width = 0;           // of the envelope

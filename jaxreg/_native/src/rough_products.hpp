@@ -42,41 +42,52 @@ class Rounded::Products {
   }
 
   // With the vectors side by side: v[c·count + l] is problem l's entry in the column `moved[c]`,
-  // and `out` likewise has those of `list`.
-  void multiply(std::span<const Curvatures* const> h, List moved, const double* v, List list,
-                double* out) {
+  // and the result likewise has those of `list`. It sums the rows from `begin` to `end`.
+  Values multiply(std::span<const Curvatures* const> h, List moved, const double* v, List list,
+                  Index begin, Index end) const {
     const Index count = std::ssize(h);
+    Values out(list.size() * count);
     in_registers(count, [&]<int kCount>(Index l) {
-      multiply<kCount>(&h[l], moved, v + l, list, out + l, count);
+      multiply<kCount>(&h[l], moved, v + l, list, &out[l], count, begin, end);
     });
+    return out;
   }
 
  private:
+  struct Space {
+    std::vector<float, Aligned<float>> moves, factors;
+    Indices offsets;
+    std::vector<Block, Aligned<Block>> z;
+    std::vector<Floats, Aligned<Floats>> totals;
+  };
+
   template <int kCount>
   void multiply(const Curvatures* const* h, List moved, const double* v, List list, double* out,
-                Index stride) {
+                Index stride, Index begin, Index end) const {
     std::array<double, kCount> largest;
     largest.fill(1e-300);
     for (size_t c = 0; c < moved.size(); ++c) {
       for (int l = 0; l < kCount; ++l)
         largest[l] = std::max(largest[l], std::abs(v[c * stride + l]) * peaks_[moved[c]]);
     }
-    moves_.resize(moved.size() * kCount);
-    factors_.resize(moves_.size());
+    Space space;
+    auto& [moves, factors, offsets, z, totals] = space;
+    moves.resize(moved.size() * kCount);
+    factors.resize(moves.size());
     for (size_t c = 0; c < moved.size(); ++c) {
       for (int l = 0; l < kCount; ++l)
-        moves_[c * kCount + l] = float(v[c * stride + l] * peaks_[moved[c]] / largest[l] / kShift);
+        moves[c * kCount + l] = float(v[c * stride + l] * peaks_[moved[c]] / largest[l] / kShift);
     }
-    totals_.assign(list.size() * kCount, Floats{});
-    z_.resize(X_.height / kBlock * kCount);
-    for (Index top = 0; top < X_.length; top += X_.height) {
-      predict<kCount>(top, h, moved);
-      correlate<kCount>(top, list);
+    totals.assign(list.size() * kCount, Floats{});
+    z.resize(X_.height / kBlock * kCount);
+    for (Index top = begin; top < end; top += X_.height) {
+      predict<kCount>(top, h, moved, space);
+      correlate<kCount>(top, list, space);
     }
     for (size_t c = 0; c < list.size(); ++c) {
       for (int l = 0; l < kCount; ++l) {
         const double unit = largest[l] * h[l]->unit_ * peaks_[list[c]] / kShift;
-        out[c * stride + l] = unit * sum(totals_[c * kCount + l]);
+        out[c * stride + l] = unit * sum(totals[c * kCount + l]);
       }
     }
     poll();
@@ -85,22 +96,23 @@ class Rounded::Products {
   float share_of_peak(Index top, Index j) const { return float(X_.unit(top, j) / peaks_[j]); }
 
   template <int kCount>
-  void predict(Index top, const Curvatures* const* h, List moved) {
+  void predict(Index top, const Curvatures* const* h, List moved, Space& space) const {
+    auto& [moves, factors, offsets, z, totals] = space;
     const Index size = X_.panel(top);
-    offsets_.clear();
+    offsets.clear();
     for (size_t c = 0; c < moved.size(); ++c) {
       const float share = share_of_peak(top, moved[c]);
       if (share == 0) continue;
       for (int l = 0; l < kCount; ++l)
-        factors_[offsets_.size() * kCount + l] = share * moves_[c * kCount + l];
-      offsets_.push_back(moved[c] * size);
+        factors[offsets.size() * kCount + l] = share * moves[c * kCount + l];
+      offsets.push_back(moved[c] * size);
     }
     const Index ahead = X_.columns * size;  // to the next panel
     for (Index b = 0; b < size / kBlock; ++b) {
       const Level* const first = &X_.levels_[top * X_.columns + b * kBlock];
-      const float* factor = factors_.data();
+      const float* factor = factors.data();
       Floats even[kCount] = {}, odd[kCount] = {};
-      for (const Index offset : offsets_) {
+      for (const Index offset : offsets) {
         __builtin_prefetch(first + offset + ahead, 0, 2);
         const Block x = unpacked(first + offset);
         for (int l = 0; l < kCount; ++l, ++factor) {
@@ -111,20 +123,20 @@ class Rounded::Products {
 #pragma GCC unroll 6
       for (int l = 0; l < kCount; ++l) {
         const Block& curvature = h[l]->blocks_[top / kBlock + b];
-        z_[b * kCount + l] = {even[l] * curvature.even, odd[l] * curvature.odd};
+        z[b * kCount + l] = {even[l] * curvature.even, odd[l] * curvature.odd};
       }
     }
   }
 
   template <int kCount>
-  void correlate(Index top, List list) {
+  void correlate(Index top, List list, Space& space) const {
     const Index size = X_.panel(top);
     for (size_t c = 0; c < list.size(); ++c) {
       const Index j = list[c];
       const float share = share_of_peak(top, j);
       if (share == 0) continue;
       const Level* const column = &X_.levels_[top * X_.columns + j * size];
-      const Block* z = z_.data();
+      const Block* z = space.z.data();
       Floats even[kCount] = {}, odd[kCount] = {};
       for (Index i = 0; i < size; i += kBlock) {
         const Block x = unpacked(column + i);
@@ -134,16 +146,12 @@ class Rounded::Products {
         }
       }
 #pragma GCC unroll 6
-      for (int l = 0; l < kCount; ++l) totals_[c * kCount + l] += share * (even[l] + odd[l]);
+      for (int l = 0; l < kCount; ++l) space.totals[c * kCount + l] += share * (even[l] + odd[l]);
     }
   }
 
   const Rounded& X_;
   Values peaks_;  // each column's largest unit
-  std::vector<float> moves_, factors_;
-  Indices offsets_;
-  std::vector<Block, Aligned<Block>> z_;
-  std::vector<Floats, Aligned<Floats>> totals_;
 };
 
 }  // namespace jaxreg

@@ -1,82 +1,14 @@
 // A problem on the rows of a design. A batch of them is evaluated in one reading of X.
 #pragma once
 
-#include "problem.hpp"
+#include "columns.hpp"
+#include "newton_rules.hpp"
 #include "rough_products.hpp"
 
 namespace jaxreg {
 
-// What the problems of a batch share. Arrays are padded, with the outputs one after another.
-struct Data {
-  const Design& X;
-  const Loss& loss;
-  Index outputs;
-  Values y, offset;   // the offset is empty if there is none
-  Values level;       // already taken off y
-  Values least;       // each row's infimum, in each output or in all; empty if it is not known
-  Values intercepts;  // to start from; empty if the usual links are to be tried
-  bool fit_intercept, standardize;
-  bool shares_hessian;
-};
-
 class RowProblem final : public Problem {
  public:
-  // Each column's weighted moments.
-  struct Columns {
-    // `given` has a row of weights for each output, if they are `by_output`, or else one for all.
-    Columns(const Data& data, const double* given, bool by_output)
-        : weights(data.X.length * data.outputs, 0.0) {
-      const Design& X = data.X;
-      for (Index k = 0; k < data.outputs; ++k)
-        X.arrange(given + (by_output ? k * X.rows : 0), &weights[k * X.length]);
-      if (const Probed* probed = X.probed()) {  // which is centred for these very weights
-        for (const double norm : probed->norms) norms.insert(norms.end(), data.outputs, norm);
-        for (Index j = 0; j + 1 < X.columns; ++j) {
-          if (probed->norms[j] == 0) idle.push_back(j);
-        }
-        scale.assign(X.columns - 1, 1.0);
-        means.assign(X.columns - 1, 0.0);
-        return;
-      }
-      Values pooled(weights.begin(), weights.begin() + X.length);
-      for (Index k = 1; k < data.outputs && by_output; ++k) {
-        for (Index i = 0; i < X.rows; ++i)
-          pooled[i] += (weights[k * X.length + i] - pooled[i]) / double(k + 1);
-      }
-      const Index pivot = std::ranges::max_element(pooled) - pooled.begin();
-      Values column, all_squares(X.columns);
-      means.resize(X.columns);
-      X.moments(pooled.data(), means.data(), all_squares.data());
-      norms.reserve(X.columns * data.outputs);
-      scale.reserve(X.columns);
-      for (Index j = 0; j < X.columns; ++j) {
-        const double mean = means[j];
-        const double squares = std::max(all_squares[j], mean != 0 ? kLeastSquares : 0);
-        double variance = squares - mean * mean;
-        if (variance < 1e-4 * squares && j + 1 < X.columns) {  // again, with no cancellation
-          column.assign(X.length, 0.0);
-          X.axpy(j, 1, nullptr, column.data());
-          double first = 0, second = 0;
-          for (Index i = 0; i < X.rows; ++i) {
-            const double miss = pooled[i] > 0 ? column[i] - column[pivot] : 0;
-            first += pooled[i] * miss, second += pooled[i] * miss * miss;
-          }
-          variance = second - first * first;
-        }
-        for (Index k = 0; k < data.outputs; ++k) {
-          const double own = by_output ? X.squares(j, &weights[k * X.length]) : squares;
-          norms.push_back(std::sqrt(std::max(own, squares > 0 ? kLeastSquares : 0)));
-        }
-        if (j + 1 == X.columns) break;
-        scale.push_back(data.standardize && variance > 0 ? std::sqrt(variance) : 1);
-        if (squares == 0 || (data.fit_intercept && variance <= 0)) idle.push_back(j);
-        if (j % 64 == 0) poll();
-      }
-    }
-    Values weights, norms, scale, means;
-    Indices idle;  // the columns that are 0, or only repeat the intercept
-  };
-
   // `start` holds coefficients to start from, or is null.
   RowProblem(const Data& data, Columns columns, const Terms& terms, const double* start)
       : Problem(data.loss,
@@ -89,6 +21,7 @@ class RowProblem final : public Problem {
         z_(n_ * outputs) {
     centre = X_.centre, level = data.level;
     worth_factoring = X_.worth_factoring(), rows_read = double(n_);
+    threads = data.threads();
     row_cost = X_.row_cost();
     probed = X_.probed();
     if (has_classes()) worth_factoring = std::min(worth_factoring, kLargestSoftmaxFactor);
@@ -124,7 +57,7 @@ class RowProblem final : public Problem {
     const Indices joint = batch.size() > 1 ? joint_features(batch) : Indices();
     Indices support;
     const Indices& features = batch.size() > 1 ? joint : first.set.features;
-    Values coefficients(features.size() * count), gradients(coefficients.size(), 0.0);
+    Values coefficients(features.size() * count);
     for (const Index j : features) {
       double* out = &coefficients[support.size() * count];
       bool is_used = false;
@@ -134,50 +67,18 @@ class RowProblem final : public Problem {
       if (is_used) support.push_back(j);
     }
 
-    // The loss takes a panel at a time if it can. Its slopes and curvatures are then not kept.
-    const Index run = first.loss.is_additive ? X.height : n;
-    Values scratch(run < n ? 2 * count * run : 0);
-    std::vector<Rows> runs(batch.size());
-    std::vector<double*> vectors(count);
     for (RowProblem* each : batch) {
       if (each->has_products) each->curvatures_.reset(n, each->sums.curvature);
-      each->sums = {};
-      each->has_rows_ = run == n;
+      each->has_rows_ = first.run() == n;
       each->measure_terms();
     }
-    for (Index begin = 0; begin < n; begin += run) {
-      const Index end = std::min(begin + run, n);
-      for (Index top = begin; top < end; top += X.height) {
-        for (Index l = 0; l < count; ++l) {
-          const Index at = l % outputs * n + top;
-          vectors[l] = &batch[l / outputs]->z_[at];
-          if (first.data_.offset.empty()) {
-            std::fill_n(vectors[l], X.panel(top), 0.0);
-          } else {
-            std::copy_n(&first.data_.offset[at], X.panel(top), vectors[l]);
-          }
-        }
-        X.predict(top, support, coefficients.data(), count, vectors.data());
-      }
-      for (Index b = 0; b < std::ssize(batch); ++b) {
-        RowProblem& each = *batch[b];
-        runs[b] = run == n ? each.rows(each.z_, each.r_, each.h_, each.sums)
-                           : each.rows(begin, end, each.z_, &scratch[2 * b * outputs * run],
-                                       &scratch[(2 * b + 1) * outputs * run], run, each.sums);
-      }
-      first.loss.expand(runs);
-      for (Index b = 0; b < std::ssize(batch); ++b) {
-        if (batch[b]->has_products)
-          batch[b]->curvatures_.store(begin, end - begin, runs[b].curvature);
-      }
-      for (Index top = begin; top < end; top += X.height) {
-        for (Index l = 0; l < count; ++l)
-          vectors[l] = runs[l / outputs].slope + l % outputs * run + top - begin;
-        X.correlate(top, features, vectors.data(), count, gradients.data());
-      }
-      poll();
-    }
-    const double* in = gradients.data();
+    const double columns = double(support.size() + features.size()) + rules::kLossCost;
+    const double work = first.run() < n ? double(n * count) * columns : 0;
+    const Reading reading = X.sum_panels(work, [&](Index begin, Index end) {
+      return read(batch, support, coefficients.data(), features, begin, end);
+    });
+    for (size_t b = 0; b < batch.size(); ++b) batch[b]->sums = reading.sums[b];
+    const double* in = reading.gradients.data();
     for (const Index j : features) {
       for (RowProblem* each : batch) {
         for (Index k = 0; k < outputs; ++k) each->g[j * outputs + k] = *in++;
@@ -193,12 +94,12 @@ class RowProblem final : public Problem {
   // Adds to each problem's g its Hessian, roughly, times the move of its w `from` another point.
   // The Hessian is that of the last evaluation.
   static void linearize(std::span<RowProblem* const> batch, std::span<const Values* const> from,
-                        Rounded::Products& products) {
+                        const Rounded::Products& products) {
     const Indices features = joint_features(batch);
     std::vector<const Rounded::Curvatures*> curvatures;
     for (const RowProblem* each : batch) curvatures.push_back(&each->curvatures_);
     Indices moved;
-    Values moves(features.size() * batch.size()), changes(moves.size());
+    Values moves(features.size() * batch.size());
     for (const Index j : features) {
       bool is_moved = false;
       for (size_t b = 0; b < batch.size(); ++b) {
@@ -207,7 +108,11 @@ class RowProblem final : public Problem {
       }
       if (is_moved) moved.push_back(j);
     }
-    products.multiply(curvatures, moved, moves.data(), features, changes.data());
+    const Design& X = batch[0]->X_;
+    const double work = double(X.length) * double(moves.size());
+    const Values changes = X.sum_panels(work, [&](Index begin, Index end) {
+      return products.multiply(curvatures, moved, moves.data(), features, begin, end);
+    });
     const double* change = changes.data();
     for (const Index j : features) {
       for (RowProblem* each : batch) each->g[j] += each->set.contains(j) * *change++;
@@ -223,6 +128,7 @@ class RowProblem final : public Problem {
       for (RowProblem* each : batch) axpy(1 / double(batch.size()), of(*each), total);
       return total;
     };
+    Team::side_by_side(std::ssize(batch), first.threads, [&](Index b) { batch[b]->keep_rows(); });
     Values h, r, weights, z;
     Sums unused;
     Rows rows = first.rows(0, first.n_, first.z_, nullptr, nullptr, first.n_, unused);
@@ -233,7 +139,9 @@ class RowProblem final : public Problem {
       first.loss.expand({&rows, 1});
       axpy(damping * first.typical_curvature(), weights, h);
     } else {
-      h = mean([&](RowProblem& each) { return each.damped(damping); });
+      h = mean([](RowProblem& each) -> const Values& { return each.h_; });
+      for (RowProblem* each : damping > 0 ? batch : batch.first(0))
+        axpy(damping * each->typical_curvature() / double(batch.size()), each->weights_, h);
     }
     return std::make_shared<StoredHessian>(first.loss.hessian(first.X_, rows, h), first.size());
   }
@@ -406,6 +314,65 @@ class RowProblem final : public Problem {
 
   // As a share of the gradient of a column of noise.
   static constexpr double kCloseDrift = 0.05;
+
+  // What some rows add to each problem's sums and gradient.
+  struct Reading {
+    std::vector<Sums> sums;
+    Values gradients;
+    void operator+=(const Reading& other) {
+      for (size_t b = 0; b < sums.size(); ++b) sums[b] += other.sums[b];
+      gradients += other.gradients;
+    }
+  };
+
+  // The loss takes a panel at a time if it can. Its slopes and curvatures are then not kept.
+  Index run() const { return loss.is_additive ? X_.height : n_; }
+
+  // From the row `start` to `stop`. `w` has the problems' coefficients on `support`, side by side.
+  static Reading read(std::span<RowProblem* const> batch, List support, const double* w,
+                      List features, Index start, Index stop) {
+    RowProblem& first = *batch[0];
+    const Design& X = first.X_;
+    const Index outputs = first.outputs, n = X.length, count = std::ssize(batch) * outputs;
+    const Index run = first.run();
+    std::vector<Sums> sums(batch.size());
+    Values gradients(features.size() * count, 0.0), scratch(run < n ? 2 * count * run : 0);
+    std::vector<Rows> runs(batch.size());
+    std::vector<double*> vectors(count);
+    for (Index begin = start; begin < stop; begin += run) {
+      const Index end = std::min(begin + run, stop);
+      for (Index top = begin; top < end; top += X.height) {
+        for (Index l = 0; l < count; ++l) {
+          const Index at = l % outputs * n + top;
+          vectors[l] = &batch[l / outputs]->z_[at];
+          if (first.data_.offset.empty()) {
+            std::fill_n(vectors[l], X.panel(top), 0.0);
+          } else {
+            std::copy_n(&first.data_.offset[at], X.panel(top), vectors[l]);
+          }
+        }
+        X.predict(top, support, w, count, vectors.data());
+      }
+      for (Index b = 0; b < std::ssize(batch); ++b) {
+        RowProblem& each = *batch[b];
+        runs[b] = run == n ? each.rows(each.z_, each.r_, each.h_, sums[b])
+                           : each.rows(begin, end, each.z_, &scratch[2 * b * outputs * run],
+                                       &scratch[(2 * b + 1) * outputs * run], run, sums[b]);
+      }
+      first.loss.expand(runs);
+      for (Index b = 0; b < std::ssize(batch); ++b) {
+        if (batch[b]->has_products)
+          batch[b]->curvatures_.store(begin, end - begin, runs[b].curvature);
+      }
+      for (Index top = begin; top < end; top += X.height) {
+        for (Index l = 0; l < count; ++l)
+          vectors[l] = runs[l / outputs].slope + l % outputs * run + top - begin;
+        X.correlate(top, features, vectors.data(), count, gradients.data());
+      }
+      poll();
+    }
+    return {std::move(sums), std::move(gradients)};
+  }
 
   static Indices joint_features(std::span<RowProblem* const> batch) {
     std::vector<char> is_wanted(batch[0]->X_.columns, false);

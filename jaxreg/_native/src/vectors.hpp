@@ -183,5 +183,6 @@ inline void axpy(double factor, const double* __restrict x, double* __restrict y
 inline void axpy(double factor, const Values& x, Values& y) {
   axpy(factor, x.data(), y.data(), std::ssize(x));
 }
+inline void operator+=(Values& y, const Values& x) { axpy(1, x, y); }
 
 }  // namespace jaxreg
