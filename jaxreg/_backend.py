@@ -230,6 +230,15 @@ class Backend:
         """Solve a grid point at ``lams``, which run from the most regularized to the least."""
         raise NotImplementedError
 
+    def fill(
+        self, task: Task, point: int, lams: np.ndarray, room: np.ndarray | None
+    ) -> Iterator[Paths]:
+        """`solve`, which may write the coefficients that are kept straight into their ``room``.
+
+        That holds zeros in float64, and has the axes (split, λ, features, outputs...).
+        """
+        return self.solve(task, point, lams)
+
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """The context in which each thread must call the other methods."""
         return self.job.computing() if self.uses_xla else NO_CONTEXT

@@ -8,6 +8,7 @@ import scipy.special
 from support import close, problem
 
 import jaxreg as jr
+from jaxreg._core import workers
 from jaxreg._native.library import core
 
 MEANS = {"squared": lambda z: z, "logistic": scipy.special.expit, "poisson": np.exp}
@@ -124,3 +125,31 @@ def test_a_folds_predictions_are_right_to_six_digits(shape, rho):
     close(found.held_out, wanted.held_out, 1e-6)
     close(found.scores, wanted.scores, 1e-6)
     close(found.path.coef, wanted.path.coef, 1e-6)
+
+
+@pytest.mark.parametrize("cores", [1, 2, 5])
+def test_threads_that_share_the_rows_give_an_optimal_and_repeatable_sweep(cores, monkeypatch):
+    monkeypatch.setattr(workers, "_cores", lambda: cores)
+    X, y = problem("logistic", n=20_011, p=140)
+    folds, lams = np.arange(len(y)) % 4, np.geomspace(0.05, 0.002, 5)
+    cv, again = (
+        jr.cross_validate(X, y, "logistic", jr.l1(), lams, folds, keep=True) for _ in range(2)
+    )
+    np.testing.assert_array_equal(cv.held_out, again.held_out)
+    assert_optimal(cv.path, X, y, "logistic")
+    lone = jr.path(X[folds != 3], y[folds != 3], "logistic", jr.l1(), lams)
+    assert_optimal(lone, X[folds != 3], y[folds != 3], "logistic")
+    close(cv.held_out[:, folds == 3], lone.linear_predictor(X[folds == 3]), 1e-6)
+
+
+@pytest.mark.parametrize("order", ["falling", "rising", "mixed"])
+@pytest.mark.parametrize("shape", [(40, 1000), (200, 10)], ids=str)
+def test_each_target_and_lam_lands_in_its_own_place(shape, order):
+    X, y = problem(n=shape[0], p=shape[1])
+    Y, lams = np.c_[y, X[:, 2] - y], np.geomspace(1, 0.05, 17)
+    lams = {"falling": lams, "rising": lams[::-1], "mixed": np.roll(lams, 5)}[order]
+    both = jr.path(X, Y, penalty=jr.l1(), lams=lams)
+    for k in range(2):
+        one = jr.path(X, Y[:, k], penalty=jr.l1(), lams=lams)
+        assert_optimal(one, X, Y[:, k], "squared")
+        close(both.coef[..., k], one.coef)

@@ -48,6 +48,9 @@ class _CoreBackend(Backend):
         super().__init__(job)
         self._structures: dict[int, Any] = {}  # by grid point
 
+    def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
+        return self.fill(task, point, lams, None)
+
     def _request(self, point: int, lams: np.ndarray, targets: Any) -> tuple[Any, list[Any]]:
         """What the core is asked at a grid point, and the penalty's form for each target."""
         job = self.job
@@ -150,12 +153,15 @@ class RowsBackend(_CoreBackend):
 
         return tuple(np.max(self.run(of_target, self.job.targets), axis=0))
 
-    def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
+    def fill(
+        self, task: Task, point: int, lams: np.ndarray, room: np.ndarray | None
+    ) -> Iterator[Paths]:
         job = self.job
         features = self.job.data.X.shape[1]
         outputs = (self._outputs,) * bool(job.data.outputs)
         for target in task.targets:
-            arrays = {s: self._allocate(job.splits[s].test, len(lams)) for s in task.splits}
+            own = room[..., target] if room is not None and job.n_targets else room
+            arrays = {s: self._allocate(s, len(lams), own) for s in task.splits}
             results = [core().Results(*each) for each in arrays.values()]
             self._call(task.splits, target, point, lams, results)
             for split, (summary, coef, _, z) in arrays.items():
@@ -167,10 +173,13 @@ class RowsBackend(_CoreBackend):
                 z = None if z is None else z.reshape(*z.shape[:2], *outputs)
                 yield Paths(split, range(target, target + 1), cells, predictor=z)
 
-    def _allocate(self, test: np.ndarray | None, count: int) -> tuple[Any, ...]:
+    def _allocate(self, split: int, count: int, room: np.ndarray | None) -> tuple[Any, ...]:
         """A summary, and the coefficients or else the held-out rows and their predictions."""
         summary = np.empty((count, _NUMBERS + self._outputs))
         features = self.job.data.X.shape[1]
+        test = self.job.splits[split].test
+        if room is not None and test is None:
+            return summary, room[split].reshape(count, -1), None, None
         if test is not None and not self.job.data.loss._couples_rows:
             size = count * len(test) * self._outputs * self.together
             if len(test) <= features or self.job.fitting(size, 2) == 2:
@@ -253,13 +262,18 @@ class GramBackend(_CoreBackend):
         results = [core().Results(summary, None, None, None) for summary in summaries]
         return self._call(self._whole(), self.job.targets, point, _NO_LAMS, results)
 
-    def solve(self, task: Task, point: int, lams: np.ndarray) -> Iterator[Paths]:
+    def fill(
+        self, task: Task, point: int, lams: np.ndarray, room: np.ndarray | None
+    ) -> Iterator[Paths]:
         job = self.job
         split = task.splits[0]
         system = self._moments.system(split) if split else self._whole()
         for targets in pieces(task.targets, self._width):
             summary = np.empty((len(targets), len(lams), _NUMBERS + 1))
-            coef = np.zeros((len(targets), len(lams), len(system.scale)))
+            if room is None or job.splits[split].test is not None:
+                coef = np.zeros((len(targets), len(lams), len(system.scale)))
+            else:
+                coef = np.atleast_3d(room[split]).transpose(2, 0, 1)[targets.start : targets.stop]
             results = [
                 core().Results(*each, None, None) for each in zip(summary, coef, strict=True)
             ]

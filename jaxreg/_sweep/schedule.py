@@ -133,7 +133,8 @@ class Schedule:
 
         def work(item: tuple[tuple[int, Task], slice]) -> None:
             (point, task), segment = item
-            solved = backend.solve(task, point, lams[point, orders[point, segment]])
+            own = lams[point, orders[point, segment]]
+            solved = backend.fill(task, point, own, tables.room(point, segment))
             # A lone task leaves the other threads free to score the paths that came together.
             while batch := list(itertools.islice(solved, backend.together)):
                 backend.run(functools.partial(tables.record, point, segment), batch)

@@ -76,6 +76,14 @@ class Tables:
         shape = *orders.shape, *scored_shape(job.data)  # the folds' predictors share a table
         self.held_out = np.full(shape, np.nan, self.scores.dtype) if keep else None
 
+    def room(self, point: int, segment: slice) -> np.ndarray | None:
+        """For `Backend.fill`, if the λ are sorted either way. It saves the pages of a copy."""
+        coef: np.ndarray = self.cells.coef[:, point]
+        steps = np.diff(self._orders[point])
+        if coef.dtype != np.float64 or np.any(steps != steps[:1]):
+            return None
+        return coef[:, :: steps[0] if len(steps) else 1][:, segment]
+
     def record(self, point: int, segment: slice, paths: Paths) -> None:
         job = self._job
         cells = paths.cells
@@ -95,7 +103,7 @@ class Tables:
                 self.held_out[rows] = held_out_predictor(job, paths, test)
             cells = cells._replace(coef=None, level=None)
         for table, values in zip(self.cells, cells, strict=True):
-            if values is not None:
+            if values is not None and not np.may_share_memory(table, values):
                 table[place] = values
 
     @property

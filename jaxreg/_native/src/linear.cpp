@@ -52,10 +52,11 @@ struct Request {
 // Where one problem's path goes. The summary has a row for each λ: the value, the residual, the
 // status, the steps, the multiplier, and then the intercepts. Coefficients must start as zeros.
 struct Results {
+  using Strided = nb::ndarray<double, nb::ndim<2>, nb::device::cpu>;
   static constexpr Index kNumbers = 5;  // before the intercepts
 
   Out<2> summary;
-  Maybe<Out<2>> coef;
+  Maybe<Strided> coef;
   Maybe<Array<const Index, 1>> held_out;
   Maybe<Out<3>> predictor;  // (λ, held-out rows, outputs)
 
@@ -79,7 +80,7 @@ struct Results {
     if (coef) {
       const Index size = Index(coef->shape(1));
       for (const Index e : problem.working) {
-        if (e < size && problem.w[e] != 0) coef->data()[k * size + e] = problem.w[e];
+        if (e < size && problem.w[e] != 0) (*coef)(k, e) = problem.w[e];
       }
     }
     if constexpr (std::is_same_v<Kind, RowProblem>) {
@@ -319,8 +320,8 @@ void bind_linear(nb::module_& module) {
       .def(nb::init<In<1>, double, Index, bool, std::shared_ptr<const Structure>, nb::object>(),
            any, any, any, any, maybe, maybe);
   nb::class_<Results>(module, "Results")
-      .def(nb::init<Out<2>, Maybe<Out<2>>, Maybe<Array<const Index, 1>>, Maybe<Out<3>>>(), given,
-           given_maybe, maybe, given_maybe);
+      .def(nb::init<Out<2>, Maybe<Results::Strided>, Maybe<Array<const Index, 1>>, Maybe<Out<3>>>(),
+           given, given_maybe, maybe, given_maybe);
   nb::class_<RowData>(module, "RowData")
       .def(nb::init<const Design&, const Loss&, Index, In<2>, Maybe<In<2>>, Maybe<In<2>>, In<3>,
                     Maybe<In<1>>, Maybe<In<1>>, bool, bool>(),
