@@ -4,9 +4,10 @@ Mai and Johansson (2020), "Anderson acceleration of proximal gradient methods".
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxreg._core.arrays import epsilon
+from jaxreg._core.arrays import epsilon, lead
 from jaxreg._solvers.problem import Problem
 
 
@@ -15,22 +16,26 @@ def record(problem: Problem, x: Array, gradient: Array, step: Array) -> Array:
     return jnp.stack([x, gradient, (x - problem.prox(x - step * gradient, step)) / step])
 
 
-def blend(records: Array) -> Array:
-    """The affine combination of ``records``, oldest first, that has the shortest step.
+def blend(records: Array, count: Array) -> tuple[Array, Array]:
+    """The point and the gradient of the affine combination of ``records`` with the shortest step.
 
-    Its gradient is exact for a quadratic loss, and costs no evaluation.
+    The records fill a ring, and ``count`` of them came before the latest. The gradient is exact for
+    a quadratic loss, and costs no evaluation.
     """
-    changes = records[-1] - records
-    # The last row is the last step itself, so one product gives both sides of the system.
-    steps = changes[:, 2].at[-1].set(records[-1, 2]).reshape(len(records), -1)
-    products = steps @ steps.T
-    system, wanted = products[:-1, :-1], products[:-1, -1:]
+    slots, latest = jnp.arange(len(records), dtype=count.dtype), count % len(records)
+    last, is_earlier = records[latest], (slots != latest) & (slots < count)
+    # The latest row is the last step itself, so one product gives both sides of the system.
+    steps = last[2] - jnp.where(lead(is_earlier, records[:, 2]), records[:, 2], 0)
+    steps = steps.reshape(len(records), -1)
+    products = jnp.where(is_earlier, steps @ steps.T, 0)
+    system = jnp.where(is_earlier[:, None], products, 0)
     ridge = jnp.where(system > 0, epsilon(system) ** 0.6 * system, 1)
-    factor = lax.linalg.cholesky(
-        system + ridge * jnp.eye(len(system), dtype=bool), symmetrize_input=False
-    )
+    # The solves read one triangle. To clear the other, as `cholesky` does, is slow to compile.
+    factor = lax.linalg.cholesky_p.bind(system + ridge * np.eye(len(records), dtype=bool))
+    weights = products[latest]
     for is_transposed in (False, True):
-        wanted = lax.linalg.triangular_solve(
-            factor, wanted, left_side=True, lower=True, transpose_a=is_transposed
+        weights = lax.linalg.triangular_solve(
+            factor, weights, left_side=True, lower=True, transpose_a=is_transposed
         )
-    return records[-1] - jnp.tensordot(wanted[:, 0], changes[:-1], 1)
+    x, gradient = last[:2] - jnp.tensordot(weights, last[:2] - records[:, :2], 1)
+    return x, gradient

@@ -7,7 +7,7 @@ problems"; O'Donoghue and Candès (2015), "Adaptive restart for accelerated grad
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxreg._core import checks
 from jaxreg._core.arrays import divide, epsilon, repeat_while, select, sums
@@ -26,7 +26,7 @@ class _GradientState(NamedTuple):
     previous: Array
     momentum: Array
     step: Array
-    records: Array | None  # of the last few points
+    records: Array | None  # of the last few points, in a ring
     ceiling: Array  # the objective at the start
     evaluation: tuple[Array, Array]
 
@@ -64,25 +64,23 @@ class ProximalGradient(Solver):
             object.__setattr__(self, "step_size", checked_step_size(self.step_size))
 
     def init(self, problem: Problem, params: Array) -> _GradientState:
-        value, gradient = problem.value_and_grad(params)
-        # The step that would take a linear loss to 0 has the right units; backtracking mends it.
-        guess = divide(jnp.abs(value), jnp.sum(gradient**2))
-        step, records = jnp.where((guess > 0) & (guess < jnp.inf), guess, 1), None
+        """The first step fills it in, so that the loss and the prox are not compiled here too."""
+        one, records = jnp.ones((), params.dtype), None
         if self.accelerate and self.anderson > 1 and self.step_size is None:
-            first = anderson.record(problem, params, gradient, step)
-            records = jnp.broadcast_to(first, (self.anderson, *first.shape))
-        ceiling, one = value + problem.penalty_value(params), jnp.ones_like(step)
-        return _GradientState(jnp.int32(0), params, one, step, records, ceiling, (value, gradient))
+            records = jnp.zeros((self.anderson, 3, *params.shape), params.dtype)
+        return _GradientState(jnp.int32(0), params, one, one, records, one, (one, params))
 
     def step(
         self, problem: Problem, params: Array, state: _GradientState
     ) -> tuple[Array, _GradientState]:
         point = Point(params, *problem.value_and_grad(params))
+        before = point.value + problem.penalty_value(params)
+        state = _updated(problem, point, before, state)
         momentum = (
             (1 + jnp.sqrt(1 + 4 * state.momentum**2)) / 2 if self.accelerate else state.momentum
         )
         ahead = params + (state.momentum - 1) / momentum * (params - state.previous)
-        end, is_blend = self._search(problem, point, ahead, state)
+        end, is_blend = self._search(problem, point, before, ahead, state)
         new, restarts = end.new, jnp.sum((end.origin.x - end.new.x) * (end.new.x - params)) > 0
         if self.step_size is None:
             # Momentum may climb, but never above the start.
@@ -90,32 +88,32 @@ class ProximalGradient(Solver):
             is_lost = (end.phase != _DONE) & jnp.isfinite(new.x).all()  # it ran out of trials
             new, restarts = select(overshot | is_lost, point, new), restarts | overshot
         momentum = jnp.where(is_blend, state.momentum, jnp.where(restarts, 1, momentum))
-        if (records := state.records) is not None:
-            latest = anderson.record(problem, new.x, new.gradient, end.step)
-            records = jnp.concatenate([records[1:], latest[None]])
         evaluation = new.value, new.gradient
         return new.x, _GradientState(
-            state.taken + 1, params, momentum, end.step, records, state.ceiling, evaluation
+            state.taken + 1, params, momentum, end.step, state.records, state.ceiling, evaluation
         )
 
     def last_evaluation(self, state: _GradientState) -> tuple[Array, Array]:
         return state.evaluation
 
     def _search(
-        self, problem: Problem, point: Point, ahead: Array, state: _GradientState
+        self, problem: Problem, point: Point, before: Array, ahead: Array, state: _GradientState
     ) -> tuple[_Backtracking, Array]:
         """Try the blend; else evaluate ``ahead``, and step from there. Also say if the blend held.
 
         One loop runs all the phases, so that the loss and the prox are compiled once.
         """
-        before = point.value + problem.penalty_value(point.x)
         phase, origin, step = _LEAD if self.accelerate else _DESCEND, point, state.step
         enough = -jnp.inf * jnp.ones_like(before)
         if state.records is not None:
-            x, gradient, _ = anderson.blend(state.records)
+            x, gradient = anderson.blend(state.records, state.taken)
             phase, origin = _BLEND, Point(x, point.value, gradient)  # its value is not read
             rounding = 4 * epsilon(before) * (jnp.abs(point.value) + jnp.abs(before))
-            enough = before - step * jnp.sum(state.records[-1, 2] ** 2) + rounding
+            enough = (
+                before
+                - step * jnp.sum(state.records[state.taken % self.anderson, 2] ** 2)
+                + rounding
+            )
         if self.step_size is not None:
             step = step_size_at(self.step_size, state.taken, point.x)
 
@@ -171,6 +169,21 @@ class ProjectedGradient(ProximalGradient):
                 "ProjectedGradient needs a constraint, such as jr.l2_ball(radius=1); for a "
                 "penalty use solver=jr.ProximalGradient()"
             )
+
+
+def _updated(
+    problem: Problem, point: Point, objective: Array, state: _GradientState
+) -> _GradientState:
+    """``state``, once it has seen the point from which a step sets out."""
+    is_first = state.taken == 0
+    # The step that would take a linear loss to 0 has the right units; backtracking mends it.
+    guess = divide(jnp.abs(point.value), jnp.sum(point.gradient**2))
+    step = jnp.where(is_first & (guess > 0) & (guess < jnp.inf), guess, state.step)
+    if (records := state.records) is not None:
+        latest = anderson.record(problem, point.x, point.gradient, step)
+        records = lax.dynamic_update_index_in_dim(records, latest, state.taken % len(records), 0)
+    ceiling = jnp.where(is_first, objective, state.ceiling)
+    return state._replace(step=step, records=records, ceiling=ceiling)
 
 
 def _is_finite(point: Point) -> Array:

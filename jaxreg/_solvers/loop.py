@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreg._core.arrays import apply_if, conform, epsilon, flat, norm
+from jaxreg._core.arrays import apply_if, conform, epsilon, flat, norm, select
 from jaxreg._core.module import Module, PyTree
 from jaxreg._core.status import Status, status_of, unfinished
 from jaxreg._solvers.implicit import as_minimizer
@@ -89,6 +89,8 @@ class _Stage(NamedTuple):
     goal: Array  # or the residual
     verdict: Array  # the residual, after the audit
     is_unbounded: Array
+    before: Array  # the objective at the start
+    size: Array  # of its terms
 
 
 def set_out(
@@ -191,8 +193,13 @@ def run(
             calibration = if_watched(lambda _: judged.calibrate(state.point), last.calibration)
         state = judge(state, calibration)
         verdict = judged.audit(state.point, calibration, state.residual, tol)
+        height = problem.objective(state.point)
+        # A start outside the constraints may be far below the optimum.
+        first = jnp.where(measure.is_feasible(state.point), height, jnp.inf)
+        opening = first, jnp.abs(state.point.value) + jnp.abs(first)
+        before, size = select(last.until < 0, opening, (last.before, last.size))
         if problem.is_fixed:
-            verdict = jnp.maximum(verdict, ascent(before, size, problem.objective(state.point)))
+            verdict = jnp.maximum(verdict, ascent(before, size, height))
         # A point that the audit refutes needs a smaller residual before it is audited again.
         tighter = state.residual * jnp.minimum(jnp.sqrt(tol / verdict), 0.25)
         until = jnp.minimum(2 * progress.steps + 4, last_step)
@@ -200,9 +207,11 @@ def run(
             residuals = state.log.residual.at[progress.steps - start.steps].set(verdict)
             state = state._replace(log=state.log._replace(residual=residuals))
         goal = jnp.where(verdict > state.residual, tighter, tol)
-        return _Stage(state, calibration, until, goal, verdict, is_unbounded(last, state, verdict))
+        has_failed = (tol > 0) & ~(verdict <= tol) & ~(height > before)
+        has_no_bound = is_unbounded(last, state, height, has_failed)
+        return _Stage(state, calibration, until, goal, verdict, has_no_bound, before, size)
 
-    def is_unbounded(last: _Stage, state: _LoopState, verdict: Array) -> Array:
+    def is_unbounded(last: _Stage, state: _LoopState, height: Array, has_failed: Array) -> Array:
         """A run that may yet reach a local minimum is left to go on."""
         if not (seeks_bound and problem.is_fixed):
             return last.is_unbounded
@@ -211,9 +220,8 @@ def run(
             point = problem.at(x)
             return jnp.where(measure.is_feasible(point), problem.objective(point), jnp.inf)
 
-        x, height = state.point.x, problem.objective(state.point)
+        x = state.point.x
         is_over = ~is_going(state, 0, last_step) | has_run_away(last.state.point.x, x, height)
-        has_failed = (tol > 0) & ~(verdict <= tol) & ~(height > before)
         return falls_forever(height_at, x, height, is_over & has_failed)
 
     def needs_a_stage(last: _Stage) -> Any:
@@ -221,11 +229,10 @@ def run(
         is_hopeless = measure.is_infeasible(last.verdict) | last.is_unbounded
         return (last.until < 0) | (can_improve & ~is_hopeless)
 
-    first = evaluate(start)
-    # A start outside the constraints may be far below the optimum.
-    before = jnp.where(measure.is_feasible(first), problem.objective(first), jnp.inf)
-    size = jnp.abs(first.value) + jnp.abs(before)
-    state = _LoopState(start, first, first.value, None)
+    # The first stage evaluates a reported point anew, so until then any values will do.
+    first = (None if watch.log_length else reported(start)) or evaluate(start)
+    zero = jnp.zeros_like(first.value)
+    state = _LoopState(start, first, zero, None)
     if watch.log_length:
         entry = entry_of(state)
         blank = jax.tree.map(
@@ -234,9 +241,9 @@ def run(
         state = note(state._replace(log=blank), entry)
     # A first stage of no steps calibrates, so that the probes are compiled only once.
     opening = _Stage(
-        state, jnp.zeros_like(start.x), jnp.int32(-1), first.value, first.value, jnp.array(False)
+        state, jnp.zeros_like(start.x), jnp.int32(-1), zero, zero, jnp.array(False), zero, zero
     )
-    state, *_, verdict, has_no_bound = lax.while_loop(needs_a_stage, stage, opening)
+    state, *_, verdict, has_no_bound, before, _ = lax.while_loop(needs_a_stage, stage, opening)
     is_stuck, answer = state.residual <= epsilon(start.x), answer_of(end := state.progress)
 
     def conclude(state: _LoopState) -> _LoopState:
