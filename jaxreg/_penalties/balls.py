@@ -47,7 +47,21 @@ class L2Ball(Ball):
         return norm(dual)
 
     def even_prox(self, params: PyTree, step: Array, strength: Array) -> PyTree:
-        return Layout.of(params).unpack(self.project(flat(params), step))
+        x, limit = flat(params), self.limit
+        factor = rescaling(jnp.max(jnp.abs(x), initial=0))
+        squares = jnp.sum(jnp.square(factor * x))
+        is_outside = (sqrt(squares) / factor > limit) & (limit > 0)
+        # Stand-ins keep the unused branch, and so every derivative, finite.
+        direction = factor * jnp.where(is_outside, x, 0) / sqrt(jnp.where(is_outside, squares, 1))
+        surface = jnp.where(is_outside, limit, 1) * direction
+        return Layout.of(params).unpack(jnp.where(is_outside, surface, self.if_inside(x)))
+
+    def contains(self, x: Array, slack: float) -> Array:
+        # In the limit's units, a square that overflows or vanishes does not change the answer.
+        limit = self.limit.astype(x.dtype)
+        factor = rescaling(limit)
+        length: Array = sqrt(jnp.sum(jnp.square(factor * x)))
+        return length <= factor * limit * (1 + slack)
 
     def onto_surface(self, x: Array, steps: Array, limit: Array) -> Array:
         # The projection is limit·u / (c + steps·μ), for u = x/‖x‖ and c = limit/‖x‖: in these
@@ -58,10 +72,8 @@ class L2Ball(Ball):
             return mu + (length - 1) / jnp.sum((shrunk / length) ** 2 * steps / (c + steps * mu))
 
         factor = rescaling(jnp.max(jnp.abs(x)))
-        length = norm(factor * x)
+        length: Array = sqrt(jnp.sum(jnp.square(factor * x)))
         u, c = factor * x / length, factor * limit / length
-        if steps.ndim == 0:
-            return limit * u
         fixed = lax.stop_gradient((u, c, steps))
         mu, _ = repeat_while(
             lambda mu: norm(fixed[0] / (fixed[1] + fixed[2] * mu)) > 1 + epsilon(x) ** 0.5,

@@ -76,8 +76,11 @@ class Ball(Bounded):
         outside = (self.size(x) > limit) & (limit > 0)
         # Stand-ins keep the unused branch, and so every derivative, finite.
         surface = self.onto_surface(jnp.where(outside, x, 2), steps, jnp.where(outside, limit, 1))
-        inside = jnp.where(limit > 0, x, jnp.where(limit == 0, 0, jnp.nan))
-        return jnp.where(outside, surface, inside)
+        return jnp.where(outside, surface, self.if_inside(x))
+
+    def if_inside(self, x: Array) -> Array:
+        """The projection, unless x lies outside a ball of positive radius."""
+        return jnp.where(self.limit > 0, x, jnp.where(self.limit == 0, 0, jnp.nan))
 
     def conjugate(self, dual: PyTree, strength: Array) -> tuple[float, Array]:
         return 1.0, jnp.where(
