@@ -4,6 +4,7 @@ Where they are too few to keep a device busy, each path is cut into segments tha
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,13 +13,14 @@ from jax import Array, lax
 
 from jaxreg._backend import Cells, Job, padded
 from jaxreg._core.arrays import divide, epsilon, sqrt
+from jaxreg._core.module import PyTree
 from jaxreg._core.precise import rounded_size
 from jaxreg._core.status import status_of
 from jaxreg._designs.system import System
 from jaxreg._newton.certificate import Magnitudes, first_order_gap
 from jaxreg._newton.hessian import Unfactored
 from jaxreg._newton.lanes import scaled_penalty
-from jaxreg._newton.method import Control, along_path
+from jaxreg._newton.method import Control, Result, along_path
 from jaxreg._newton.quadratic import Minimum, Quadratic, minimize_quadratic, minimize_steadily
 from jaxreg._newton.steps import on_line
 from jaxreg._penalties.composite import Composite
@@ -69,13 +71,13 @@ def solve_systems(
             norms = sqrt(hessian.diagonal)
             sizes = Magnitudes(norms, slope, rounding, one, yy / 2, jnp.int32(2))
             quadratic = Quadratic(hessian, jnp.zeros_like(yx), -yx, sizes)
-            segments = jax.vmap(lambda lams: _along(quadratic, own, flattest, lams, *limits))(cut)
+            segments = _for_each(lambda lams: _along(quadratic, own, flattest, lams, *limits), cut)
             path: tuple[Minimum, Array] = jax.tree.map(
                 lambda values: values.reshape(-1, *values.shape[2:])[: len(lams)], segments
             )
             return path
 
-        best, value = jax.vmap(of_target, out_axes=1)(targets, yx, yy)
+        best, value = _for_each(of_target, targets, yx, yy, axis=1)
         coef = best.w / system.scale
         level = system.level - coef @ system.rest
         coef = coef.swapaxes(1, 2)
@@ -86,7 +88,16 @@ def solve_systems(
         residual = jnp.minimum(residual, 1)
         return Cells(coef, level, value, residual, status_of(residual, tol), best.rounds)
 
-    return jax.vmap(of_split)(systems)
+    return _for_each(of_split, systems)
+
+
+def _for_each(function: Callable[..., Result], *arguments: PyTree, axis: int = 0) -> Result:
+    """``jax.vmap``, unless there is one entry. Each level of it traces nested loops many times."""
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.vmap(function, out_axes=axis)(*arguments)
+    found = function(*jax.tree.map(lambda values: values[0], arguments))
+    stacked: Result = jax.tree.map(lambda values: jnp.expand_dims(values, axis), found)
+    return stacked
 
 
 def _along(
@@ -149,9 +160,14 @@ def _largest_eigenvalue(matrix: Array) -> Array:
 
     A GPU takes eigenvalues one matrix at a time, and slowly; this takes only products.
     """
-    bound = jnp.ones((), matrix.dtype)
-    for k in range(_SQUARINGS + 1):
-        size = jnp.linalg.norm(matrix)
-        bound = bound * size ** (0.5**k)
-        matrix = (matrix / size) @ (matrix / size)
+
+    def square(unit: Array, _: None) -> tuple[Array, Array]:
+        power = unit @ unit
+        size = jnp.linalg.norm(power)
+        return power / size, size
+
+    first = jnp.linalg.norm(matrix)
+    _, sizes = lax.scan(square, matrix / first, length=_SQUARINGS)
+    roots = 0.5 ** jnp.arange(1, _SQUARINGS + 1, dtype=first.dtype)
+    bound: Array = first * jnp.prod(sizes**roots)
     return bound
