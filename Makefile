@@ -37,7 +37,7 @@ sanitized-tests: $(VENV)/with-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 JAXREG_CORE=$(VARIANT) \
 	$(BIN)/python -m pytest -q --capture=sys $(or $(ARGS),tests/test_native.py tests/test_loops.py tests/test_wide.py \
-		tests/test_routes.py tests/test_ordinal.py tests/test_operators.py tests/test_support_vector_regression.py)
+		tests/test_kinds_of_data.py tests/test_routes.py tests/test_ordinal.py tests/test_operators.py tests/test_support_vector_regression.py)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

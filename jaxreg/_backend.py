@@ -55,6 +55,7 @@ class Job:
     starts: np.ndarray | None = None  # or a guess for each grid point, which a backend may use
     sweeps_bound: bool = False  # whether λ scales a set's bound rather than the strengths
     wants_squared_error: bool = False  # the score, which the held-out rows' moments can give
+    wants_deviance: bool = False  # the score, which the core's own loss can give
     is_checkpointed: bool = False
     score: PureScore | None = None  # the same score, where a program can apply it
 
@@ -167,7 +168,7 @@ class Paths(NamedTuple):
     centre: Numbers | None = None  # of X; without one, ``cells.level`` is the intercept
     squared_error: np.ndarray | None = None  # of the held-out rows
     predictor: np.ndarray | None = None  # the held-out rows' z, less their offset
-    score: np.ndarray | None = None  # what `Job.score` gave
+    score: np.ndarray | None = None  # what `Job.score` gave, or the deviance if that is wanted
 
     @property
     def intercept(self) -> np.ndarray:

@@ -153,3 +153,14 @@ def test_each_target_and_lam_lands_in_its_own_place(shape, order):
         one = jr.path(X, Y[:, k], penalty=jr.l1(), lams=lams)
         assert_optimal(one, X, Y[:, k], "squared")
         close(both.coef[..., k], one.coef)
+
+
+@pytest.mark.parametrize("loss", ["logistic", "poisson", "gamma", jr.losses.Tweedie(1.3)], ids=str)
+def test_the_cores_deviance_is_that_of_the_held_out_predictions(loss):
+    X, y, offset, weights = table("logistic" if loss == "logistic" else "poisson")
+    y, folds = y + 0.5 * (loss == "gamma"), np.arange(len(y)) % 4
+    arguments = X, y, loss, jr.l1(), np.geomspace(0.05, 0.002, 5), folds
+    options = {"offset": offset, "sample_weight": weights * (folds > 0)}
+    found, kept = (jr.cross_validate(*arguments, keep=keep, **options) for keep in (False, True))
+    assert np.isnan(found.scores[0]).all()
+    close(found.scores[1:], kept.scores[1:], 1e-12)

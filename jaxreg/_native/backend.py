@@ -26,6 +26,8 @@ _WIDEST_TOGETHER = 1024  # features, since they also share a Hessian
 _MOST_TARGETS = 32  # in one call on a Gram matrix
 _PER_COEFFICIENT = 24  # numbers that one problem keeps, at least
 _FEWER = "drop the columns that are empty or rare, or hash them into fewer"
+# NumPy's exponentials would take a tenth of a sweep, so the core finds these held-out deviances.
+_SCORED = losses.Logistic, losses.Poisson, losses.Gamma, losses.Tweedie
 _NO_LAMS = np.empty(0)  # asks the core for the scales of λ instead
 _NUMBERS = (
     5  # in a summary, before the intercepts: the value, residual, status, steps and multiplier
@@ -164,27 +166,37 @@ class RowsBackend(_CoreBackend):
             arrays = {s: self._allocate(s, len(lams), own) for s in task.splits}
             results = [core().Results(*each) for each in arrays.values()]
             self._call(task.splits, target, point, lams, results)
-            for split, (summary, coef, _, z) in arrays.items():
+            for split, (summary, coef, test, z, shares, mean_loss) in arrays.items():
                 numbers = summary.T[..., None] if job.n_targets else summary.T
                 coef = None if coef is None else coef.reshape(-1, features, *outputs)
                 cells = self._cells(
                     point, coef, numbers, summary[:, _NUMBERS:].reshape(-1, *outputs)
                 )
                 z = None if z is None else z.reshape(*z.shape[:2], *outputs)
-                yield Paths(split, range(target, target + 1), cells, predictor=z)
+                score = None
+                if mean_loss is not None:
+                    least = job.data.loss._least(job.data.y[test].astype(float))
+                    score = 2 * (mean_loss - np.sum(shares * least))
+                yield Paths(split, range(target, target + 1), cells, predictor=z, score=score)
 
     def _allocate(self, split: int, count: int, room: np.ndarray | None) -> tuple[Any, ...]:
-        """A summary, and the coefficients or else the held-out rows and their predictions."""
+        """The fields of the core's `Results`. A fold gets the least that its score needs."""
+        job = self.job
+        data = job.data
         summary = np.empty((count, _NUMBERS + self._outputs))
-        features = self.job.data.X.shape[1]
-        test = self.job.splits[split].test
-        if room is not None and test is None:
-            return summary, room[split].reshape(count, -1), None, None
-        if test is not None and not self.job.data.loss._couples_rows:
+        features = data.X.shape[1]
+        test = job.splits[split].test
+        if test is not None and not data.loss._couples_rows:
+            is_scored = job.wants_deviance and type(data.loss) in _SCORED and not data.outputs
+            if is_scored and len(used := test[data.weights[test] > 0]):
+                shares = np.asarray(data.weights[used], float)
+                return summary, None, used, None, shares / shares.sum(), np.empty(count)
             size = count * len(test) * self._outputs * self.together
-            if len(test) <= features or self.job.fitting(size, 2) == 2:
-                return summary, None, test, np.empty((count, len(test), self._outputs))
-        return summary, np.zeros((count, features * self._outputs)), None, None
+            if len(test) <= features or job.fitting(size, 2) == 2:
+                return summary, None, test, np.empty((count, len(test), self._outputs)), None, None
+        shape = count, features * self._outputs
+        coef = np.zeros(shape) if room is None or test is not None else room[split]
+        return summary, coef.reshape(shape), None, None, None, None
 
     def _call(self, splits: range, target: int, point: int, lams: np.ndarray, results: Any) -> Any:
         job = self.job

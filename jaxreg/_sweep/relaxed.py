@@ -36,7 +36,9 @@ class RelaxedBackend(Backend):
         # A split that holds nothing out is sure to give its coefficients.
         splits = [Split(split.repeats) for split in job.splits]
         self._inner = choose_backend(
-            dataclasses.replace(job, splits=splits, wants_squared_error=False, score=None)
+            dataclasses.replace(
+                job, splits=splits, wants_squared_error=False, wants_deviance=False, score=None
+            )
         )
         if self._inner.uses_xla and any(each.splits for each in job.resolved):
             raise ValueError(

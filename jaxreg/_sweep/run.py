@@ -125,6 +125,7 @@ def _job(
         return job
     return dataclasses.replace(
         job,
+        wants_deviance=score == Score("deviance"),
         wants_squared_error=score.is_squared_error(data.loss),
         score=score.as_pure(data.boundary.cast(data.loss)),
     )

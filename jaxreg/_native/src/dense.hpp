@@ -162,7 +162,7 @@ class Dense final : public Design {
   }
 
   template <class Entry>
-  bool copy_tile(Index top, Index left, Entry entry, double* tile) {
+  bool copy_tile(Index top, Index left, const Entry& entry, double* tile) {
     const Index size = panel(top), real = std::min(size, rows - top);
     const Index right = std::min(left + kStrip, columns);
     for (Index i = 0; i < real; i += 8) {  // whole cache lines, in either order of X

@@ -59,15 +59,20 @@ struct Results {
   Maybe<Strided> coef;
   Maybe<Array<const Index, 1>> held_out;
   Maybe<Out<3>> predictor;  // (λ, held-out rows, outputs)
+  Maybe<In<1>> shares;      // or else the held-out rows' weights,
+  Maybe<Out<1>> losses;     // for their mean loss at each λ
 
   void check(const Request& request, Index features, Index outputs, Index rows) const {
     const Index count = Index(request.lams.size());
     require_shape(summary, {count, kNumbers + outputs}, "summary");
     require_shape(coef, {count, features * outputs}, "coef");
-    require(held_out.has_value() == predictor.has_value(), "predictor");
+    require(held_out.has_value() == (predictor || losses), "predictor");
+    require(shares.has_value() == losses.has_value() && !(losses && outputs > 1), "losses");
     if (!held_out) return;
     require_below(flat(*held_out), 0, rows, "held_out");
     require_shape(predictor, {count, Index(held_out->size()), outputs}, "predictor");
+    require_shape(shares, {Index(held_out->size())}, "shares");
+    require_shape(losses, {count}, "losses");
   }
 
   template <class Kind>
@@ -85,6 +90,7 @@ struct Results {
     }
     if constexpr (std::is_same_v<Kind, RowProblem>) {
       if (predictor) problem.predict_held_out(predictor->data() + k * predictor->stride(0));
+      if (losses) (*losses)(k) = problem.held_out_loss(data(shares));
     }
   }
 };
@@ -174,7 +180,10 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
   require_shape(weights, {count, sets, X.rows}, "weights");
   require_shape(intercepts, {outputs}, "intercepts");
   require_shape(start, {features * outputs}, "start");
-  for (const Results& each : results) each.check(request, features, outputs, X.rows);
+  for (const Results& each : results) {
+    each.check(request, features, outputs, X.rows);
+    require(!each.losses || (loss.is_additive && !loss.is_kinked), "losses");
+  }
   const Terms terms = read_terms(form, features * outputs);
 
   Scales scales;
@@ -279,9 +288,10 @@ void make_dense(Dense* self, const nb::ndarray<const T, nb::ndim<2>, nb::device:
       new (self) Dense(rows, Index(X.shape(1)), entry, how);
     });
   };
-  const T* const first = X.data();
-  if (across == 1) return make([=](Index i, Index j) { return double(first[i * down + j]); });
-  make([=](Index i, Index j) { return double(first[i * down + j * across]); });
+  // A design that waits keeps this function, and with it X.
+  if (across == 1)
+    return make([X, down](Index i, Index j) { return double(X.data()[i * down + j]); });
+  make([=, first = X.data()](Index i, Index j) { return double(first[i * down + j * across]); });
 }
 
 void make_sparse(Sparse* self, Index rows, const Array<const Index, 1>& starts,
@@ -306,10 +316,8 @@ void bind_linear(nb::module_& module) {
       .def_rw("threads", &Design::threads)
       .def_prop_ro("extremes", &Design::extremes);
   nb::class_<Dense, Design>(module, "Dense")
-      .def("__init__", make_dense<double>, given, maybe, maybe, any, "may_sort"_a = false,
-           nb::keep_alive<1, 2>())
-      .def("__init__", make_dense<float>, given, maybe, maybe, any, "may_sort"_a = false,
-           nb::keep_alive<1, 2>());
+      .def("__init__", make_dense<double>, given, maybe, maybe, any, "may_sort"_a = false)
+      .def("__init__", make_dense<float>, given, maybe, maybe, any, "may_sort"_a = false);
   nb::class_<Sparse, Design>(module, "Sparse")
       .def("__init__", make_sparse, any, any, any, any, maybe)
       .def_prop_ro("is_tall", &Sparse::is_tall);
@@ -320,8 +328,10 @@ void bind_linear(nb::module_& module) {
       .def(nb::init<In<1>, double, Index, bool, std::shared_ptr<const Structure>, nb::object>(),
            any, any, any, any, maybe, maybe);
   nb::class_<Results>(module, "Results")
-      .def(nb::init<Out<2>, Maybe<Results::Strided>, Maybe<Array<const Index, 1>>, Maybe<Out<3>>>(),
-           given, given_maybe, maybe, given_maybe);
+      .def(nb::init<Out<2>, Maybe<Results::Strided>, Maybe<Array<const Index, 1>>, Maybe<Out<3>>,
+                    Maybe<In<1>>, Maybe<Out<1>>>(),
+           given, given_maybe, maybe, given_maybe, "shares"_a = nb::none(),
+           "losses"_a.noconvert() = nb::none());
   nb::class_<RowData>(module, "RowData")
       .def(nb::init<const Design&, const Loss&, Index, In<2>, Maybe<In<2>>, Maybe<In<2>>, In<3>,
                     Maybe<In<1>>, Maybe<In<1>>, bool, bool>(),

@@ -306,6 +306,21 @@ class RowProblem final : public Problem {
   void predict_held_out(double* out) const {
     for (const auto& [at, shift] : held_out_) *out++ = z_[at] + shift;
   }
+  // Under an additive loss of one output.
+  double held_out_loss(const double* shares) const {
+    const Index count = std::ssize(held_out_), size = padded(count);
+    Values weights(size, 0.0), y = weights, z = weights, r(size), h(size);
+    std::copy_n(shares, count, weights.data());
+    for (Index a = 0; a < count; ++a) {
+      y[a] = data_.y[held_out_[a].first];
+      z[a] = z_[held_out_[a].first];
+    }
+    Sums total;
+    const Rows own{size,     1,       1, size,     size,     weights.data(), y.data(),
+                   z.data(), nullptr, 0, r.data(), h.data(), &total};
+    loss.expand({&own, 1});
+    return total.value;
+  }
 
  private:
   // Beyond this support, conjugate gradients on the classes' blocks beat a factor of the whole.
