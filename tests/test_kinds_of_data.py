@@ -109,7 +109,7 @@ def test_a_wide_design_keeps_its_source_alive():
 
 @pytest.mark.parametrize("rho", [0, 0.9999])
 @pytest.mark.parametrize("shape", [(3000, 30), (60, 200)], ids=str)
-def test_a_folds_predictions_are_right_to_six_digits(shape, rho):
+def test_a_folds_score_is_right_to_six_digits(shape, rho):
     rng = np.random.default_rng(1)
     X = rho**0.5 * rng.normal(size=(shape[0], 1)) + (1 - rho) ** 0.5 * rng.normal(size=shape)
     y = (X[:, :10].sum(axis=1) / 4 + rng.logistic(size=len(X)) > 0).astype(float)
@@ -121,9 +121,8 @@ def test_a_folds_predictions_are_right_to_six_digits(shape, rho):
         np.geomspace(0.1, 1e-4, 20),
         np.arange(len(y)) % 10,
     )
-    found, wanted = (jr.cross_validate(*arguments, tol=tol, keep=True) for tol in (None, 1e-12))
-    close(found.held_out, wanted.held_out, 1e-6)
-    close(found.scores, wanted.scores, 1e-6)
+    found, wanted = (jr.cross_validate(*arguments, tol=tol) for tol in (None, 1e-12))
+    np.testing.assert_allclose(found.scores, wanted.scores, rtol=1e-6)
     close(found.path.coef, wanted.path.coef, 1e-6)
 
 
@@ -160,7 +159,7 @@ def test_the_cores_deviance_is_that_of_the_held_out_predictions(loss):
     X, y, offset, weights = table("logistic" if loss == "logistic" else "poisson")
     y, folds = y + 0.5 * (loss == "gamma"), np.arange(len(y)) % 4
     arguments = X, y, loss, jr.l1(), np.geomspace(0.05, 0.002, 5), folds
-    options = {"offset": offset, "sample_weight": weights * (folds > 0)}
+    options = {"offset": offset, "sample_weight": weights * (folds > 0), "tol": 1e-13}
     found, kept = (jr.cross_validate(*arguments, keep=keep, **options) for keep in (False, True))
     assert np.isnan(found.scores[0]).all()
     close(found.scores[1:], kept.scores[1:], 1e-12)

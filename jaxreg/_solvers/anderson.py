@@ -30,8 +30,9 @@ def blend(records: Array, count: Array) -> tuple[Array, Array]:
     products = jnp.where(is_earlier, steps @ steps.T, 0)
     system = jnp.where(is_earlier[:, None], products, 0)
     ridge = jnp.where(system > 0, epsilon(system) ** 0.6 * system, 1)
-    # The solves read one triangle. To clear the other, as `cholesky` does, is slow to compile.
-    factor = lax.linalg.cholesky_p.bind(system + ridge * np.eye(len(records), dtype=bool))
+    factor = lax.linalg.cholesky(
+        system + ridge * np.eye(len(records), dtype=bool), symmetrize_input=False
+    )
     weights = products[latest]
     for is_transposed in (False, True):
         weights = lax.linalg.triangular_solve(

@@ -221,6 +221,7 @@ Scales solve_rows(const RowData& given, const Form& form, const Request& request
       if (request.structure) scale = moments.scale;
       batch[b] = &problems[b].emplace(shared, std::move(moments), terms, data(start));
       if (const auto& rows = results[b].held_out) batch[b]->hold_out(flat(*rows));
+      batch[b]->is_only_scored = results[b].losses.has_value();
     });
     if (request.structure) {
       const bool is_alike = loss.is_quadratic && sets == 1;

@@ -433,9 +433,9 @@ class Newton {
   double exact_value() const { return p_.sums.exact + p_.penalty.value(p_.working, p_.w); }
   double row_gap() const { return p_.loss.is_kinked ? divide(p_.sums.gap, exact_value()) : 0; }
   // The KKT residual, as it counts toward tol. It is there for the coefficients' last digits, which
-  // a fold does not return. After steps with a factor, its predictions are about as near as this.
+  // a score does not need. After steps with a factor, the score is about as near as this.
   double lack() const {
-    const bool is_lenient = p_.is_fold && is_direct_;
+    const bool is_lenient = p_.is_only_scored && is_direct_;
     return is_lenient ? kkt_ * std::clamp(goal_.tol / kFoldResidual, kFoldShare, 1.0) : kkt_;
   }
   double residual_so_far() {

@@ -142,11 +142,11 @@ class Problem {
   Index threads = 1;               // that the problems of its batch may be shared among
   Index shrinkable = -1;           // the intercept, if it is the only one
   double least = 0, null_excess = 0, offset_size = 0, terms = 0;
-  double width = 0;           // of the envelope
-  bool has_lanes = false;     // whether `LaneSteps` makes its rough steps
-  bool has_products = false;  // whether its Hessian can be applied, roughly, without forming it
-  bool is_single = false;     // whether the results are returned in float32
-  bool is_fold = false;       // whether only its predictions are returned
+  double width = 0;             // of the envelope
+  bool has_lanes = false;       // whether `LaneSteps` makes its rough steps
+  bool has_products = false;    // whether its Hessian can be applied, roughly, without forming it
+  bool is_single = false;       // whether the results are returned in float32
+  bool is_only_scored = false;  // whether a mean held-out loss is all that is returned
 };
 
 // The squared loss ½·wᵀ·xx·w − yxᵀ·w + ½·yy, with the intercept eliminated.

@@ -293,9 +293,8 @@ class RowProblem final : public Problem {
   double offset(Index row) const { return data_.offset.empty() ? 0 : data_.offset[row]; }
   void set_multipliers(Values slopes) { multipliers_ = std::move(slopes); }
 
-  // Makes it a fold, which returns the linear predictors of these rows of X, less their offset.
+  // Makes it a fold. It gives the linear predictors of these rows of X, less their offset.
   void hold_out(List rows) {
-    is_fold = true;
     for (const Index row : rows) {
       for (Index k = 0; k < outputs; ++k) {
         const Index at = k * n_ + X_.place(row);
