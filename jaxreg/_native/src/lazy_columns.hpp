@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 
 #include "design.hpp"
@@ -13,8 +14,8 @@ class LazyColumns {
  public:
   // `entry(i, j)` reads X, which must outlast this, and is quick along a row.
   template <class Entry>
-  LazyColumns(const Design& X, Entry entry) : length_(X.length), copies_(X.columns) {
-    values_.resize(X.length * X.columns);
+  LazyColumns(const Design& X, Entry entry)
+      : length_(X.length), values_(new Vec[X.length * X.columns / kWidth]), copies_(X.columns) {
     const Index rows = X.rows, features = X.columns - 1;
     const double* const centre = X.centre.data();
     read_ = [=](Index j, double* x) {
@@ -58,7 +59,7 @@ class LazyColumns {
   const double* copy(Index j) {
     const std::scoped_lock turn(lock_);
     if (const double* const x = copies_[j]) return x;
-    double* const x = &values_[length_ * count_++];
+    double* const x = reinterpret_cast<double*>(values_.get()) + length_ * count_++;
     std::fill_n(x, length_, 0.0);
     read_(j, x);
     return copies_[j] = x;
@@ -66,7 +67,7 @@ class LazyColumns {
 
   Index length_, count_ = 0;
   std::function<void(Index, double*)> read_;
-  Values values_;
+  std::unique_ptr<Vec[]> values_;  // not in huge pages, since little of it is touched
   std::vector<std::atomic<const double*>> copies_;
   std::mutex lock_;
 };
