@@ -17,11 +17,13 @@ def blas_threads(most: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if _turn.acquire(blocking=False):
             stack.callback(_turn.release)
-            allowed = min([most, *(library["num_threads"] for library in _libraries().info())])
-            stack.enter_context(_libraries().limit(limits=allowed))
+            for library in _libraries():
+                if (threads := library.get_num_threads()) > most:
+                    stack.callback(library.set_num_threads, threads)
+                    library.set_num_threads(most)
         yield
 
 
 @functools.cache  # the search takes some 20 ms
 def _libraries() -> Any:
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers

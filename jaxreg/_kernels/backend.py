@@ -51,6 +51,7 @@ class KernelBackend(Backend):
         X = np.asarray(data.X) if data.is_dense else data.X.tocsr()
         with jax.enable_x64(True):  # for a user's kernel
             self.matrix = KernelMatrix(kernel._for(X, data.weights), X, job.resources.memory)
+        self.matrix.is_shared = len(self.tasks()) * len(job.penalties) > 1
         self.basis = self.matrix.basis
 
     def tasks(self) -> list[Task]:

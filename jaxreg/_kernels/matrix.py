@@ -15,6 +15,7 @@ from jaxreg._native.library import core
 
 _BLOCK = 2**18  # entries computed at once, which stay in the processor's cache
 _BATCH = 48  # rows stored at once
+_BLOCK_COST = 2  # of an entry that is used once, in those of new rows
 _MOST_EXTENDED = 2**27  # products in extended precision, which take about a second
 EXTENDED_GAIN = float(np.finfo(np.longdouble).eps / np.finfo(float).eps)  # 1 on some processors
 
@@ -58,6 +59,8 @@ def _blocks(rows: int, width: int) -> Iterator[slice]:
 
 class KernelMatrix:
     """Stored rows are computed on first use, so a fit pays for little but its support vectors."""
+
+    is_shared = False  # by tasks that run side by side
 
     def __init__(self, kernel: Kernel, X: Any, memory: float) -> None:
         n_rows, is_given = X.shape[0], kernel.kind == "precomputed"
@@ -108,9 +111,12 @@ class KernelMatrix:
 
     def holding(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A matrix, and the rows and columns of it that are K[rows][:, rows]."""
-        if self._stored is None:
-            every = np.arange(len(rows))
-            return np.require(self.among(rows), float, ["C", "A"]), every, every
+        # Many of the rows will never move, so a few new ones already cost more than the block.
+        # Tasks that share the store must not round by which of them came first.
+        new = 0 if self.is_shared else np.count_nonzero(self._slots[rows] < 0) * len(self._slots)
+        if self._stored is None or new > _BLOCK_COST * len(rows) ** 2:
+            every, block = np.arange(len(rows)), self.basis.against(rows)(self._X[rows])
+            return np.require(block, float, ["C", "A"]), every, every
         return self._stored, self._fetch(rows), rows
 
     def times(self, coef: np.ndarray) -> Any:
