@@ -92,6 +92,12 @@ def _free_compiled_code():
 
 
 @pytest.fixture
+def rng():
+    """A test's own draws. From a shared generator they would depend on which tests ran before."""
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

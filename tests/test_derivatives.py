@@ -10,7 +10,6 @@ from support import N, P, close, least_squares, problem
 
 import jaxreg as jr
 
-RNG = np.random.default_rng(0)
 X, Y = problem()
 C = np.array([2, -1, 0.1, 0])
 DIAGONAL = 2 * np.eye(4), 2 * C
@@ -26,7 +25,8 @@ def by_fit(penalty, X, y):
 
 def check_derivatives(function, *point, second=False):
     """Reverse mode against finite differences in each argument; then forward over reverse."""
-    turns = [x * RNG.normal(size=np.shape(x)) for x in point]
+    rng = np.random.default_rng(0)
+    turns = [x * rng.normal(size=np.shape(x)) for x in point]
     evaluate = jax.value_and_grad(function, tuple(range(len(point))))
     both = jax.jit(
         lambda *x: jax.jvp(evaluate, x, tuple(turns)) if second else (evaluate(*x), None)
@@ -110,7 +110,7 @@ def test_minimize_in_the_penalty_the_data_and_a_closure(penalty, strength, x64):
     ],
     ids=["squared", "poisson", "multinomial"],
 )
-def test_fit_in_every_input(loss, penalty, second, x64):
+def test_fit_in_every_input(loss, penalty, second, x64, rng):
     X, y = problem(loss)
 
     def outer(lam, X, weights, offset, *targets):
@@ -119,19 +119,19 @@ def test_fit_in_every_input(loss, penalty, second, x64):
         fit = jr.fit(X, targets, loss, penalty(lam), **options)
         return jnp.sum(jnp.sin(fit.linear_predictor(X[:5], offset=0))) + fit.value
 
-    offset = 0.1 * RNG.normal(size=(N, 3) if loss == "multinomial" else N)
-    point = 0.05, X, RNG.uniform(0.5, 2, N), offset, *([] if loss == "multinomial" else [y])
+    offset = 0.1 * rng.normal(size=(N, 3) if loss == "multinomial" else N)
+    point = 0.05, X, rng.uniform(0.5, 2, N), offset, *([] if loss == "multinomial" else [y])
     check_derivatives(outer, *point, second=second)
 
 
 @pytest.mark.parametrize("p", [6, 70], ids=["tall", "wide"])
-def test_ridge_in_every_input(p, x64):
+def test_ridge_in_every_input(p, x64, rng):
     def outer(lams, X, y, weights):
         path = jr.ridge(X, y, lams, sample_weight=weights)
         return jnp.sum(jnp.sin(path.coef)) + jnp.sum(path.intercept + path.value)
 
     X, y = problem(p=p)
-    check_derivatives(outer, np.array([0.1, 2]), X, np.c_[y, y**2], RNG.random(N), second=True)
+    check_derivatives(outer, np.array([0.1, 2]), X, np.c_[y, y**2], rng.random(N), second=True)
 
 
 @pytest.mark.slow

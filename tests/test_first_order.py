@@ -185,8 +185,8 @@ def test_a_path_and_its_derivative(x64):
     assert float(slope) == pytest.approx((above - below) / 2e-3, rel=1e-2)
 
 
-def test_a_linear_model_takes_isotropic_total_variation():
-    X, Y, W = draw.normal(size=(30, 5)), draw.normal(size=(30, 4)), cp.Variable((5, 4))
+def test_a_linear_model_takes_isotropic_total_variation(rng):
+    X, Y, W = rng.normal(size=(30, 5)), rng.normal(size=(30, 4)), cp.Variable((5, 4))
     cvx_solve(cp.sum_squares(X @ W - Y) / 60 + 0.05 * variation(W))
     fit = jr.fit(X, Y, penalty=0.05 * ISOTROPIC, fit_intercept=False)
     assert fit.converged

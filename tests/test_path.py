@@ -15,11 +15,10 @@ from support import N, P, close, compilations, log_cosh, normal_equations, probl
 import jaxreg as jr
 
 X, Y = problem()
-RNG = np.random.default_rng(0)
 
 
-def test_an_elastic_net_path_matches_scikit_learn_in_any_order():
-    lams = RNG.permutation(np.geomspace(2, 1e-3, 40))
+def test_an_elastic_net_path_matches_scikit_learn_in_any_order(rng):
+    lams = rng.permutation(np.geomspace(2, 1e-3, 40))
     path = jr.path(X, Y, penalty=jr.elastic_net(0.7), lams=lams)
     sorted_lams, coef, _ = enet_path(
         X - X.mean(0), Y - Y.mean(), l1_ratio=0.7, alphas=lams, tol=1e-14, max_iter=10**5
@@ -52,12 +51,12 @@ def test_a_paths_certificate_holds_for_the_exact_gradient():
     ids=lambda loss: getattr(loss, "__name__", loss),
 )
 @pytest.mark.parametrize("sign", [0, jr.nonnegative()], ids=["free", "nonnegative"])
-def test_lambda_max_is_taken_at_the_fitted_null_model(loss, sign):
+def test_lambda_max_is_taken_at_the_fitted_null_model(loss, sign, rng):
     X, y = problem(loss)
     factors = np.array([0, 1, 2, 0.5, 1, 0])
     options = {
-        "sample_weight": RNG.random(N),
-        "offset": RNG.normal(size=N) / 3,
+        "sample_weight": rng.random(N),
+        "offset": rng.normal(size=N) / 3,
         "standardize": True,
     }
     penalty = jr.elastic_net(0.6, factors) + sign
@@ -123,9 +122,9 @@ def test_a_balls_bound_is_swept_as_lambda_is():
 
 
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
-def test_resamples_equal_fits_on_their_rows(loss):
+def test_resamples_equal_fits_on_their_rows(loss, rng):
     X, y = problem(loss)
-    draws = [RNG.integers(0, N, N) for _ in range(3)]
+    draws = [rng.integers(0, N, N) for _ in range(3)]
     path = jr.path(X, y, loss, lams=[0.1, 0.02], resamples=draws, standardize=True)
     lone = np.array(
         [

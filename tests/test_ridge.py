@@ -6,13 +6,11 @@ from support import close, normal_equations, problem
 
 import jaxreg as jr
 
-RNG = np.random.default_rng(0)
-
 
 @pytest.mark.parametrize("shape", [(48, 6), (8, 30)], ids=["tall", "wide"])
 @pytest.mark.parametrize("fit_intercept", [True, False])
-def test_many_lambdas_and_targets_with_weights(shape, fit_intercept):
-    X, Y, weights = RNG.normal(2, size=shape), RNG.normal(size=(shape[0], 9)), RNG.random(shape[0])
+def test_many_lambdas_and_targets_with_weights(shape, fit_intercept, rng):
+    X, Y, weights = rng.normal(2, size=shape), rng.normal(size=(shape[0], 9)), rng.random(shape[0])
     lams = [0.01, 10.0, 0.5]
     path = jr.ridge(X, Y, lams, fit_intercept, sample_weight=weights, offset=X[:, 0])
     assert path.converged.shape == (3, 9)
@@ -26,8 +24,8 @@ def test_many_lambdas_and_targets_with_weights(shape, fit_intercept):
 
 
 @pytest.mark.parametrize("shape", [(48, 6), (8, 30)], ids=["tall", "wide"])
-def test_least_squares_has_the_least_norm(shape):
-    X, y = RNG.normal(size=shape) * RNG.uniform(0.1, 10, shape[1]), RNG.normal(size=shape[0])
+def test_least_squares_has_the_least_norm(shape, rng):
+    X, y = rng.normal(size=shape) * rng.uniform(0.1, 10, shape[1]), rng.normal(size=shape[0])
     X[:, 1], X[:, 2], X[:, 3] = 3 * X[:, 0], 7.0, X[:, 4] + X[:, 5]
     wanted = np.linalg.pinv(X - X.mean(0), rcond=1e-12) @ (y - y.mean())
     close(jr.ridge(X, y, 0).coef, wanted, 1e-10)
@@ -35,10 +33,12 @@ def test_least_squares_has_the_least_norm(shape):
 
 
 @pytest.mark.parametrize("lam", [0, 1e-3])
-def test_columns_in_wildly_different_units(lam):
-    Z, y, units = RNG.normal(size=(200, 40)), RNG.normal(size=200), 10.0 ** RNG.uniform(-6, 6, 40)
-    wanted = np.linalg.solve(Z.T @ Z + 200 * lam * np.diag(units**-2), Z.T @ y)
-    close(jr.ridge(Z * units, y, lam, False).coef * units, wanted, 1e-9)
+def test_columns_in_wildly_different_units(lam, rng):
+    for _ in range(30):
+        Z, y = rng.normal(size=(200, 40)), rng.normal(size=200)
+        units = 10.0 ** rng.uniform(-6, 6, 40)
+        wanted = np.linalg.solve(Z.T @ Z + 200 * lam * np.diag(units**-2), Z.T @ y)
+        close(jr.ridge(Z * units, y, lam, False).coef * units, wanted, 1e-11)
 
 
 def test_float32_with_large_means():

@@ -11,8 +11,6 @@ from support import N, close, compilations, normal_equations, problem
 
 import jaxreg as jr
 
-RNG = np.random.default_rng(0)
-
 
 def assert_lasso_kkt(X, y, fit, lam):
     pull = X.T @ (y - fit.predict(X)) / len(y) / lam
@@ -126,18 +124,18 @@ def test_wide_logistic_ridge_matches_scikit_learn():
     close(jr.fit(X, y, "logistic", jr.l2() / 40).coef, peer.coef_[0], 1e-6)
 
 
-def test_a_sparse_matrix_too_large_to_be_dense():
+def test_a_sparse_matrix_too_large_to_be_dense(rng):
     X = scipy.sparse.random_array(
-        (100_000, 300_000), density=2e-6, random_state=RNG, format="csr"
+        (100_000, 300_000), density=2e-6, random_state=rng, format="csr"
     )  # 240 GB
-    y = X @ RNG.normal(size=X.shape[1]) + 5
+    y = X @ rng.normal(size=X.shape[1]) + 5
     assert_lasso_kkt(X, y, jr.fit(X, y, penalty=2e-5 * jr.l1()), 2e-5)
 
 
 @pytest.mark.parametrize("loss", ["squared", "multinomial"])
-def test_sparse_sweeps_equal_dense_ones(loss):
+def test_sparse_sweeps_equal_dense_ones(loss, rng):
     X, y = problem(loss, n=300, p=400)
-    X[:, 1:] *= RNG.random((300, 399)) < 0.1
+    X[:, 1:] *= rng.random((300, 399)) < 0.1
     X[:, 0] += 1e6
     options = {
         "lams": 6,
@@ -173,9 +171,9 @@ def test_bcoo_also_under_jit(x64):
 
 
 @pytest.mark.parametrize("n_targets", [N, N + 22])
-def test_as_many_targets_as_rows_and_more(n_targets):
+def test_as_many_targets_as_rows_and_more(n_targets, rng):
     X, _ = problem()
-    Y = X[:, :3] @ RNG.normal(size=(3, n_targets)) + RNG.normal(size=(N, n_targets))
+    Y = X[:, :3] @ rng.normal(size=(3, n_targets)) + rng.normal(size=(N, n_targets))
     lone = [jr.fit(X, y, penalty=0.1 * jr.l1()) for y in Y.T]
     for fit in (jr.fit(X, Y, penalty=0.1 * jr.l1()), jr.path(X, Y, lams=[0.1])[0]):
         close(fit.coef, np.transpose([each.coef for each in lone]))
@@ -183,9 +181,9 @@ def test_as_many_targets_as_rows_and_more(n_targets):
         assert fit.converged.shape == (n_targets,)
 
 
-def test_each_target_may_have_its_own_weights_and_offset():
+def test_each_target_may_have_its_own_weights_and_offset(rng):
     X, y = problem("poisson")
-    Y, factors, offset = np.c_[y, y[::-1]], RNG.uniform(0.1, 3, (6, 2)), RNG.normal(size=(N, 2)) / 4
+    Y, factors, offset = np.c_[y, y[::-1]], rng.uniform(0.1, 3, (6, 2)), rng.normal(size=(N, 2)) / 4
     for loss in ("poisson", "squared"):
         path = jr.path(X, Y, loss, jr.l1(factors), [0.05], offset=offset)
         for t in range(2):
@@ -230,9 +228,9 @@ def test_float32_stays_float32_and_right_under_large_means(loss, penalty):
 @pytest.mark.parametrize(
     ("loss", "penalty"), [("squared", jr.l1()), ("squared", jr.l2()), ("huber", jr.l1())], ids=str
 )
-def test_a_small_memory_budget_gives_the_same_result(loss, penalty):
+def test_a_small_memory_budget_gives_the_same_result(loss, penalty, rng):
     X, y = problem(n=3000)
-    Y = y[:, None] + RNG.normal(size=(3000, 9))
+    Y = y[:, None] + rng.normal(size=(3000, 9))
 
     def run(memory):
         return jr.cross_validate(

@@ -17,6 +17,8 @@ from jaxreg._core.status import Status
 from jaxreg._designs.moments import Mean
 from jaxreg._designs.system import column_scale
 
+_ROUGH = 1e4  # roundings; a solution that may be off by more gets a step of iterative refinement
+
 
 def gains_of(values: Any, lams: Any) -> Any:
     """1/(values + λ), of shape (rank, λ, 1 or targets)."""
@@ -193,7 +195,14 @@ def solve_by_rows(
         def where_unpenalized(fit: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple(xp.where(lam == 0, *pair) for pair in zip(refined(fit), fit, strict=True))
 
-        W = spectrum.coef(lam[None], projected)[0] / scale
+        def polished(W: Any) -> Any:
+            # Where columns differ widely in their units, the SVD mixes up the small ones a little.
+            slope = (R.T @ (C - R @ W[order]))[back] - lam * W
+            is_real = spectrum.values[:, None] > 0
+            return W + spectrum.coef(lam[None], is_real * (spectrum.V.T @ slope))[0]
+
+        W = spectrum.coef(lam[None], projected)[0]
+        W = apply_if((spectrum.error(lam[None]) > _ROUGH * eps).any(), polished, W) / scale
         intercept = intercept_of(W)
         size = rounded_size(intercept, mean, W)
         value, residual = spectrum.certify(lam[None], projected, total, size, tol)
