@@ -33,6 +33,7 @@ class SparseSingles {
   }
 
   Index size() const { return std::ssize(values_); }
+  Index entries(Index j) const { return X_.starts[j + 1] - X_.starts[j]; }
 
   // What column j has been multiplied by.
   double factor(Index j) const { return factors_[j]; }
