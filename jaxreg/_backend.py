@@ -91,7 +91,7 @@ class Job:
 
     @property
     def is_elementwise(self) -> bool:
-        return not [each for each in self.resolved if not each.is_elementwise]
+        return all(each.is_elementwise for each in self.resolved)
 
     @property
     def is_held(self) -> bool:

@@ -118,7 +118,7 @@ def test_a_fit_computes_few_rows_beside_its_support_vectors(monkeypatch):
 
 def test_rows_do_not_depend_on_the_order_in_which_folds_ask_for_them():
     X, every = problem(n=301)[0], np.arange(301)
-    first, second = (KernelMatrix(jr.Kernel(gamma=0.1), X, 2**20) for _ in range(2))
+    first, second = (KernelMatrix(jr.Kernel(gamma=0.1), X, 2**20, is_shared=True) for _ in range(2))
     for rows in np.split(np.random.default_rng(0).permutation(301), [1, 8, 130]):
         second.among(rows)
     np.testing.assert_array_equal(first.among(every), second.among(every))

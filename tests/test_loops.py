@@ -165,7 +165,7 @@ def test_pair_steps_alone_reach_the_optimum_as_in_jax(has_intercept, ridge):
     dual, K = svm_dual(has_intercept, ridge), rbf_kernel(X, gamma=0.2)
 
     def solve(memory):
-        a, held = np.zeros(N), matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, memory)
+        a, held = np.zeros(N), matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, memory, is_shared=False)
         for _ in range(6):
             a, _ = pairs.improve_pairs(dual, held, a, dual.gradient(a, held.times(a)), 256)
         assert dual.certify(a, K @ a, held.root, dual.noise(a, held.root)).residual < 1e-10
@@ -177,7 +177,7 @@ def test_pair_steps_alone_reach_the_optimum_as_in_jax(has_intercept, ridge):
 
 
 def test_the_ascent_matches_libsvm():
-    held = matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, 2**20)
+    held = matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, 2**20, is_shared=False)
     start = DualPoint(*np.zeros((2, N)))
     end, verdict, _ = ascend(svm_dual(), held, start, 1e-9, 100, 2**20, lambda: None, X.dtype)
     peer = sklearn.svm.SVC(C=3, gamma=0.2, tol=1e-10).fit(X, Y, WEIGHTS)

@@ -49,9 +49,10 @@ class KernelBackend(Backend):
         data.require_finite()
         kernel = job.kernel if isinstance(job.kernel, Kernel) else Kernel(job.kernel)
         X = np.asarray(data.X) if data.is_dense else data.X.tocsr()
+        is_shared = len(self.tasks()) * len(job.penalties) > 1
         with jax.enable_x64(True):  # for a user's kernel
-            self.matrix = KernelMatrix(kernel._for(X, data.weights), X, job.resources.memory)
-        self.matrix.is_shared = len(self.tasks()) * len(job.penalties) > 1
+            kernel = kernel._for(X, data.weights)
+            self.matrix = KernelMatrix(kernel, X, job.resources.memory, is_shared)
         self.basis = self.matrix.basis
 
     def tasks(self) -> list[Task]:

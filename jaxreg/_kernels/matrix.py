@@ -60,14 +60,14 @@ def _blocks(rows: int, width: int) -> Iterator[slice]:
 class KernelMatrix:
     """Stored rows are computed on first use, so a fit pays for little but its support vectors."""
 
-    is_shared = False  # by tasks that run side by side
-
-    def __init__(self, kernel: Kernel, X: Any, memory: float) -> None:
+    def __init__(self, kernel: Kernel, X: Any, memory: float, is_shared: bool) -> None:
+        """It ``is_shared`` if several tasks use it, side by side."""
         n_rows, is_given = X.shape[0], kernel.kind == "precomputed"
         if is_given and X.shape != (n_rows, n_rows):
             raise ValueError(f"with a precomputed kernel, X must be square, not {X.shape}")
         self.basis = Basis(kernel, None if is_given else X.copy(), X.shape)
         self._X, self._lock, every = X, threading.Lock(), np.arange(n_rows)
+        self._is_shared = is_shared
         self._stored: Any = None
         self._slots = every.copy()  # where each row is stored, or −1 until it is
         is_formula = not is_given and not callable(kernel.kind)
@@ -93,7 +93,7 @@ class KernelMatrix:
 
     def _diagonal(self, rows: np.ndarray, is_formula: bool) -> np.ndarray:
         """Part of the diagonal. The block around it shows up a user's asymmetric kernel."""
-        block = self.basis.against(rows)(self._X[rows]) if is_formula else self.among(rows)
+        block = self._computed(rows) if is_formula else self.among(rows)
         if not is_formula and np.abs(block - block.T).max() > 1e-5 * np.abs(block).max():
             raise ValueError("the kernel must be symmetric: k(a, b) = k(b, a)")
         return np.asarray(block.diagonal())
@@ -106,18 +106,21 @@ class KernelMatrix:
     def among(self, rows: np.ndarray) -> Any:
         """K[rows][:, rows]."""
         if self._stored is None:
-            return self.basis.against(rows)(self._X[rows])
+            return self._computed(rows)
         return self._stored.take(self._fetch(rows)[:, None] * len(self._stored) + rows)
 
     def holding(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A matrix, and the rows and columns of it that are K[rows][:, rows]."""
         # Many of the rows will never move, so a few new ones already cost more than the block.
         # Tasks that share the store must not round by which of them came first.
-        new = 0 if self.is_shared else np.count_nonzero(self._slots[rows] < 0) * len(self._slots)
+        new = 0 if self._is_shared else np.count_nonzero(self._slots[rows] < 0) * len(self._slots)
         if self._stored is None or new > _BLOCK_COST * len(rows) ** 2:
-            every, block = np.arange(len(rows)), self.basis.against(rows)(self._X[rows])
-            return np.require(block, float, ["C", "A"]), every, every
+            every = np.arange(len(rows))
+            return np.require(self._computed(rows), float, ["C", "A"]), every, every
         return self._stored, self._fetch(rows), rows
+
+    def _computed(self, rows: np.ndarray) -> Any:
+        return self.basis.against(rows)(self._X[rows])
 
     def times(self, coef: np.ndarray) -> Any:
         """K·coef for a vector, reading only the rows of its non-zero entries."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,9 +29,22 @@ _FEWER = "drop the columns that are empty or rare, or hash them into fewer"
 # NumPy's exponentials would take a tenth of a sweep, so the core finds these held-out deviances.
 _SCORED = losses.Logistic, losses.Poisson, losses.Gamma, losses.Tweedie
 _NO_LAMS = np.empty(0)  # asks the core for the scales of λ instead
-_NUMBERS = (
-    5  # in a summary, before the intercepts: the value, residual, status, steps and multiplier
-)
+_NUMBERS = 5  # in a summary, before the intercepts
+
+
+class _Results(NamedTuple):
+    """The arrays that the core fills for one problem, with a row for each λ."""
+
+    summary: np.ndarray  # the value, residual, status, steps, multiplier and intercepts
+    coef: np.ndarray | None = None
+    held_out: np.ndarray | None = None  # rows of X, for one of the two that follow
+    predictor: np.ndarray | None = None
+    shares: np.ndarray | None = None  # those rows' weights in the mean loss
+    mean_loss: np.ndarray | None = None
+
+
+def _on_core(results: list[_Results]) -> list[Any]:
+    return [core().Results(*each) for each in results]
 
 
 def _suits_lanes(loss: losses.Loss) -> bool:
@@ -90,7 +103,6 @@ class RowsBackend(_CoreBackend):
         # Where a shift of z changes nothing, the core keeps an idle intercept, and centres X.
         self._has_intercept = bool(job.fit_intercept) or data.loss._couples_rows
         self._loss = loss_of(data.loss, data.y)
-        self.together = 1  # problems in one call
         self._prepare()
 
     def _prepare(self) -> None:
@@ -150,7 +162,7 @@ class RowsBackend(_CoreBackend):
 
     def scales(self, point: int) -> tuple[float, float]:
         def of_target(target: int) -> Any:
-            results = core().Results(np.empty((0, _NUMBERS + self._outputs)), None, None, None)
+            results = _Results(np.empty((0, _NUMBERS + self._outputs)))
             return self._call(range(1), target, point, _NO_LAMS, [results])
 
         return tuple(np.max(self.run(of_target, self.job.targets), axis=0))
@@ -158,29 +170,29 @@ class RowsBackend(_CoreBackend):
     def fill(
         self, task: Task, point: int, lams: np.ndarray, room: np.ndarray | None
     ) -> Iterator[Paths]:
-        job = self.job
-        features = self.job.data.X.shape[1]
-        outputs = (self._outputs,) * bool(job.data.outputs)
         for target in task.targets:
-            own = room[..., target] if room is not None and job.n_targets else room
-            arrays = {s: self._allocate(s, len(lams), own) for s in task.splits}
-            results = [core().Results(*each) for each in arrays.values()]
+            own = room[..., target] if room is not None and self.job.n_targets else room
+            results = [self._allocate(split, len(lams), own) for split in task.splits]
             self._call(task.splits, target, point, lams, results)
-            for split, (summary, coef, test, z, shares, mean_loss) in arrays.items():
-                numbers = summary.T[..., None] if job.n_targets else summary.T
-                coef = None if coef is None else coef.reshape(-1, features, *outputs)
-                cells = self._cells(
-                    point, coef, numbers, summary[:, _NUMBERS:].reshape(-1, *outputs)
-                )
-                z = None if z is None else z.reshape(*z.shape[:2], *outputs)
-                score = None
-                if mean_loss is not None:
-                    least = job.data.loss._least(job.data.y[test].astype(float))
-                    score = 2 * (mean_loss - np.sum(shares * least))
-                yield Paths(split, range(target, target + 1), cells, predictor=z, score=score)
+            for split, filled in zip(task.splits, results, strict=True):
+                yield self._paths(split, target, point, filled)
 
-    def _allocate(self, split: int, count: int, room: np.ndarray | None) -> tuple[Any, ...]:
-        """The fields of the core's `Results`. A fold gets the least that its score needs."""
+    def _paths(self, split: int, target: int, point: int, results: _Results) -> Paths:
+        data = self.job.data
+        outputs = (self._outputs,) * bool(data.outputs)
+        summary, coef, held_out, z, shares, mean_loss = results
+        numbers = summary.T[..., None] if self.job.n_targets else summary.T
+        coef = None if coef is None else coef.reshape(-1, data.X.shape[1], *outputs)
+        cells = self._cells(point, coef, numbers, summary[:, _NUMBERS:].reshape(-1, *outputs))
+        z = None if z is None else z.reshape(*z.shape[:2], *outputs)
+        deviance = None
+        if mean_loss is not None:
+            least = data.loss._least(data.y[held_out].astype(float))
+            deviance = 2 * (mean_loss - np.sum(shares * least))
+        return Paths(split, range(target, target + 1), cells, predictor=z, score=deviance)
+
+    def _allocate(self, split: int, count: int, room: np.ndarray | None) -> _Results:
+        """A fold gets the least that its score needs."""
         job = self.job
         data = job.data
         summary = np.empty((count, _NUMBERS + self._outputs))
@@ -190,15 +202,19 @@ class RowsBackend(_CoreBackend):
             is_scored = job.wants_deviance and type(data.loss) in _SCORED and not data.outputs
             if is_scored and len(used := test[data.weights[test] > 0]):
                 shares = np.asarray(data.weights[used], float)
-                return summary, None, used, None, shares / shares.sum(), np.empty(count)
+                shares = shares / shares.sum()
+                return _Results(summary, held_out=used, shares=shares, mean_loss=np.empty(count))
             size = count * len(test) * self._outputs * self.together
             if len(test) <= features or job.fitting(size, 2) == 2:
-                return summary, None, test, np.empty((count, len(test), self._outputs)), None, None
+                z = np.empty((count, len(test), self._outputs))
+                return _Results(summary, held_out=test, predictor=z)
         shape = count, features * self._outputs
         coef = np.zeros(shape) if room is None or test is not None else room[split]
-        return summary, coef.reshape(shape), None, None, None, None
+        return _Results(summary, coef.reshape(shape))
 
-    def _call(self, splits: range, target: int, point: int, lams: np.ndarray, results: Any) -> Any:
+    def _call(
+        self, splits: range, target: int, point: int, lams: np.ndarray, results: list[_Results]
+    ) -> Any:
         job = self.job
         data = self.job.data
         own = (slice(None), target) if job.n_targets else ...
@@ -227,7 +243,7 @@ class RowsBackend(_CoreBackend):
             standardize=bool(job.standardize),
         )
         try:
-            return core().solve_rows(rows, form, request, results)
+            return core().solve_rows(rows, form, request, _on_core(results))
         except MemoryError as error:
             raise out_of_memory(self._work, _FEWER) from error
 
@@ -271,7 +287,7 @@ class GramBackend(_CoreBackend):
 
     def scales(self, point: int) -> tuple[float, float]:
         summaries = np.empty((len(self.job.targets), 0, _NUMBERS + 1))
-        results = [core().Results(summary, None, None, None) for summary in summaries]
+        results = list(map(_Results, summaries))
         return self._call(self._whole(), self.job.targets, point, _NO_LAMS, results)
 
     def fill(
@@ -286,10 +302,7 @@ class GramBackend(_CoreBackend):
                 coef = np.zeros((len(targets), len(lams), len(system.scale)))
             else:
                 coef = np.atleast_3d(room[split]).transpose(2, 0, 1)[targets.start : targets.stop]
-            results = [
-                core().Results(*each, None, None) for each in zip(summary, coef, strict=True)
-            ]
-            self._call(system, targets, point, lams, results)
+            self._call(system, targets, point, lams, list(map(_Results, summary, coef)))
             cells = self._cells(point, coef.transpose(1, 2, 0), summary.T, summary.T[_NUMBERS])
             if job.tol > 0 and np.any(cells.status == Status.STALLED) and not job.data.is_shared:
                 job.workers.advance(-cells.status.size)
@@ -301,12 +314,18 @@ class GramBackend(_CoreBackend):
             yield Paths.of_targets(job, split, targets, cells, None, error)
 
     def _call(
-        self, system: System, targets: range, point: int, lams: np.ndarray, results: Any
+        self, system: System, targets: range, point: int, lams: np.ndarray, results: list[_Results]
     ) -> tuple[float, float]:
         is_by_target = self.job.resolved[point].separable.l1.ndim == 2
         own = system.of_targets(slice(targets.start, targets.stop))
         request, forms = self._request(point, lams, targets if is_by_target else [0])
         scales: tuple[float, float] = core().solve_gram(
-            *own.train, own.scale, own.centre + own.rest, own.level, forms, request, results
+            *own.train,
+            own.scale,
+            own.centre + own.rest,
+            own.level,
+            forms,
+            request,
+            _on_core(results),
         )
         return scales

@@ -46,7 +46,7 @@ def needs_structure(job: Job, penalty: Composite, lams: np.ndarray) -> bool:
 
 def has_structure(penalty: Composite) -> bool:
     """Whether the core can take it. It lacks only a user's own nonconvex prox."""
-    return not [b for b in penalty.blocks if isinstance(b.atom, Custom) and not b.atom.is_convex]
+    return all(block.atom.is_convex for block in penalty.blocks if isinstance(block.atom, Custom))
 
 
 def form_of(penalty: Composite, target: int | None, has_groups: bool = True) -> tuple[Any, ...]:
