@@ -38,7 +38,7 @@ def test_columns_in_wildly_different_units(lam, rng):
         Z, y = rng.normal(size=(200, 40)), rng.normal(size=200)
         units = 10.0 ** rng.uniform(-6, 6, 40)
         wanted = np.linalg.solve(Z.T @ Z + 200 * lam * np.diag(units**-2), Z.T @ y)
-        close(jr.ridge(Z * units, y, lam, False).coef * units, wanted, 1e-11)
+        close(jr.ridge(Z * units, y, lam, False).coef * units, wanted, 1e-13)
 
 
 def test_float32_with_large_means():

@@ -17,7 +17,7 @@ from jaxreg._core.status import Status
 from jaxreg._designs.moments import Mean
 from jaxreg._designs.system import column_scale
 
-_ROUGH = 1e4  # roundings; a solution that may be off by more gets a step of iterative refinement
+_UNEVEN = 100  # where the columns' sizes differ by more, solutions get a step of refinement
 
 
 def gains_of(values: Any, lams: Any) -> Any:
@@ -148,6 +148,7 @@ def solve_by_rows(
     norms = sqrt((A * A).sum(0))
     order = xp.argsort(-norms)  # large columns first: the SVD then keeps small values accurate
     is_tall = A.shape[0] >= A.shape[1]
+    is_uneven = xp.any((norms > 0) & (_UNEVEN * norms < norms.max()))
     back = xp.argsort(order)
     Q, R = xp.linalg.qr(A[:, order]) if is_tall else (None, A[:, order])
     # The rank is judged with each column in units of its own rounding error.
@@ -196,13 +197,13 @@ def solve_by_rows(
             return tuple(xp.where(lam == 0, *pair) for pair in zip(refined(fit), fit, strict=True))
 
         def polished(W: Any) -> Any:
-            # Where columns differ widely in their units, the SVD mixes up the small ones a little.
+            # The SVD may round a small column as coarsely as the largest.
             slope = (R.T @ (C - R @ W[order]))[back] - lam * W
             is_real = spectrum.values[:, None] > 0
             return W + spectrum.coef(lam[None], is_real * (spectrum.V.T @ slope))[0]
 
         W = spectrum.coef(lam[None], projected)[0]
-        W = apply_if((spectrum.error(lam[None]) > _ROUGH * eps).any(), polished, W) / scale
+        W = apply_if(is_uneven, polished, W) / scale
         intercept = intercept_of(W)
         size = rounded_size(intercept, mean, W)
         value, residual = spectrum.certify(lam[None], projected, total, size, tol)
