@@ -1,6 +1,8 @@
 import _thread
 import gc
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,16 @@ import pandas as pd
 import pytest
 import threadpoolctl
 from sklearn.linear_model import enet_path
-from support import N, P, close, compilations, log_cosh, normal_equations, problem
+from support import (
+    N,
+    P,
+    child_environment,
+    close,
+    compilations,
+    log_cosh,
+    normal_equations,
+    problem,
+)
 
 import jaxreg as jr
 
@@ -182,6 +193,41 @@ def test_ctrl_c_stops_the_workers(request):
         jr.cross_validate(X, Y, lams=1, folds=[(np.arange(1, N), [0])] * 3000, score=score)
     assert len(calls) < 1500
     assert not any(thread.is_alive() for thread in calls)
+
+
+def test_ctrl_c_at_any_step_leaves_no_worker_running_or_blocked():
+    script = """
+import faulthandler, gc, itertools, sys, threading, time
+from jaxreg._core.workers import Workers
+
+faulthandler.dump_traceback_later(120, exit=True)
+gc.disable()
+
+def interrupt(frame, event, argument):
+    # Python hears a signal as a function begins, and as a built-in one returns.
+    if event in ("call", "c_return") and next(steps) == fatal:
+        raise KeyboardInterrupt
+
+def task(item):
+    ran.append(threading.current_thread())
+    time.sleep(1e-3)
+    return item
+
+for fatal in itertools.count():
+    steps, ran, results = itertools.count(), [], None
+    try:
+        with Workers() as workers:
+            sys.setprofile(interrupt)
+            results = list(workers.map(task, range(5), uses_blas=False))
+            sys.setprofile(None)
+    except (KeyboardInterrupt, RuntimeError):  # an interrupted Thread.start may raise either
+        assert next(steps) > fatal
+    assert not any(thread.is_alive() for thread in ran), fatal
+    if results:
+        break
+assert fatal > 50 and results == list(range(5))
+"""
+    subprocess.run([sys.executable, "-c", script], env=child_environment(), check=True)
 
 
 def test_blas_gets_its_threads_back_after_sweeps_that_overlap_or_fail():

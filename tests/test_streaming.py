@@ -187,7 +187,7 @@ def test_a_limit_of_the_process_holds(monkeypatch):
 
 def test_nothing_needs_unix(tmp_path):
     script = """
-import os, sys, jax, numpy, optax, scipy.linalg, scipy.sparse, concurrent.futures.thread
+import os, sys, jax, numpy, optax, scipy.linalg, scipy.sparse
 sys.modules.update(resource=None, fcntl=None, pwd=None, grp=None)
 for name in "sysconf", "sched_getaffinity", "register_at_fork", "fork", "chown", "fchmod":
     vars(os).pop(name, None)

@@ -1,18 +1,18 @@
 """Spreading a sweep's tasks over cores or devices, with a progress bar and a prompt Ctrl-C."""
 
-import collections
-import concurrent.futures
 import contextlib
 import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from typing import Any, Self, TypeVar
 
 import jax
 
 from jaxreg._core.blas import blas_threads
 from jaxreg._core.limits import usable_cores as _cores
+from jaxreg._core.pool import Pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -32,7 +32,7 @@ class Workers:
         self.threads = (
             self.cores + min(self.cores, 4) if len(self.devices) == 1 else 2 * len(devices)
         )
-        self._pool: concurrent.futures.ThreadPoolExecutor | None = None
+        self._pool: Pool | None = None
         self._thread: Any = None  # each thread's own values; like `_limits`, made with the pool
         self._is_stopped = False
         self._lock = threading.Lock()
@@ -49,7 +49,7 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._is_stopped = True
         if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+            self._pool.close()
             self._limits.close()
         if self._bar is not None:
             self._bar.close()
@@ -79,21 +79,17 @@ class Workers:
             self._thread = threading.local()
             self._limits = contextlib.ExitStack()
             turns = itertools.cycle(self.devices)
-            self._pool = concurrent.futures.ThreadPoolExecutor(
-                self.threads, "jaxreg", lambda: setattr(self._thread, "device", next(turns))
-            )
+            self._pool = Pool(self.threads, lambda: setattr(self._thread, "device", next(turns)))
         if uses_blas:  # its threads spin while they wait, and would take the other tasks' cores
             self._limits.enter_context(blas_threads(_cores() // min(len(items), self.threads) or 1))
-        futures = collections.deque(self._pool.submit(call, item) for item in items)
-        while futures:  # a wait with no end would not hear Ctrl-C on every system
-            if concurrent.futures.wait([futures[0]], 0.1).done:
-                yield futures.popleft().result()
+        for result in [self._pool.submit(call, item) for item in items]:
+            yield result()
         self._limits.close()
 
     def check(self) -> None:
         """Called now and then: abandons the task once the sweep has been stopped."""
         if self._is_stopped:
-            raise concurrent.futures.CancelledError
+            raise CancelledError
 
     def expect(self, cells: int) -> None:
         """Add so many to the total that the progress bar shows."""

@@ -3,7 +3,7 @@
 Newton steps take the blocks to the device. For other products, compiled code calls back to NumPy.
 """
 
-import concurrent.futures
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxreg._core.arrays import aligned_empty
 from jaxreg._core.module import static
+from jaxreg._core.pool import Pool
 from jaxreg._core.resources import Resources
 from jaxreg._designs.design import Design
 
@@ -62,12 +63,12 @@ class Streamed(Design):
             np.subtract(X[first : first + self.height], centre, block, dtype=centre.dtype)
             return first, start - first, block
 
-        with concurrent.futures.ThreadPoolExecutor(1, "jaxreg-read") as reader:
+        with contextlib.closing(Pool(1)) as reader:
             ahead = reader.submit(read, 0)
             for start in range(self.height, len(X), self.height):
-                ready, ahead = ahead.result(), reader.submit(read, start)
+                ready, ahead = ahead(), reader.submit(read, start)
                 yield ready
-            yield ahead.result()
+            yield ahead()
 
     @property
     def shape(self) -> tuple[int, int]:
