@@ -13,12 +13,18 @@ from sklearn.svm import SVC
 from support import QUANTILE, N, close, cvx_fit, problem
 
 import jaxreg as jr
-from jaxreg._kernels import kernel as formulas
+from jaxreg._kernels import rbf as gaussians
 from jaxreg._kernels.matrix import KernelMatrix
 
 WEIGHTS = np.random.default_rng(1).integers(0, 4, N).astype(float)
 FOLDS = np.arange(N) % 3
 needs_extended = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="no long double")
+
+
+@pytest.fixture(params=["by differences", "by products"])
+def either_way(request, monkeypatch):
+    if request.param == "by products":
+        monkeypatch.setattr(gaussians, "_SHORT", 0)
 
 
 def cancer():
@@ -34,7 +40,7 @@ def test_kernels_match_scikit_learn(kind):
         close(jr.Kernel(kind, **options)(convert(X[:5]), convert(X)), wanted, 1e-12)
 
 
-def test_the_rbf_kernel_loses_nothing_far_from_the_origin():
+def test_the_rbf_kernel_loses_nothing_far_from_the_origin(either_way):
     X = np.round(problem()[0] * 64) / 64
     close(jr.Kernel(gamma=0.1)(X + 1e9, X + 1e9), rbf_kernel(X, gamma=0.1), 1e-12)
 
@@ -69,7 +75,7 @@ def test_the_svm_matches_libsvm(kernel):
     assert fit.steps <= 100
 
 
-def test_many_free_rows_take_few_steps():
+def test_many_free_rows_take_few_steps(either_way):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(900, 10))
     y = X[:, 0] * X[:, 1] + rng.normal(size=900) > 0
@@ -80,7 +86,7 @@ def test_many_free_rows_take_few_steps():
     assert fit.steps <= 30
 
 
-def test_kernel_ridge_is_the_closed_form_however_the_kernel_is_held():
+def test_kernel_ridge_is_the_closed_form_however_the_kernel_is_held(either_way):
     X, y = problem(n=300)
     Y, K = np.c_[y, y**2], rbf_kernel(X, gamma=0.2)
     wanted, rbf = np.linalg.solve(K + 300 * 0.01 * np.eye(300), Y), jr.Kernel(gamma=0.2)
@@ -96,7 +102,7 @@ def test_kernel_ridge_is_the_closed_form_however_the_kernel_is_held():
 
 
 def test_past_the_budget_the_matrix_is_never_formed():
-    X, y = problem("hinge", n=3000)
+    X, y = problem("hinge", n=3000, p=40)
     stored = jr.fit(X, y, "hinge", 1e-3 * jr.l2(), kernel="rbf")
     tracemalloc.start()
     blocked = jr.fit(X, y, "hinge", 1e-3 * jr.l2(), kernel="rbf", memory=2**22)
@@ -106,17 +112,49 @@ def test_past_the_budget_the_matrix_is_never_formed():
     close(blocked.linear_predictor(X), stored.linear_predictor(X), 1e-6)
 
 
+def test_a_fit_on_short_rows_stores_none():
+    X, y = problem("hinge", n=3000)
+    tracemalloc.start()
+    fit = jr.fit(X, y, "hinge", 1e-3 * jr.l2(), kernel=jr.Kernel(gamma=0.1))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 3000**2 / 4
+    peer = SVC(C=1 / 3, gamma=0.1, tol=1e-10).fit(X, y)
+    close(fit.linear_predictor(X), peer.decision_function(X), 1e-4)
+
+
+@needs_extended
+@pytest.mark.parametrize("shape", [(1, 1, 1), (33, 31, 3), (0, 5, 2), (5, 0, 2), (700, 1001, 32)])
+def test_short_rows_match_extended_precision_on_any_count_of_cores(shape, rng, monkeypatch):
+    A, B = (rng.normal(size=(rows, shape[2])) for rows in shape[:2])
+    coef, found = rng.normal(size=len(B)), []
+    for cores in (1, 3):
+        monkeypatch.setattr(gaussians, "usable_cores", lambda cores=cores: cores)
+        found.append([jr.Kernel(gamma=0.05)(A, B), gaussians.times(A, B, 0.05, coef)])
+    np.testing.assert_equal(*found)
+    K = np.exp(-0.05 * sum((np.longdouble(A[:, [k]]) - B[:, k]) ** 2 for k in range(shape[2])))
+    assert np.all(np.abs(found[0][0] - K) <= 2 * np.finfo(float).eps)
+    assert np.all(np.abs(found[0][1] - K @ coef) <= np.finfo(float).eps * np.abs(coef).sum())
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (4, 3), (2,)])
+def test_a_kernel_refuses_rows_of_other_features(shape, either_way):
+    with pytest.raises(ValueError, match="same features"):
+        jr.Kernel(gamma=1)(np.ones(shape), np.ones((3, 2)))
+
+
 def test_a_fit_computes_few_rows_beside_its_support_vectors(monkeypatch):
     X = np.random.default_rng(0).normal(size=(4000, 2))
-    y, entries, decay = X[:, 0] > 0, [], formulas._decay
+    y, entries, decay = X[:, 0] > 0, [], gaussians._decay
     X[:, 0] += 2 * y
-    monkeypatch.setattr(formulas, "_decay", lambda x: entries.append(x.size) or decay(x))
+    monkeypatch.setattr(gaussians, "_SHORT", 0)
+    monkeypatch.setattr(gaussians, "_decay", lambda x: entries.append(x.size) or decay(x))
     fit = jr.fit(X, y, "hinge", 1 / 4000 * jr.l2(), kernel=jr.Kernel(gamma=0.5))
     assert np.count_nonzero(fit.coef) * 4000 <= sum(entries) < 4000**2 / 3
     close(fit.linear_predictor(X), SVC(gamma=0.5, tol=1e-10).fit(X, y).decision_function(X), 1e-4)
 
 
-def test_rows_do_not_depend_on_the_order_in_which_folds_ask_for_them():
+def test_rows_do_not_depend_on_the_order_in_which_folds_ask_for_them(either_way):
     X, every = problem(n=301)[0], np.arange(301)
     first, second = (KernelMatrix(jr.Kernel(gamma=0.1), X, 2**20, is_shared=True) for _ in range(2))
     for rows in np.split(np.random.default_rng(0).permutation(301), [1, 8, 130]):
@@ -215,7 +253,7 @@ def hard_fit(seed, trouble):
 @needs_extended
 @pytest.mark.filterwarnings("ignore::jaxreg.ConvergenceWarning")
 @pytest.mark.parametrize("trouble", ["none", "outlier", "mean", "twins", "tiny", "float32"])
-def test_a_certificate_holds_in_extended_precision(trouble):
+def test_a_certificate_holds_in_extended_precision(trouble, either_way):
     certified = 0
     for seed in range(24):
         fit, gap, tol = hard_fit(seed, trouble)
@@ -224,14 +262,14 @@ def test_a_certificate_holds_in_extended_precision(trouble):
     assert certified >= (24 if trouble == "none" else 4)
 
 
-def test_a_wide_margin_is_certified_at_a_tiny_lambda():
+def test_a_wide_margin_is_certified_at_a_tiny_lambda(either_way):
     X = problem()[0]
     fit = jr.fit(X, X[:, 0] > 0, "hinge", 1e-12 * jr.l2(), kernel="rbf")
     assert fit.converged
     assert 1 <= np.min(np.sign(X[:, 0]) * fit.linear_predictor(X)) < 1 + 1e-9
 
 
-def test_rows_far_from_the_rest_keep_their_rbf_kernel():
+def test_rows_far_from_the_rest_keep_their_rbf_kernel(either_way):
     X = np.round(problem()[0] * 64) / 64
     wanted = rbf_kernel(X[:3], gamma=0.1)
     X[:3] += 1e9

@@ -13,7 +13,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxreg as jr
 import jaxreg.sklearn as models
-from jaxreg._kernels import matrix, pairs
+from jaxreg._kernels import matrix, pairs, rbf
 from jaxreg._kernels.ascent import DualPoint, ascend
 from jaxreg._kernels.dual import Dual
 from jaxreg._native.library import core
@@ -32,7 +32,7 @@ PLAIN = EpochSettings(0.1, 0, 0.25, 0, 0, 0.3, 1, np.inf)
 
 def in_jax(function, *arguments):
     with pytest.MonkeyPatch.context() as patch:
-        for module in (matrix, pairs, _epochs, _shuffle):
+        for module in (matrix, pairs, rbf, _epochs, _shuffle):
             patch.setattr(module, "core", lambda: None)
         return function(*arguments)
 
@@ -165,7 +165,7 @@ def test_pair_steps_alone_reach_the_optimum_as_in_jax(has_intercept, ridge):
     dual, K = svm_dual(has_intercept, ridge), rbf_kernel(X, gamma=0.2)
 
     def solve(memory):
-        a, held = np.zeros(N), matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, memory, is_shared=False)
+        a, held = np.zeros(N), matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, memory, is_shared=True)
         for _ in range(6):
             a, _ = pairs.improve_pairs(dual, held, a, dual.gradient(a, held.times(a)), 256)
         assert dual.certify(a, K @ a, held.root, dual.noise(a, held.root)).residual < 1e-10
@@ -205,6 +205,15 @@ def test_pair_steps_refuse_bad_shapes(kernel, rows, columns, vectors):
 def test_a_sum_of_rows_refuses_bad_shapes(rows, count, width):
     with pytest.raises(ValueError, match=r"range|fit"):
         core().add_rows(np.eye(3), np.array(rows), np.ones(count), np.zeros(width))
+
+
+@pytest.mark.parametrize(("features", "terms", "sums"), [(3, 4, 5), (2, 3, 5), (2, 4, 4)])
+def test_gaussians_refuse_bad_shapes(features, terms, sums):
+    A, B = np.ones((4, features)), np.ones((5, 2))
+    with pytest.raises(ValueError, match="wrong shape"):
+        core().gaussians(A, B, 1, np.empty((terms, sums)), 1)
+    with pytest.raises(ValueError, match="wrong shape"):
+        core().sum_gaussians(A, B, 1, np.ones(terms), np.empty(sums), 1)
 
 
 def test_pair_steps_end_whatever_the_numbers():

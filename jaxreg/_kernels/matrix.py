@@ -1,4 +1,4 @@
-"""The kernel between training rows: stored if it fits the budget, else computed in blocks."""
+"""The kernel between training rows: stored if that repays and there is room, else recomputed."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,9 @@ import numpy as np
 import scipy.sparse
 
 from jaxreg._core.blas import blas_threads
-from jaxreg._kernels.kernel import Kernel, _dense
+from jaxreg._kernels import rbf
+from jaxreg._kernels.kernel import Kernel
+from jaxreg._kernels.rows import dense
 from jaxreg._native.library import core
 
 _BLOCK = 2**18  # entries computed at once, which stay in the processor's cache
@@ -31,7 +33,7 @@ class Basis:
     def against(self, columns: np.ndarray | slice) -> Callable[[Any], Any]:
         """The function from rows to the kernel between them and the training rows ``columns``."""
         if self.rows is None:
-            return lambda X: _dense(X[:, columns])
+            return lambda X: dense(X[:, columns])
         between = self.kernel._against(self.rows[columns])
         return lambda X: _finite(between(X))
 
@@ -39,7 +41,12 @@ class Basis:
         """k(X, training rows)·coef, skipping the rows of ``coef`` that are 0."""
         used = np.flatnonzero(coef.any(axis=tuple(range(1, coef.ndim))))
         product = np.zeros((X.shape[0], *coef.shape[1:]))
-        if len(used):
+        if len(used) and coef.size == len(coef) and self.kernel._is_cheap(self.rows):
+            rows, factors = self.rows[used], coef[used].ravel()
+            for part in _blocks(X.shape[0], len(used) // 128 + 1):  # short calls, for Ctrl-C
+                sums = rbf.times(X[part], rows, self.kernel.gamma, factors)
+                product.reshape(-1)[part] = _finite(sums)
+        elif len(used):
             between, factors = self.against(used), coef[used]
             for part in _blocks(X.shape[0], len(used)):
                 product[part] = between(X[part]) @ factors
@@ -73,7 +80,7 @@ class KernelMatrix:
         is_formula = not is_given and not callable(kernel.kind)
         if is_given and isinstance(X, np.ndarray):
             self._stored = np.require(X, float, ["C", "A"])
-        elif 8 * n_rows**2 <= memory:
+        elif 8 * n_rows**2 <= memory and (is_shared or not kernel._is_cheap(X)):
             # NumPy asks for huge pages. With small ones, faults cost as much as the kernel does.
             self._stored = np.empty((n_rows, n_rows))
             self._whole_rows = self.basis.against(slice(None))

@@ -5,6 +5,7 @@ void bind_losses(nanobind::module_& module);
 void bind_linear(nanobind::module_& module);
 void bind_penalties(nanobind::module_& module);
 void bind_pairs(nanobind::module_& module);
+void bind_gaussians(nanobind::module_& module);
 void bind_sgd(nanobind::module_& module);
 
 #define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)  // expands the name first
@@ -13,5 +14,6 @@ DEFINE_MODULE(JAXREG_MODULE, module) {
   bind_penalties(module);
   bind_linear(module);
   bind_pairs(module);
+  bind_gaussians(module);
   bind_sgd(module);
 }

@@ -165,26 +165,10 @@ void add_rows(Array<const double, 2> kernel, Array<const int64_t> rows, Array<co
   }
 }
 
-// x ← exp(min(x, 0)).
-void decay(Array<double, 2> exponents) {
-  using jaxreg::Vec;
-  nb::gil_scoped_release released;
-  auto apply = [](double* x, size_t count) {
-    Vec part{};
-    std::memcpy(&part, x, count * sizeof *x);
-    part = jaxreg::exp(jaxreg::min(part, Vec{}));
-    std::memcpy(x, &part, count * sizeof *x);
-  };
-  const size_t rest = exponents.size() % jaxreg::kWidth, whole = exponents.size() - rest;
-  for (size_t i = 0; i < whole; i += jaxreg::kWidth) apply(exponents.data() + i, jaxreg::kWidth);
-  if (rest) apply(exponents.data() + whole, rest);
-}
-
 }  // namespace
 
 void bind_pairs(nb::module_& module) {
   module.def("ascend_pairs", ascend_pairs, "kernel"_a.noconvert(), "rows"_a, "columns"_a,
              "vectors"_a.noconvert(), "reduction"_a, "most_steps"_a);
-  module.def("decay", decay, "exponents"_a.noconvert());
   module.def("add_rows", add_rows, "kernel"_a.noconvert(), "rows"_a, "coef"_a, "sum"_a.noconvert());
 }
