@@ -24,7 +24,7 @@ needs_extended = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason=
 @pytest.fixture(params=["by differences", "by products"])
 def either_way(request, monkeypatch):
     if request.param == "by products":
-        monkeypatch.setattr(gaussians, "_SHORT", 0)
+        monkeypatch.setattr(gaussians, "are_short", lambda rows: False)
 
 
 def cancer():
@@ -124,7 +124,7 @@ def test_a_fit_on_short_rows_stores_none():
 
 
 @needs_extended
-@pytest.mark.parametrize("shape", [(1, 1, 1), (33, 31, 3), (0, 5, 2), (5, 0, 2), (700, 1001, 32)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (33, 31, 3), (0, 5, 2), (5, 0, 2), (900, 1001, 6)])
 def test_short_rows_match_extended_precision_on_any_count_of_cores(shape, rng, monkeypatch):
     A, B = (rng.normal(size=(rows, shape[2])) for rows in shape[:2])
     coef, found = rng.normal(size=len(B)), []
@@ -147,7 +147,7 @@ def test_a_fit_computes_few_rows_beside_its_support_vectors(monkeypatch):
     X = np.random.default_rng(0).normal(size=(4000, 2))
     y, entries, decay = X[:, 0] > 0, [], gaussians._decay
     X[:, 0] += 2 * y
-    monkeypatch.setattr(gaussians, "_SHORT", 0)
+    monkeypatch.setattr(gaussians, "are_short", lambda rows: False)
     monkeypatch.setattr(gaussians, "_decay", lambda x: entries.append(x.size) or decay(x))
     fit = jr.fit(X, y, "hinge", 1 / 4000 * jr.l2(), kernel=jr.Kernel(gamma=0.5))
     assert np.count_nonzero(fit.coef) * 4000 <= sum(entries) < 4000**2 / 3

@@ -50,9 +50,12 @@ class KernelBackend(Backend):
         kernel = job.kernel if isinstance(job.kernel, Kernel) else Kernel(job.kernel)
         X = np.asarray(data.X) if data.is_dense else data.X.tocsr()
         is_shared = len(self.tasks()) * len(job.penalties) > 1
+        # One fit uses most rows only twice, which does not repay the storing of cheap ones.
+        is_lone = not is_shared and job.n_lams == 1
+        memory = 0 if is_lone and kernel._is_cheap(X) else job.resources.memory
         with jax.enable_x64(True):  # for a user's kernel
             kernel = kernel._for(X, data.weights)
-            self.matrix = KernelMatrix(kernel, X, job.resources.memory, is_shared)
+            self.matrix = KernelMatrix(kernel, X, memory, is_shared)
         self.basis = self.matrix.basis
 
     def tasks(self) -> list[Task]:

@@ -73,7 +73,7 @@ class Kernel:
         return lambda A: between(in_float64(A))
 
     def _is_cheap(self, X: Any) -> bool:
-        """Whether the entries between such rows are not worth storing for one fit."""
+        """Whether the entries between such rows cost less to compute than to store."""
         return self.kind == "rbf" and rbf.are_short(X)
 
     def _between(self, A: Any, B: Any) -> Any:

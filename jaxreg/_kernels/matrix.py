@@ -1,4 +1,4 @@
-"""The kernel between training rows: stored if that repays and there is room, else recomputed."""
+"""The kernel between training rows: stored if it fits the budget, else computed in blocks."""
 
 import contextlib
 import dataclasses
@@ -80,7 +80,7 @@ class KernelMatrix:
         is_formula = not is_given and not callable(kernel.kind)
         if is_given and isinstance(X, np.ndarray):
             self._stored = np.require(X, float, ["C", "A"])
-        elif 8 * n_rows**2 <= memory and (is_shared or not kernel._is_cheap(X)):
+        elif 8 * n_rows**2 <= memory:
             # NumPy asks for huge pages. With small ones, faults cost as much as the kernel does.
             self._stored = np.empty((n_rows, n_rows))
             self._whole_rows = self.basis.against(slice(None))

@@ -9,13 +9,12 @@ from jaxreg._core.limits import usable_cores
 from jaxreg._kernels.rows import dense, squared_norms
 from jaxreg._native.library import core
 
-_SHORT = 32  # features, up to which an entry costs about as much as to read a stored one
 _FAR = 8  # gamma·‖a − centre‖², beyond which the expanded square loses digits
 _PAIRS = 2**18  # entries of the differences that are taken at once
 
 
 def are_short(rows: Any) -> bool:
-    return isinstance(rows, np.ndarray) and rows.shape[1] <= _SHORT and bool(core())
+    return isinstance(rows, np.ndarray) and bool(core()) and rows.shape[1] <= core().SHORT_ROW
 
 
 def against(B: Any, gamma: Any) -> Callable[[Any], Any]:

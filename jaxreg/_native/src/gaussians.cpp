@@ -1,7 +1,7 @@
 // The RBF kernel, exp(−gamma·‖a − b‖²).
 //
 // Between short rows it is taken from their differences, which never cancel. An entry then costs
-// about as much as to read one from memory, so a sum over many of them is made without storing any.
+// less than new memory for it, so a sum over many of them is made without storing any.
 #include "arrays.hpp"
 
 namespace jaxreg {
@@ -109,6 +109,8 @@ void decay(const Out<2>& exponents) {
 
 void bind_gaussians(nb::module_& module) {
   using namespace nb::literals;
+  // With more features than this, a product of matrices is quicker.
+  module.attr("SHORT_ROW") = 3 * jaxreg::kWidth;
   module.def("gaussians", jaxreg::gaussians, "A"_a, "B"_a, "gamma"_a, "out"_a.noconvert(),
              "threads"_a);
   module.def("sum_gaussians", jaxreg::sum_gaussians, "A"_a, "B"_a, "gamma"_a, "coef"_a,
