@@ -112,6 +112,7 @@ def test_past_the_budget_the_matrix_is_never_formed():
     close(blocked.linear_predictor(X), stored.linear_predictor(X), 1e-6)
 
 
+@pytest.mark.native_only
 def test_a_fit_on_short_rows_stores_none():
     X, y = problem("hinge", n=3000)
     tracemalloc.start()
@@ -124,6 +125,7 @@ def test_a_fit_on_short_rows_stores_none():
 
 
 @needs_extended
+@pytest.mark.native_only
 @pytest.mark.parametrize("shape", [(1, 1, 1), (33, 31, 3), (0, 5, 2), (5, 0, 2), (900, 1001, 6)])
 def test_short_rows_match_extended_precision_on_any_count_of_cores(shape, rng, monkeypatch):
     A, B = (rng.normal(size=(rows, shape[2])) for rows in shape[:2])
