@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import cvxpy as cp
@@ -135,3 +137,10 @@ def child_environment():
         "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
     }
+
+
+def run_script(script):
+    child = subprocess.run(
+        [sys.executable, "-c", script], env=child_environment(), capture_output=True, text=True
+    )
+    assert child.returncode == 0, child.stderr

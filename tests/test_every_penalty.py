@@ -1,8 +1,6 @@
 """Every convex penalty under every loss on the native engine, against cvxpy."""
 
 import itertools
-import subprocess
-import sys
 
 import cvxpy as cp
 import jax.numpy as jnp
@@ -10,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from penalty_cases import centred, lower_positive_part, positive_part, softplus
-from support import QUANTILE, N, P, child_environment, close, cvx_loss, cvx_solve, log_cosh, problem
+from support import QUANTILE, N, P, close, cvx_loss, cvx_solve, log_cosh, problem, run_script
 
 import jaxreg as jr
 
@@ -216,7 +214,4 @@ from test_every_penalty import use_every_built_in
 use_every_built_in()
 assert not backends_are_initialized()
 """
-    child = subprocess.run(
-        [sys.executable, "-c", script], env=child_environment(), capture_output=True, text=True
-    )
-    assert child.returncode == 0, child.stderr
+    run_script(script)

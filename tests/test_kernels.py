@@ -140,7 +140,7 @@ def test_short_rows_match_extended_precision_on_any_count_of_cores(shape, rng, m
 
 
 @pytest.mark.parametrize("shape", [(4, 1), (4, 3), (2,)])
-def test_a_kernel_refuses_rows_of_other_features(shape, either_way):
+def test_a_kernel_refuses_rows_of_other_features(shape):
     with pytest.raises(ValueError, match="same features"):
         jr.Kernel(gamma=1)(np.ones(shape), np.ones((3, 2)))
 

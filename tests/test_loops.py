@@ -165,7 +165,7 @@ def test_pair_steps_alone_reach_the_optimum_as_in_jax(has_intercept, ridge):
     dual, K = svm_dual(has_intercept, ridge), rbf_kernel(X, gamma=0.2)
 
     def solve(memory):
-        a, held = np.zeros(N), matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, memory, is_shared=True)
+        a, held = np.zeros(N), matrix.KernelMatrix(jr.Kernel(gamma=0.2), X, memory, is_shared=False)
         for _ in range(6):
             a, _ = pairs.improve_pairs(dual, held, a, dual.gradient(a, held.times(a)), 256)
         assert dual.certify(a, K @ a, held.root, dual.noise(a, held.root)).residual < 1e-10

@@ -3,8 +3,6 @@
 import _thread
 import os
 import signal
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -12,7 +10,7 @@ import pytest
 import scipy.sparse
 import scipy.special
 from awkward import Case
-from support import N, P, child_environment, close, compilations, log_cosh, problem
+from support import N, P, close, compilations, log_cosh, problem, run_script
 
 import jaxreg as jr
 from jaxreg._core.workers import Workers
@@ -21,13 +19,6 @@ from jaxreg._native.library import core
 X, Y = problem()
 LOSSES = [*jr.losses._NAMED.keys() - {"perceptron", "binomial", "cox", "ordinal"}]
 MEANS = {"squared": lambda z: z, "logistic": scipy.special.expit, "poisson": np.exp}
-
-
-def run(script):
-    child = subprocess.run(
-        [sys.executable, "-c", script], env=child_environment(), capture_output=True, text=True
-    )
-    assert child.returncode == 0, child.stderr
 
 
 def test_the_core_was_built():
@@ -225,7 +216,7 @@ def test_ctrl_c_stops_a_path_midway(resamples, monkeypatch, request):
 
 
 def test_native_work_starts_no_xla_and_survives_a_fork():
-    run("""
+    run_script("""
 import multiprocessing, sys, jax, numpy as np, pytest, jaxreg as jr
 from jax._src.xla_bridge import backends_are_initialized
 from jaxreg.sklearn import SVC, LogisticRegression, SGDClassifier

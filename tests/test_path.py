@@ -1,8 +1,6 @@
 import _thread
 import gc
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,16 +10,7 @@ import pandas as pd
 import pytest
 import threadpoolctl
 from sklearn.linear_model import enet_path
-from support import (
-    N,
-    P,
-    child_environment,
-    close,
-    compilations,
-    log_cosh,
-    normal_equations,
-    problem,
-)
+from support import N, P, close, compilations, log_cosh, normal_equations, problem, run_script
 
 import jaxreg as jr
 
@@ -227,7 +216,7 @@ for fatal in itertools.count():
         break
 assert fatal > 50 and results == list(range(5))
 """
-    subprocess.run([sys.executable, "-c", script], env=child_environment(), check=True)
+    run_script(script)
 
 
 def test_blas_gets_its_threads_back_after_sweeps_that_overlap_or_fail():
